@@ -1,0 +1,30 @@
+// Hints that only some compilers take.
+#pragma once
+
+#if defined(__GNUC__)
+#define XPU_LLM_INLINE inline __attribute__((always_inline))
+#define XPU_LLM_NOINLINE __attribute__((noinline))
+#define XPU_LLM_UNROLL _Pragma("GCC unroll 16")
+// Unrolled first, a short loop vectorizes worse and compiles far more slowly.
+#define XPU_LLM_KEEP_LOOP _Pragma("GCC unroll 4")
+#define XPU_LLM_PREFETCH(address) __builtin_prefetch(address)
+#else
+#include <intrin.h>
+#define XPU_LLM_INLINE __forceinline
+#define XPU_LLM_NOINLINE __declspec(noinline)
+#define XPU_LLM_UNROLL
+#define XPU_LLM_KEEP_LOOP
+#ifdef _M_X64
+#define XPU_LLM_PREFETCH(address) _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0)
+#else
+#define XPU_LLM_PREFETCH(address) __prefetch(address)
+#endif
+#endif
+
+// Fixes the order of a chain of integer additions. GCC otherwise does all the multiplications
+// first, and spills their results.
+#if defined(__GNUC__) && defined(__AVX2__)
+#define XPU_LLM_PIN(vector) __asm__("" : "+x"(vector))
+#else
+#define XPU_LLM_PIN(vector) (void)0
+#endif

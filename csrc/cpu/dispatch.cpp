@@ -1,0 +1,68 @@
+#include "cpu/dispatch.h"
+
+#include <cstdint>
+
+#ifdef XPU_LLM_X86
+#ifdef _MSC_VER
+#include <intrin.h>
+#else
+#include <cpuid.h>
+#endif
+#endif
+
+namespace xpu_llm {
+namespace {
+
+#ifdef XPU_LLM_X86
+struct CpuId {
+  uint32_t eax, ebx, ecx, edx;
+};
+
+CpuId cpuid(int leaf, int subleaf = 0) {
+  CpuId id{};
+#ifdef _MSC_VER
+  __cpuidex(reinterpret_cast<int*>(&id), leaf, subleaf);
+#else
+  __cpuid_count(leaf, subleaf, id.eax, id.ebx, id.ecx, id.edx);
+#endif
+  return id;
+}
+
+// The register files that the operating system saves on a context switch.
+uint32_t saved_registers() {
+#ifdef _MSC_VER
+  return static_cast<uint32_t>(_xgetbv(0));
+#else
+  uint32_t low, high;
+  __asm__("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+#endif
+}
+
+bool has_all(uint32_t value, uint32_t bits) { return (value & bits) == bits; }
+
+bool has_avx2() {
+  constexpr uint32_t kFma = 1 << 12, kOsXsave = 1 << 27, kAvx = 1 << 28, kF16c = 1 << 29;
+  constexpr uint32_t kAvx2 = 1 << 5, kYmmState = 0x6;
+  return cpuid(0).eax >= 7 && has_all(cpuid(1).ecx, kFma | kOsXsave | kAvx | kF16c) &&
+         has_all(saved_registers(), kYmmState) && has_all(cpuid(7).ebx, kAvx2);
+}
+#endif
+
+std::vector<Isa> detect() {
+  std::vector<Isa> isas;
+#ifdef XPU_LLM_X86
+  if (has_avx2()) isas.push_back({"avx2", run_avx2});
+#endif
+  isas.push_back({"portable", run_portable});
+  return isas;
+}
+
+}  // namespace
+
+const std::vector<Isa>& supported_isas() {
+  static const std::vector<Isa> isas = detect();
+  return isas;
+}
+
+}  // namespace xpu_llm

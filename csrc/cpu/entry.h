@@ -1,0 +1,12 @@
+// What each instruction set's translation unit exports.
+#pragma once
+
+#include "ops.h"
+
+namespace xpu_llm {
+
+using RunOps = void(const Op* ops, int count, const Step& step, int threads);
+
+RunOps run_portable, run_avx2;
+
+}  // namespace xpu_llm

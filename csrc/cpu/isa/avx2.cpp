@@ -1,0 +1,48 @@
+#include "cpu/isa/ymm.h"
+
+namespace xpu_llm {
+namespace {
+
+constexpr int kTokensAtOnce = 4;
+constexpr int kByteZeroLeft = 0;
+
+// Two int16 sums for each lane: 16 products of at most 15 * 127 cannot overflow one.
+struct NibbleSums {
+  __m256i low, high;
+};
+
+XPU_LLM_INLINE __m256i add_pairs(__m256i shorts) {
+  return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
+}
+
+XPU_LLM_INLINE void add_nibble_products(NibbleSums& sums, Codes codes, const int8_t* four) {
+  const __m256i x = _mm256_set1_epi32(load_32(four));
+  sums.low = _mm256_add_epi16(sums.low, _mm256_maddubs_epi16(codes.low, x));
+  sums.high = _mm256_add_epi16(sums.high, _mm256_maddubs_epi16(codes.high, x));
+  XPU_LLM_PIN(sums.low);
+  XPU_LLM_PIN(sums.high);
+}
+
+XPU_LLM_INLINE Floats to_floats(NibbleSums sums, int32_t offset) {
+  return to_floats(Ints{add_pairs(sums.low), add_pairs(sums.high)}, offset);
+}
+
+// Unsigned 8-bit codes would saturate maddubs, so center them and move their signs to x.
+XPU_LLM_INLINE void add_byte_products(Ints& sums, Codes codes, const int8_t* four) {
+  const __m256i x = _mm256_set1_epi32(load_32(four));
+  const auto products = [&](__m256i half) {
+    const __m256i centered = _mm256_xor_si256(half, _mm256_set1_epi8(-128));
+    return add_pairs(
+        _mm256_maddubs_epi16(_mm256_abs_epi8(centered), _mm256_sign_epi8(x, centered)));
+  };
+  sums.low = _mm256_add_epi32(sums.low, products(codes.low));
+  sums.high = _mm256_add_epi32(sums.high, products(codes.high));
+  XPU_LLM_PIN(sums.low);
+  XPU_LLM_PIN(sums.high);
+}
+
+}  // namespace
+}  // namespace xpu_llm
+
+#define XPU_LLM_ENTRY run_avx2
+#include "cpu/kernels/run.h"

@@ -1,0 +1,33 @@
+// Loads that every x86 instruction set uses.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstring>
+
+#include "cpu/compiler.h"
+#include "scalars.h"
+
+namespace xpu_llm {
+namespace {
+
+XPU_LLM_INLINE __m128i load_128(const void* from) {
+  return _mm_loadu_si128(static_cast<const __m128i*>(from));
+}
+XPU_LLM_INLINE __m256i load_256(const void* from) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(from));
+}
+XPU_LLM_INLINE int32_t load_32(const void* from) {
+  int32_t value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+// E4M3's bits, put in a half's fields, are the value divided by 256, subnormals included.
+XPU_LLM_INLINE __m256i e4m3_as_halves(const E4m3* from) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_128(from)), 7);
+  return _mm256_and_si256(shifted, _mm256_set1_epi16(static_cast<int16_t>(0xBF80)));
+}
+
+}  // namespace
+}  // namespace xpu_llm

@@ -1,0 +1,169 @@
+// The attention op: cuts the work into blocks of queries and spans of keys, and joins the spans.
+#pragma once
+
+#include "cpu/kernels/attention_block.h"
+
+namespace xpu_llm {
+namespace {
+
+// Rows in a block: enough that converting a tile of keys is a small part of using it.
+constexpr int kBlockRows = 192;
+constexpr int kShortestSpan = 128;
+// Keys are split until there are this many pieces of work. It is not the number of threads, so
+// that results don't depend on that.
+constexpr int kWantedPieces = 96;
+
+struct AttentionShape {
+  AttentionShape(const AttentionOp& op, const Step& step)
+      : group(op.heads.queries / op.heads.keys),
+        block_tokens(smaller(step.max_queries, larger(1, kBlockRows / group))),
+        blocks(ceil_div(step.max_queries, block_tokens)),
+        pieces(int64_t{step.sequences} * op.heads.keys * blocks),
+        partial_floats(op.heads.dim + 2) {
+    const int keys = op.window ? smaller(op.window, step.max_length) : step.max_length;
+    const int wanted = static_cast<int>(ceil_div<int64_t>(kWantedPieces, pieces));
+    spans = blocks > 1 ? 1 : larger(1, smaller(wanted, keys / kShortestSpan));
+  }
+
+  int group;
+  int block_tokens;
+  int blocks;
+  int64_t pieces;
+  int partial_floats;  // a span's output, then its largest score and total weight
+  int spans;
+};
+
+ScratchSize scratch_size(const AttentionOp& op, const Step& step) {
+  const AttentionShape shape(op, step);
+  const size_t partials = shape.spans > 1 ? size_t{1} * step.tokens * op.heads.queries : 0;
+  return {partials * shape.spans * shape.partial_floats * sizeof(float),
+          AttentionBlock::bytes(shape.block_tokens * shape.group, op.heads.dim)};
+}
+
+void gather_scales(const Pages& pages, Slot at, int head, int count, float* out) {
+  const float* scales = pages.scales + offset_of(pages.scale_strides, at, head);
+  for (int i = 0; i < count; ++i) out[i] = scales[i * pages.scale_strides.slot] * kE4m3Gain;
+  for (int i = count; i < kKeyTile; ++i) out[i] = 0;
+}
+
+// Keys that `mask` hides are never read, so padding costs nothing and may hold anything.
+template <class T>
+void attend(AttentionBlock& block, const KvLayer& kv, const Step& step, int sequence, int head,
+            const uint8_t* mask, int begin, int end) {
+  KeyTile tile;
+  tile.is_scaled = std::is_same_v<T, E4m3>;
+  for (tile.first = begin; tile.first < end; tile.first += tile.count) {
+    if (mask && !mask[tile.first]) {
+      tile.count = 1;
+      continue;
+    }
+    const Slot at =
+        slot_of(step.block_table, step.table_width, kv.page_size, sequence, tile.first - kv.first);
+    tile.count = smaller(smaller(kKeyTile, end - tile.first), kv.page_size - at.slot);
+    if (mask) {
+      int shown = 1;
+      while (shown < tile.count && mask[tile.first + shown]) ++shown;
+      tile.count = shown;
+    }
+    const auto rows = [&](const Pages& pages) {
+      return Matrix<const T>{static_cast<const T*>(pages.data) + offset_of(pages.strides, at, head),
+                             pages.strides.slot};
+    };
+    if (tile.is_scaled) {
+      gather_scales(kv.keys, at, head, tile.count, tile.key_scales);
+      gather_scales(kv.values, at, head, tile.count, tile.value_scales);
+    }
+    block.add(tile, rows(kv.keys), rows(kv.values));
+  }
+}
+
+// A query that saw no key gives zeros.
+void store_divided(const float* sums, float total, int dim, float* out) {
+  const float inverse = total == 0 ? 0 : 1 / total;
+  for (int i = 0; i < dim; ++i) out[i] = sums[i] * inverse;
+}
+
+void join_spans(const float* partials, const AttentionShape& shape, int dim, float* out) {
+  const auto span = [&](int index) { return partials + index * shape.partial_floats; };
+  float largest = span(0)[dim], total = 0;
+  for (int s = 1; s < shape.spans; ++s) largest = larger(largest, span(s)[dim]);
+  for (int i = 0; i < dim; ++i) out[i] = 0;
+  for (int s = 0; s < shape.spans; ++s) {
+    const float weight = expf(span(s)[dim] - largest);
+    total += weight * span(s)[dim + 1];
+    for (int i = 0; i < dim; ++i) out[i] += weight * span(s)[i];
+  }
+  store_divided(out, total, dim, out);
+}
+
+void run(const AttentionOp& op, const Step& step, Worker& worker) {
+  const AttentionShape shape(op, step);
+  const KvLayer& kv = step.layers[op.layer];
+  const int dim = op.heads.dim;
+  const auto partials_of = [&](int64_t token, int head) {
+    return reinterpret_cast<float*>(worker.shared) +
+           (token * op.heads.queries + head) * shape.spans * shape.partial_floats;
+  };
+
+  worker.share(shape.pieces * shape.spans, [&](int64_t item) {
+    const int span = static_cast<int>(item % shape.spans);
+    item /= shape.spans;
+    // Later queries see more keys, so they go first and the last pieces are short.
+    const int first_query =
+        (shape.blocks - 1 - static_cast<int>(item % shape.blocks)) * shape.block_tokens;
+    item /= shape.blocks;
+    const int kv_head = static_cast<int>(item % op.heads.keys);
+    const Sequence sequence = sequence_at(shape_of(step), step.starts, step.lengths,
+                                          static_cast<int>(item / op.heads.keys));
+    const int rows = smaller(shape.block_tokens, sequence.queries - first_query) * shape.group;
+    if (rows <= 0) return;
+    const auto token_of = [&](int row) {
+      return sequence.first_token + first_query + row / shape.group;
+    };
+    const auto head_of = [&](int row) { return kv_head * shape.group + row % shape.group; };
+
+    const uint8_t* mask = step.mask ? step.mask + sequence.index * step.mask_sequence_stride : nullptr;
+    const bool mask_per_query = mask && step.mask_query_stride;
+    AttentionBlock block(worker.own, rows, dim);
+    for (int row = 0; row < rows; ++row) {
+      const int token = token_of(row), place = sequence.place_of(token);
+      block.set_row(
+          row, row_of(step, op.queries, token) + head_of(row) * dim, op.scale,
+          larger(kv.first, op.window ? place + 1 - op.window : 0),
+          op.causal ? place + 1 : sequence.length,
+          mask_per_query ? mask + (token - sequence.first_token) * step.mask_query_stride : nullptr);
+    }
+
+    const int begin = block.state(0).begin, end = block.state(rows - 1).end;
+    const int span_keys = round_up(ceil_div(end - begin, shape.spans), kLanes);
+    const int span_begin = begin + span * span_keys;
+    with_dtype(kv.dtype, [&](auto tag) {
+      attend<typename decltype(tag)::Type>(block, kv, step, sequence.index, kv_head,
+                                           mask_per_query ? nullptr : mask, span_begin,
+                                           smaller(end, span_begin + span_keys));
+    });
+
+    for (int row = 0; row < rows; ++row) {
+      const RowState& state = block.state(row);
+      if (shape.spans == 1) {
+        store_divided(block.output(row), state.total, dim,
+                      row_of(step, op.output, token_of(row)) + head_of(row) * dim);
+        continue;
+      }
+      float* partial = partials_of(token_of(row), head_of(row)) + span * shape.partial_floats;
+      std::memcpy(partial, block.output(row), dim * sizeof(float));
+      partial[dim] = state.largest;
+      partial[dim + 1] = state.total;
+    }
+  });
+
+  if (shape.spans == 1) return;
+  worker.share(int64_t{step.tokens} * op.heads.queries, [&](int64_t item) {
+    const int64_t token = item / op.heads.queries;
+    const int head = static_cast<int>(item % op.heads.queries);
+    join_spans(partials_of(token, head), shape, dim, row_of(step, op.output, token) + head * dim);
+  });
+}
+
+}  // namespace
+}  // namespace xpu_llm

@@ -1,0 +1,116 @@
+// Helpers over the vector operations, which an instruction set's header has declared by now.
+#pragma once
+
+#include <math.h>
+
+#include <cstring>
+#include <type_traits>
+
+#include "cpu/team.h"
+#include "scalars.h"
+
+namespace xpu_llm {
+namespace {
+
+constexpr int kLanes = 16;
+
+template <class T>
+struct Tag {
+  using Type = T;
+};
+
+template <class Body>
+XPU_LLM_INLINE void with_dtype(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::f32:
+      return body(Tag<float>{});
+    case DType::f16:
+      return body(Tag<Half>{});
+    case DType::bf16:
+      return body(Tag<Bf16>{});
+    case DType::e4m3:
+      return body(Tag<E4m3>{});
+  }
+}
+
+// Calls `floats` with a float format's element type, or `tiles` with a quantized one's tile type.
+template <class FloatBody, class TileBody>
+XPU_LLM_INLINE void with_format(Format format, FloatBody floats, TileBody tiles) {
+  switch (format) {
+    case Format::f32:
+      return floats(Tag<float>{});
+    case Format::f16:
+      return floats(Tag<Half>{});
+    case Format::bf16:
+      return floats(Tag<Bf16>{});
+    case Format::sym_int4:
+      return tiles(Tag<SymInt4>{});
+    case Format::sym_int8:
+      return tiles(Tag<SymInt8>{});
+  }
+}
+
+// Calls body with `count`, from 1 to Most, as a compile-time constant.
+template <int Most, class Body>
+XPU_LLM_INLINE void with_count(int count, Body body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_count<Most - 1>(count, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+// Calls body(first, size) for groups of up to Most that cover `count`; size is a constant.
+template <int Most, class Body>
+XPU_LLM_INLINE void in_groups(int count, Body body) {
+  for (int first = 0; first < count; first += Most)
+    with_count<Most>(count - first, [&](auto size) { body(first, size); });
+}
+
+template <class T>
+XPU_LLM_NOINLINE Floats load_few(const T* from, int count) {
+  T padded[kLanes] = {};
+  if (count > 0) std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+// The lanes from `count` on are zero, and their memory is not read.
+template <class T>
+XPU_LLM_INLINE Floats load_up_to(const T* from, int count) {
+  return count >= kLanes ? load(from) : load_few(from, count);
+}
+
+XPU_LLM_INLINE void store_up_to(float* to, Floats a, int count) {
+  if (count >= kLanes) return store(to, a);
+  float all[kLanes];
+  store(all, a);
+  std::memcpy(to, all, count * sizeof(float));
+}
+
+XPU_LLM_INLINE Floats load_up_to(Vector vector, int first, int count) {
+  if (vector.dtype == DType::bf16)
+    return load_up_to(static_cast<const Bf16*>(vector.data) + first, count);
+  if (vector.dtype == DType::f16)
+    return load_up_to(static_cast<const Half*>(vector.data) + first, count);
+  return load_up_to(static_cast<const float*>(vector.data) + first, count);
+}
+
+XPU_LLM_INLINE Floats lane_indices() {
+  static constexpr float kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kIndices);
+}
+
+// Prefetching past the end of an array is harmless, but making such a pointer is not allowed.
+XPU_LLM_INLINE void prefetch(const void* base, size_t offset) {
+  XPU_LLM_PREFETCH(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+}
+
+XPU_LLM_INLINE float* row_of(const Step& step, Buffer buffer, int64_t token) {
+  return step.buffers[buffer.index] + token * buffer.width;
+}
+
+XPU_LLM_INLINE int64_t offset_of(Strides strides, Slot at, int head) {
+  return at.page * strides.page + head * strides.head + at.slot * strides.slot;
+}
+
+}  // namespace
+}  // namespace xpu_llm

@@ -1,0 +1,184 @@
+// The linear op: prepare the input once, then multiply, finish and store a tile of rows at a time.
+#pragma once
+
+#include "cpu/kernels/activations.h"
+#include "cpu/kernels/float_products.h"
+#include "cpu/kernels/norm.h"
+#include "cpu/kernels/quantized_products.h"
+
+namespace xpu_llm {
+namespace {
+
+// Tokens that meet a tile together. Their inputs should stay in the second-level cache.
+constexpr int kTokenBlock = 64;
+// Up to here each thread prepares the input for itself, which is quicker than a barrier.
+constexpr int kPrivateInputTokens = 2;
+constexpr int kFloatPanelWidth = 256;
+
+// Where each segment finds the input in the form it needs. Segments share one where they can.
+struct PreparedInputs {
+  PreparedInputs(const LinearOp& op, int tokens) : padded(round_up(op.input.width, kBlock)) {
+    for (int s = 0; s < op.segment_count; ++s) {
+      const Segment& segment = op.segments[s];
+      const Segment& before = op.segments[larger(s - 1, 0)];
+      is_copy[s] = s > 0 && segment.format == before.format &&
+                   segment.column_scale == before.column_scale &&
+                   segment.permutation == before.permutation;
+      token_bytes[s] = is_quantized(segment.format) ? padded / kBlock * sizeof(InputBlock)
+                                                    : padded * sizeof(float);
+      offset[s] = is_copy[s] ? offset[s - 1] : bytes;
+      if (!is_copy[s]) bytes += round_up<size_t>(token_bytes[s] * tokens, 64);
+    }
+  }
+
+  size_t offset_of(int segment, int64_t token) const {
+    return offset[segment] + token * token_bytes[segment];
+  }
+  // Two rows of floats, for the steps on the way.
+  size_t temporary_bytes() const { return 2 * padded * sizeof(float); }
+
+  int padded;
+  bool is_copy[kMaxSegments] = {};
+  size_t token_bytes[kMaxSegments] = {};
+  size_t offset[kMaxSegments] = {};
+  size_t bytes = 0;
+};
+
+ScratchSize scratch_size(const LinearOp& op, const Step& step) {
+  const PreparedInputs inputs(op, step.tokens);
+  if (step.tokens <= kPrivateInputTokens) return {0, inputs.temporary_bytes() + inputs.bytes};
+  return {inputs.bytes, inputs.temporary_bytes()};
+}
+
+// Permutes, scales and pads x into `out`, or returns x if it needs none of that.
+const float* arrange_columns(const Segment& segment, const float* x, int width, int padded,
+                             float* out) {
+  if (!segment.permutation && !segment.column_scale && width == padded) return x;
+  if (segment.permutation) {
+    for (int i = 0; i < width; ++i) out[i] = x[segment.permutation[i]];
+    x = out;
+  }
+  for (int i = 0; i < padded; i += kLanes) {
+    Floats value = load_up_to(x + smaller(i, width), width - i);
+    if (segment.column_scale)
+      value = value * load_up_to(segment.column_scale + smaller(i, width), width - i);
+    store(out + i, value);
+  }
+  return out;
+}
+
+void prepare_token(const LinearOp& op, const PreparedInputs& inputs, const float* x, int64_t token,
+                   float* temporary, std::byte* prepared) {
+  if (op.norm.kind != NormKind::none) {
+    normalize(op.norm, x, op.input.width, temporary);
+    x = temporary;
+  }
+  for (int s = 0; s < op.segment_count; ++s) {
+    if (inputs.is_copy[s]) continue;
+    const float* row =
+        arrange_columns(op.segments[s], x, op.input.width, inputs.padded, temporary + inputs.padded);
+    std::byte* out = prepared + inputs.offset_of(s, token);
+    with_format(
+        op.segments[s].format, [&](auto) { std::memcpy(out, row, inputs.token_bytes[s]); },
+        [&](auto tag) {
+          quantize_input<typename decltype(tag)::Type>(row, inputs.padded / kBlock,
+                                                       reinterpret_cast<InputBlock*>(out));
+        });
+  }
+}
+
+template <class T>
+void add_float_products(Matrix<const T> rows, int count, int width, Matrix<const float> x,
+                        int tokens, Floats* out) {
+  if (tokens <= kFewVectors) {
+    alignas(64) float dots[kFewVectors][kLanes];
+    with_count<kFewVectors>(tokens, [&](auto size) {
+      dot_rows<size()>(rows, count, width, x, {dots[0], kLanes}, kWeightPrefetch);
+    });
+    for (int t = 0; t < tokens; ++t) out[t] = out[t] + load(dots[t]);
+    return;
+  }
+  alignas(64) float panel[kFloatPanelWidth * kLanes];
+  const Matrix<float> sums{reinterpret_cast<float*>(out), kLanes};
+  for (int column = 0; column < width; column += kFloatPanelWidth) {
+    const int depth = smaller(kFloatPanelWidth, width - column);
+    transpose_rows(rows.at(0, column), count, depth, panel);
+    in_groups<kAccumulators>(tokens, [&](int first, auto size) {
+      multiply<size(), 1, true, float>(x.at(first, column), {panel, kLanes}, depth,
+                                       sums.at(first, 0));
+    });
+  }
+}
+
+// out[t] = bias + (the 16 rows from `row` on) . x[t]
+void multiply_tile(const Segment& segment, int row, int width, const std::byte* x, int tokens,
+                   Floats* out) {
+  const int count = smaller(kTileRows, segment.rows - row);
+  const int blocks = ceil_div(width, kBlock);
+  const Floats bias = segment.bias.data ? load_up_to(segment.bias, row, count) : splat(0);
+  for (int t = 0; t < tokens; ++t) out[t] = bias;
+  with_format(
+      segment.format,
+      [&](auto tag) {
+        using T = typename decltype(tag)::Type;
+        const Matrix<const T> weights{static_cast<const T*>(segment.data), width};
+        add_float_products(weights.at(row, 0), count, width,
+                           {reinterpret_cast<const float*>(x), blocks * kBlock}, tokens, out);
+      },
+      [&](auto tag) {
+        const auto* tiles =
+            static_cast<const StoredTile<typename decltype(tag)::Type>*>(segment.data);
+        add_quantized_products(tiles + int64_t{row / kTileRows} * blocks, blocks,
+                               reinterpret_cast<const InputBlock*>(x), tokens, out);
+      });
+}
+
+void run(const LinearOp& op, const Step& step, Worker& worker) {
+  const PreparedInputs inputs(op, step.tokens);
+  const bool is_private = step.tokens <= kPrivateInputTokens;
+  std::byte* prepared = is_private ? worker.own + inputs.temporary_bytes() : worker.shared;
+  const auto prepare = [&](int64_t token) {
+    prepare_token(op, inputs, row_of(step, op.input, token), token,
+                  reinterpret_cast<float*>(worker.own), prepared);
+  };
+  if (is_private) {
+    for (int token = 0; token < step.tokens; ++token) prepare(token);
+  } else {
+    worker.share(step.tokens, prepare);
+  }
+
+  int tiles = 0;
+  for (int s = 0; s < (op.gated ? 1 : op.segment_count); ++s)
+    tiles += ceil_div(op.segments[s].rows, kTileRows);
+
+  worker.share(int64_t{tiles} * ceil_div(step.tokens, kTokenBlock), [&](int64_t item) {
+    const int first_token = static_cast<int>(item / tiles) * kTokenBlock;
+    const int tokens = smaller(kTokenBlock, step.tokens - first_token);
+    int row = static_cast<int>(item % tiles) * kTileRows;
+    int s = 0, column = 0;
+    for (; row >= op.segments[s].rows; ++s) {
+      row -= round_up(op.segments[s].rows, kTileRows);
+      column += op.segments[s].rows;
+    }
+    const auto product = [&](int segment, Floats* out) {
+      multiply_tile(op.segments[segment], row, op.input.width,
+                    prepared + inputs.offset_of(segment, first_token), tokens, out);
+    };
+    Floats sums[kTokenBlock], ups[kTokenBlock];
+    product(s, sums);
+    if (op.gated) product(1, ups);
+
+    const int count = op.segments[s].rows - row;
+    for (int t = 0; t < tokens; ++t) {
+      float* out = row_of(step, op.output, first_token + t) + column + row;
+      Floats y = activate(op.activation, sums[t]);
+      if (op.gated) y = y * ups[t];
+      if (op.combine == Combine::add) y = y + load_up_to(out, count);
+      if (op.combine == Combine::multiply) y = y * load_up_to(out, count);
+      store_up_to(out, y, count);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace xpu_llm

@@ -1,0 +1,78 @@
+#pragma once
+
+#include "cpu/kernels/common.h"
+
+namespace xpu_llm {
+namespace {
+
+void run(const RopeTableOp& op, const Step& step, Worker& worker) {
+  const int half = op.output.width / 2;
+  worker.share(step.tokens, [&](int64_t item) {
+    const int token = static_cast<int>(item);
+    const int64_t position =
+        step.positions
+            ? step.positions[token]
+            : sequence_of_token(shape_of(step), step.starts, step.lengths, token).place_of(token);
+    float* out = row_of(step, op.output, token);
+    for (int i = 0; i < half; i += kLanes)
+      store_up_to(out + i, load_up_to(op.frequencies, i, half - i), half - i);
+    for (int i = 0; i < half; ++i) {
+      const float angle = out[i] * static_cast<float>(position);
+      out[i] = cosf(angle) * op.scale;
+      out[half + i] = sinf(angle) * op.scale;
+    }
+  });
+}
+
+void rotate(float* head, const float* angles, int half) {
+  for (int i = 0; i < half; i += kLanes) {
+    const int count = half - i;
+    const Floats cos = load_up_to(angles + i, count), sin = load_up_to(angles + half + i, count);
+    const Floats a = load_up_to(head + i, count), b = load_up_to(head + half + i, count);
+    store_up_to(head + i, a * cos - b * sin, count);
+    store_up_to(head + half + i, mul_add(a, sin, b * cos), count);
+  }
+}
+
+template <class T>
+void append(const Pages& pages, Slot at, int head, const float* __restrict from, int dim) {
+  T* __restrict to = static_cast<T*>(pages.data) + offset_of(pages.strides, at, head);
+  if constexpr (std::is_same_v<T, E4m3>) {
+    uint32_t largest = 0;
+    for (int i = 0; i < dim; ++i) largest = larger(largest, magnitude_bits(from[i]));
+    const float scale = e4m3_scale(largest);
+    pages.scales[offset_of(pages.scale_strides, at, head)] = scale;
+    for (int i = 0; i < dim; ++i) assign(to[i], from[i] / scale);
+  } else {
+    for (int i = 0; i < dim; ++i) assign(to[i], from[i]);
+  }
+}
+
+void run(const RopeAppendOp& op, const Step& step, Worker& worker) {
+  const KvLayer& kv = step.layers[op.layer];
+  const Heads heads = op.heads;
+  const int group = heads.queries / heads.keys;
+  worker.share(int64_t{step.tokens} * heads.keys, [&](int64_t item) {
+    const int token = static_cast<int>(item / heads.keys);
+    const int head = static_cast<int>(item % heads.keys);
+    float* row = row_of(step, op.qkv, token);
+    float* key = row + (heads.queries + head) * heads.dim;
+    if (op.angles.width) {
+      const float* angles = row_of(step, op.angles, token);
+      for (int query = head * group; query < (head + 1) * group; ++query)
+        rotate(row + query * heads.dim, angles, op.angles.width / 2);
+      rotate(key, angles, op.angles.width / 2);
+    }
+    const Sequence sequence = sequence_of_token(shape_of(step), step.starts, step.lengths, token);
+    const Slot at = slot_of(step.block_table, step.table_width, kv.page_size, sequence.index,
+                            sequence.place_of(token) - kv.first);
+    with_dtype(kv.dtype, [&](auto tag) {
+      using T = typename decltype(tag)::Type;
+      append<T>(kv.keys, at, head, key, heads.dim);
+      append<T>(kv.values, at, head, key + heads.keys * heads.dim, heads.dim);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace xpu_llm

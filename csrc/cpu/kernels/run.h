@@ -1,0 +1,47 @@
+// Runs a range of ops in one parallel region. Each instruction set's file includes this last,
+// with XPU_LLM_ENTRY as the name to export.
+#pragma once
+
+#include "cpu/entry.h"
+#include "cpu/kernels/attention.h"
+#include "cpu/kernels/embed.h"
+#include "cpu/kernels/linear.h"
+#include "cpu/kernels/norm.h"
+#include "cpu/kernels/rope.h"
+
+namespace xpu_llm {
+namespace {
+
+template <class Other>
+ScratchSize scratch_size(const Other&, const Step&) {
+  return {};
+}
+
+struct Call {
+  const Op* ops;
+  int count;
+  const Step& step;
+};
+
+void run_ops(Worker& worker, const void* context) {
+  const Call& call = *static_cast<const Call*>(context);
+  for (int i = 0; i < call.count; ++i)
+    visit(call.ops[i], [&](const auto& op) { run(op, call.step, worker); });
+}
+
+}  // namespace
+
+void XPU_LLM_ENTRY(const Op* ops, int count, const Step& step, int threads) {
+  ScratchSize most;
+  for (int i = 0; i < count; ++i) {
+    visit(ops[i], [&](const auto& op) {
+      const ScratchSize size = scratch_size(op, step);
+      most.shared = larger(most.shared, size.shared);
+      most.own = larger(most.own, size.own);
+    });
+  }
+  const Call call{ops, count, step};
+  run_team(threads, most, run_ops, &call);
+}
+
+}  // namespace xpu_llm

@@ -1,0 +1,97 @@
+#include "cpu/team.h"
+
+#include <atomic>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+#if defined(__x86_64__) || defined(_M_X64)
+#include <immintrin.h>
+#endif
+
+#include "scalars.h"
+
+namespace xpu_llm {
+namespace {
+
+constexpr size_t kCacheLine = 64;
+// Some tens of microseconds: past that, the thread we wait for probably needs our core.
+constexpr int kSpinsBeforeYield = 2000;
+
+struct alignas(kCacheLine) Counter {
+  std::atomic<int64_t> value{0};
+};
+
+void relax() {
+#if defined(__x86_64__) || defined(_M_X64)
+  _mm_pause();
+#endif
+}
+
+}  // namespace
+
+struct TeamState {
+  explicit TeamState(int threads) : cursors(2 * static_cast<size_t>(threads)) {}
+
+  // Two for each thread, used in turns, so that one can be reset while the other is in use.
+  std::vector<Counter> cursors;
+  Counter arrivals;
+};
+
+int64_t Worker::claim(int owner, int64_t length) {
+  auto& cursor = team_.cursors[2 * owner + phase_ % 2].value;
+  // Reading first spares a finished share's cache line a write from every helper.
+  if (cursor.load(std::memory_order_relaxed) >= length) return length;
+  return cursor.fetch_add(1, std::memory_order_relaxed);
+}
+
+// OpenMP's own barrier makes a system call, which is as long as a small op.
+void Worker::barrier() {
+  ++phase_;
+  team_.cursors[2 * index_ + phase_ % 2].value.store(0, std::memory_order_relaxed);
+  auto& arrivals = team_.arrivals.value;
+  const int64_t everyone = int64_t{phase_} * size_;
+  arrivals.fetch_add(1, std::memory_order_acq_rel);
+  for (int spins = 0; arrivals.load(std::memory_order_acquire) < everyone;) {
+    if (spins < kSpinsBeforeYield) {
+      ++spins;
+      relax();
+    } else {
+      std::this_thread::yield();
+    }
+  }
+}
+
+void run_team(int threads, ScratchSize scratch, void (*task)(Worker&, const void*),
+              const void* context) {
+  const size_t shared = round_up(scratch.shared, kCacheLine);
+  const size_t own = round_up(scratch.own, kCacheLine);
+  const std::unique_ptr<std::byte[]> memory(new std::byte[shared + own * threads + kCacheLine]);
+  std::byte* base = memory.get() + kCacheLine - reinterpret_cast<size_t>(memory.get()) % kCacheLine;
+  TeamState team(threads);
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+  {
+    // OpenMP may grant fewer threads than we asked for.
+    const int index = omp_get_thread_num();
+    Worker worker(team, index, omp_get_num_threads(), base, base + shared + own * index);
+    task(worker, context);
+  }
+#else
+  Worker worker(team, 0, 1, base, base + shared);
+  task(worker, context);
+#endif
+}
+
+bool has_threads() {
+#ifdef _OPENMP
+  return true;
+#else
+  return false;
+#endif
+}
+
+}  // namespace xpu_llm

@@ -1,0 +1,55 @@
+// The threads of one call, which stay in one parallel region and meet at barriers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace xpu_llm {
+
+struct TeamState;
+
+class Worker {
+ public:
+  Worker(TeamState& team, int index, int size, std::byte* shared, std::byte* own)
+      : shared(shared), own(own), team_(team), index_(index), size_(size) {}
+
+  // Calls body(i) once for each i below `count`, on some thread, and returns when all are done.
+  // Each thread starts on a contiguous share, which keeps its reads one stream, and then helps
+  // the others, so that a slow core delays nobody.
+  template <class Body>
+  void share(int64_t count, Body body) {
+    for (int helped = 0; helped < size_; ++helped) {
+      const int owner = (index_ + helped) % size_;
+      const int64_t begin = count * owner / size_;
+      const int64_t length = count * (owner + 1) / size_ - begin;
+      for (int64_t i; (i = claim(owner, length)) < length;) body(begin + i);
+    }
+    barrier();
+  }
+
+  // Scratch memory, 64-byte aligned and uninitialized: the team's, and this thread's.
+  std::byte* const shared;
+  std::byte* const own;
+
+ private:
+  int64_t claim(int owner, int64_t length);
+  void barrier();
+
+  TeamState& team_;
+  const int index_;
+  const int size_;
+  unsigned phase_ = 0;
+};
+
+struct ScratchSize {
+  size_t shared = 0;
+  size_t own = 0;
+};
+
+// Runs task(worker, context) on up to `threads` threads. Throws std::bad_alloc before any starts.
+void run_team(int threads, ScratchSize scratch, void (*task)(Worker&, const void*),
+              const void* context);
+
+bool has_threads();
+
+}  // namespace xpu_llm

@@ -1,0 +1,180 @@
+// The ops as both native backends receive them. src/xpu_llm/backends/structs.py mirrors these
+// structs, and ops.py beside it says what each op computes. Python has checked every size.
+#pragma once
+
+#include <cstdint>
+
+namespace xpu_llm {
+
+// A quantized weight is made of tiles of 16 output rows by 32 inputs: docs/checkpoint-format.md.
+constexpr int kTileRows = 16;
+constexpr int kBlock = 32;
+constexpr int kMaxSegments = 3;
+constexpr int kMaxBuffers = 16;
+
+enum class DType : int32_t { f32, f16, bf16, e4m3 };
+enum class Format : int32_t { f32, f16, bf16, sym_int4, sym_int8 };
+enum class NormKind : int32_t { none, rms, layer };
+enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu };
+enum class Combine : int32_t { store, add, multiply };
+enum class OpKind : int32_t { embed, rope_table, norm, linear, rope_append, attention };
+
+// A 1-D parameter in the model's own dtype. `data` is null when there is none.
+struct Vector {
+  const void* data;
+  DType dtype;
+};
+
+struct Segment {
+  const void* data;
+  const float* column_scale;
+  const int32_t* permutation;
+  Vector bias;
+  Format format;
+  int32_t rows;
+};
+
+struct Norm {
+  Vector weight;
+  Vector bias;
+  NormKind kind;
+  float eps;
+};
+
+struct Heads {
+  int32_t queries;
+  int32_t keys;
+  int32_t dim;
+};
+
+// An index into Step::buffers, and the length of that buffer's rows.
+struct Buffer {
+  int32_t index;
+  int32_t width;
+};
+
+struct EmbedOp {
+  Segment table;
+  Buffer output;
+};
+
+struct RopeTableOp {
+  Vector frequencies;
+  Buffer output;
+  float scale;
+};
+
+struct NormOp {
+  Norm norm;
+  Buffer input;
+  Buffer output;
+};
+
+struct LinearOp {
+  Segment segments[kMaxSegments];
+  Norm norm;
+  Buffer input;
+  Buffer output;
+  int32_t segment_count;
+  int32_t gated;
+  Activation activation;
+  Combine combine;
+};
+
+struct RopeAppendOp {
+  Buffer qkv;
+  Buffer angles;  // width 0: no rotation
+  Heads heads;
+  int32_t layer;
+};
+
+struct AttentionOp {
+  Buffer queries;
+  Buffer output;
+  Heads heads;
+  int32_t layer;
+  int32_t window;  // 0: unlimited
+  int32_t causal;
+  float scale;
+};
+
+struct Op {
+  OpKind kind;
+  union {
+    EmbedOp embed;
+    RopeTableOp rope_table;
+    NormOp norm;
+    LinearOp linear;
+    RopeAppendOp rope_append;
+    AttentionOp attention;
+  };
+};
+
+template <class Body>
+static inline void visit(const Op& op, Body body) {
+  switch (op.kind) {
+    case OpKind::embed:
+      return body(op.embed);
+    case OpKind::rope_table:
+      return body(op.rope_table);
+    case OpKind::norm:
+      return body(op.norm);
+    case OpKind::linear:
+      return body(op.linear);
+    case OpKind::rope_append:
+      return body(op.rope_append);
+    case OpKind::attention:
+      return body(op.attention);
+  }
+}
+
+// In elements.
+struct Strides {
+  int64_t page;
+  int64_t head;
+  int64_t slot;
+};
+
+// Keys or values, as [page, head, slot, dim]. Scales are [page, head, slot], for 8-bit codes only.
+struct Pages {
+  void* data;
+  float* scales;
+  Strides strides;
+  Strides scale_strides;
+};
+
+struct KvLayer {
+  Pages keys;
+  Pages values;
+  DType dtype;
+  int32_t page_count;
+  int32_t page_size;
+  int32_t first;  // the sequence index that slot 0 holds: a sliding layer has dropped those before
+};
+
+// Everything that changes from call to call.
+struct Step {
+  float* buffers[kMaxBuffers];
+  const KvLayer* layers;
+  const int64_t* ids;
+  const int64_t* positions;    // null: a token's index in its sequence
+  const int32_t* starts;       // [sequences + 1]; null: each sequence has max_queries tokens
+  const int32_t* lengths;      // [sequences]; null: each sequence has max_length keys
+  const int32_t* block_table;  // [sequences, table_width]; null: sequence s is page s
+  const uint8_t* mask;         // [sequence, query, key]; null: no key is hidden
+  int64_t* bad_id;             // SYCL only: host memory, for a flag and then the id
+  float* workspace;            // SYCL only
+  int64_t workspace_floats;
+  int64_t mask_sequence_stride;
+  int64_t mask_query_stride;  // 0: one row serves all of a sequence's queries
+  int32_t table_width;
+  int32_t tokens;
+  int32_t sequences;
+  int32_t max_queries;
+  int32_t max_length;
+};
+
+// Python compares this with its mirror's, so that a stale build is an error and not a crash.
+constexpr int64_t kLayoutSignature = sizeof(Op) << 32 | sizeof(Step) << 16 | sizeof(KvLayer);
+
+}  // namespace xpu_llm

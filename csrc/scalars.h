@@ -1,0 +1,178 @@
+// Number formats and index arithmetic for CPU and SYCL kernels alike. Everything is static, so
+// that the linker never swaps a function for its copy from a wider instruction set.
+#pragma once
+
+#include <cstdint>
+
+#include "ops.h"
+
+namespace xpu_llm {
+
+struct Half {
+  uint16_t bits;
+};
+struct Bf16 {
+  uint16_t bits;
+};
+struct E4m3 {
+  uint8_t bits;
+};
+
+// A tile is kCodeBytes of unsigned codes, then a Half scale for each row.
+template <int Bits>
+struct SymmetricTile {
+  static constexpr int kBits = Bits;
+  static constexpr int kZero = 1 << (Bits - 1);
+  static constexpr int kCodeBytes = kTileRows * kBlock * Bits / 8;
+  static constexpr int kBytes = kCodeBytes + kTileRows * 2;
+
+  // Where the code of `row` and `input` is: each group of 64 bytes gives every row four.
+  static int code(const uint8_t* tile, int row, int input) {
+    const int byte = tile[input / (32 / Bits) * 64 + row * 4 + input % 4];
+    return Bits == 8 ? byte : (byte >> (input & 4)) & 15;
+  }
+};
+using SymInt4 = SymmetricTile<4>;
+using SymInt8 = SymmetricTile<8>;
+
+static constexpr bool is_quantized(Format format) { return format >= Format::sym_int4; }
+
+constexpr float kE4m3Max = 448.0f;
+// Below this a block counts as zero, which keeps reciprocals finite.
+constexpr float kTiny = 1e-30f;
+
+template <class T>
+static constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+static constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
+static constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+template <class T>
+static constexpr T round_up(T a, T b) {
+  return ceil_div(a, b) * b;
+}
+
+static inline uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
+static inline float from_bits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+// Magnitudes order as integers, with NaN on top: an integer maximum never loses one.
+static inline uint32_t magnitude_bits(float value) { return bits_of(value) & 0x7FFFFFFF; }
+
+static inline float to_float(float value) { return value; }
+static inline float to_float(Bf16 value) { return from_bits(uint32_t{value.bits} << 16); }
+
+// Widens a float with `Mantissa` bits and exponent bias `Bias`, without making a float subnormal.
+template <int Mantissa, int Bias>
+static inline float widen_magnitude(uint32_t code) {
+  const float normal = from_bits((code << (23 - Mantissa)) + ((127u - Bias) << 23));
+  const float subnormal = static_cast<float>(code) * from_bits((128u - Bias - Mantissa) << 23);
+  return code < (1u << Mantissa) ? subnormal : normal;
+}
+
+// The inverse, rounding to nearest even. Too large a value gives too large a code.
+template <int Mantissa, int Bias>
+static inline uint32_t narrow_magnitude(uint32_t bits) {
+  constexpr int kDropped = 23 - Mantissa;
+  constexpr uint32_t kMagic = (128u - Bias + kDropped) << 23;  // its ulp is the subnormals' step
+  const uint32_t subnormal = bits_of(from_bits(bits) + from_bits(kMagic)) - kMagic;
+  const uint32_t rounded = bits + (1u << (kDropped - 1)) - 1 + ((bits >> kDropped) & 1);
+  const uint32_t normal = (rounded >> kDropped) - ((127u - Bias) << Mantissa);
+  return bits < (128u - Bias) << 23 ? subnormal : normal;
+}
+
+static inline float to_float(Half value) {
+  const uint32_t code = value.bits & 0x7FFFu;
+  const uint32_t magnitude =
+      code >= 0x7C00 ? code << 13 | 0x7F800000 : bits_of(widen_magnitude<10, 15>(code));
+  return from_bits(magnitude | (value.bits & 0x8000u) << 16);
+}
+
+static inline float to_float(E4m3 value) {
+  return from_bits(bits_of(widen_magnitude<3, 7>(value.bits & 0x7Fu)) | (value.bits & 0x80u) << 24);
+}
+
+static inline void assign(float& out, float value) { out = value; }
+
+static inline void assign(Bf16& out, float value) {
+  const uint32_t bits = bits_of(value);
+  const uint32_t rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+  out.bits = static_cast<uint16_t>(magnitude_bits(value) > 0x7F800000 ? 0x7FC0 : rounded);
+}
+
+static inline void assign(Half& out, float value) {
+  const uint32_t bits = magnitude_bits(value);
+  const uint32_t code =
+      bits > 0x7F800000 ? 0x7E00 : smaller(narrow_magnitude<10, 15>(bits), 0x7C00u);
+  out.bits = static_cast<uint16_t>(code | (bits_of(value) >> 16 & 0x8000));
+}
+
+// Saturates, NaN too: the scale beside the codes is what carries a NaN.
+static inline void assign(E4m3& out, float value) {
+  const uint32_t code = smaller(narrow_magnitude<3, 7>(magnitude_bits(value)), 0x7Eu);
+  out.bits = static_cast<uint8_t>(code | (bits_of(value) >> 24 & 0x80));
+}
+
+static inline float e4m3_scale(uint32_t largest_magnitude) {
+  return from_bits(larger(largest_magnitude, bits_of(kTiny))) / kE4m3Max;
+}
+
+// One sequence of a packed batch. Its new tokens are its last `queries` keys.
+struct Sequence {
+  int index;
+  int first_token;
+  int queries;
+  int length;
+
+  // The index in the sequence of the batch's token `token`.
+  int place_of(int token) const { return length - queries + token - first_token; }
+};
+
+struct BatchShape {
+  int32_t sequences;
+  int32_t max_queries;
+  int32_t max_length;
+};
+
+static inline BatchShape shape_of(const Step& step) {
+  return {step.sequences, step.max_queries, step.max_length};
+}
+
+static inline Sequence sequence_at(BatchShape shape, const int32_t* starts, const int32_t* lengths,
+                                   int index) {
+  if (!starts) return {index, index * shape.max_queries, shape.max_queries, shape.max_length};
+  return {index, starts[index], starts[index + 1] - starts[index], lengths[index]};
+}
+
+static inline Sequence sequence_of_token(BatchShape shape, const int32_t* starts,
+                                         const int32_t* lengths, int token) {
+  if (!starts) return sequence_at(shape, starts, lengths, token / shape.max_queries);
+  int low = 0;
+  for (int high = shape.sequences; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    if (starts[middle] <= token) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return sequence_at(shape, starts, lengths, low);
+}
+
+struct Slot {
+  int page;
+  int slot;
+};
+
+// Where a sequence keeps the key that is `stored` places after the layer's first.
+static inline Slot slot_of(const int32_t* block_table, int table_width, int page_size, int sequence,
+                           int stored) {
+  if (!block_table) return {sequence, stored};
+  return {block_table[sequence * table_width + stored / page_size], stored % page_size};
+}
+
+}  // namespace xpu_llm
