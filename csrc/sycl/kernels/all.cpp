@@ -1,0 +1,44 @@
+// Instantiates every kernel. Each becomes a SPIR-V file of its own, named as here, so that a
+// driver compiles only what a model uses.
+#include "sycl/kernels/attention.h"
+#include "sycl/kernels/decode_rows.h"
+#include "sycl/kernels/gemv.h"
+#include "sycl/kernels/norm.h"
+#include "sycl/kernels/rope.h"
+
+using namespace xpu_llm;
+
+// The functions are never called: a submission is what makes the compiler emit a kernel.
+#define KERNEL(name, ...)                                                                    \
+  struct name;                                                                               \
+  void submit_##name(sycl::handler& handler, sycl::nd_range<1> range, __VA_ARGS__ functor) { \
+    handler.parallel_for<name>(range, functor);                                              \
+  }
+
+#define WEIGHT_KERNELS(format, Weight)                           \
+  KERNEL(decode_rows_##format, DecodeRows<DecodeRowsBody<Weight>>) \
+  KERNEL(gemv_##format##_1, Gemv<GemvBody<Weight, 1>>)           \
+  KERNEL(gemv_##format##_4, Gemv<GemvBody<Weight, 4>>)           \
+  KERNEL(gemv_##format##_8, Gemv<GemvBody<Weight, 8>>)
+
+#define CACHE_KERNELS(dtype, T)                                     \
+  KERNEL(attention_##dtype##_1, Attention<AttentionBody<T, 1, true>>) \
+  KERNEL(attention_##dtype##_4, Attention<AttentionBody<T, 4, true>>) \
+  KERNEL(attention_##dtype##_8, Attention<AttentionBody<T, 8, true>>) \
+  KERNEL(attention_##dtype##_any, Attention<AttentionBody<T, 1, false>>)
+
+WEIGHT_KERNELS(fp32, float)
+WEIGHT_KERNELS(fp16, Half)
+WEIGHT_KERNELS(bf16, Bf16)
+WEIGHT_KERNELS(sym_int4, SymInt4)
+WEIGHT_KERNELS(sym_int8, SymInt8)
+
+CACHE_KERNELS(fp32, float)
+CACHE_KERNELS(fp16, Half)
+CACHE_KERNELS(bf16, Bf16)
+CACHE_KERNELS(e4m3, E4m3)
+
+KERNEL(join_spans, JoinSpans<JoinSpansBody>)
+KERNEL(normalize, Normalize<NormalizeBody>)
+KERNEL(rope_table, RopeTable<RopeTableBody>)
+KERNEL(rope_append, RopeAppend<RopeAppendBody>)

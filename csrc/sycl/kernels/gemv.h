@@ -1,0 +1,219 @@
+// The linear op for up to Tokens tokens in one pass over the weights. Each work-group normalizes
+// and quantizes the input for itself, in local memory, which saves a launch before every linear.
+#pragma once
+
+#include "sycl/kernels/gemv_products.h"
+#include "sycl/kernels/norm.h"
+
+namespace xpu_llm {
+
+XPU_LLM_INLINE float activate(Activation activation, float x) {
+  const auto times_sigmoid = [&](float z) { return x / (1.0f + sycl::exp(smaller(-z, 80.0f))); };
+  switch (activation) {
+    case Activation::silu:
+      return times_sigmoid(x);
+    case Activation::gelu:
+      return 0.5f * x * (1.0f + sycl::erf(x * 0.70710678f));
+    case Activation::gelu_tanh:
+      return times_sigmoid(x * (1.5957691216f + 0.0713548163f * x * x));
+    case Activation::relu:
+      return x < 0 ? 0.0f : x;
+    case Activation::none:
+      break;
+  }
+  return x;
+}
+
+template <class Weight, int Tokens>
+class GemvBody {
+ public:
+  using Arguments = Gemv<GemvBody>;
+
+  static void run(const Arguments& args, Item item) {
+    GemvBody(args, item, item.local<Local>()).compute();
+  }
+
+ private:
+  using Product = std::conditional_t<kIsTile<Weight>, QuantizedProduct<Weight>, FloatProduct<Weight>>;
+  using Run = Pack<float, kStagedRun>;
+  static constexpr int kItems = Gemv<>::kItems;
+  static constexpr int kSubGroups = kItems / kSubGroup;
+  static constexpr int kChunkBlocks = Product::kStaged / Tokens;
+
+  struct Local {
+    typename Product::Staged staged;
+    float sums[kSubGroups][kSubGroup];
+    float partial[kSubGroups];
+    RowStatistics statistics[Tokens];
+  };
+
+  struct Source {
+    const uint8_t* weight;
+    const uint8_t* bias;
+    const float* column_scale;
+    const int32_t* permutation;
+    GemvSegmentShape shape;
+  };
+
+  XPU_LLM_INLINE GemvBody(const Arguments& args, const Item& item, Local& local)
+      : args_(args),
+        shape_(args.shape),
+        item_(item),
+        local_(local),
+        first_token_(item.group / shape_.groups * Tokens),
+        tokens_(smaller(Tokens, shape_.tokens - first_token_)) {}
+
+  XPU_LLM_INLINE Source source(int index) const {
+    const auto pick = [&](auto a, auto b, auto c) { return index == 0 ? a : index == 1 ? b : c; };
+    const auto field = [&](auto member) {
+      return pick(shape_.first.*member, shape_.second.*member, shape_.third.*member);
+    };
+    return {pick(args_.weight0, args_.weight1, args_.weight2),
+            pick(args_.bias0, args_.bias1, args_.bias2),
+            pick(args_.column_scale0, args_.column_scale1, args_.column_scale2),
+            pick(args_.permutation0, args_.permutation1, args_.permutation2),
+            {field(&GemvSegmentShape::rows), field(&GemvSegmentShape::first_column),
+             field(&GemvSegmentShape::first_group), field(&GemvSegmentShape::bias_dtype)}};
+  }
+
+  // Tokens past the last repeat it, so that no loop needs a bound that the compiler can't see.
+  XPU_LLM_INLINE const float* input_row(int token) const {
+    return args_.input + row_offset(first_token_ + smaller(token, tokens_ - 1), shape_.width);
+  }
+
+  // The input as the segment's columns `first` to `first + 8` meet it, and zeros past the last.
+  XPU_LLM_INLINE Run input_run(const Source& from, int token, int first) const {
+    const int count = shape_.width - first;
+    Run x{};
+    if (count <= 0) return x;
+    const bool whole = shape_.aligned && !from.permutation;
+    const auto gather = [&](const auto* vector) {
+      if (whole) return load_aligned<kStagedRun>(vector + first);
+      Run out;
+      XPU_LLM_UNROLL
+      for (int i = 0; i < kStagedRun; ++i) {
+        const int column = first + smaller(i, count - 1);
+        out.at[i] = widen(vector[from.permutation ? from.permutation[column] : column]);
+      }
+      return out;
+    };
+    const auto apply = [&](const Run& other, auto merge) {
+      XPU_LLM_UNROLL
+      for (int i = 0; i < kStagedRun; ++i) x.at[i] = merge(x.at[i], other.at[i]);
+    };
+    x = gather(input_row(token));
+    if (shape_.norm.kind != NormKind::none) {
+      const RowStatistics row = local_.statistics[token];
+      apply(x, [&](float value, float) { return (value - row.mean) * row.gain; });
+      if (args_.norm_weight)
+        apply(with_floats(args_.norm_weight, shape_.norm.weight_dtype, gather), sycl::multiplies<>());
+      if (args_.norm_bias)
+        apply(with_floats(args_.norm_bias, shape_.norm.bias_dtype, gather), sycl::plus<>());
+    }
+    if (from.column_scale) {
+      const float* scales = from.column_scale + first;
+      apply(shape_.aligned ? load_aligned<kStagedRun>(scales) : load_unaligned<kStagedRun>(scales, count),
+            sycl::multiplies<>());
+    }
+    if (!shape_.aligned) {
+      XPU_LLM_UNROLL
+      for (int i = 0; i < kStagedRun; ++i) x.at[i] = i < count ? x.at[i] : 0.0f;
+    }
+    return x;
+  }
+
+  XPU_LLM_INLINE void stage(const Source& from, int first_block, int blocks) const {
+    constexpr int kPerSubGroup = kSubGroup / 4;
+    item_.barrier();
+    XPU_LLM_NO_UNROLL
+    for (int base = item_.sub_index * kPerSubGroup; base < blocks * Tokens;
+         base += kSubGroups * kPerSubGroup) {
+      const int index = base + item_.lane / 4;
+      const int first = (first_block + index / Tokens) * kBlock + item_.lane % 4 * kStagedRun;
+      Product::stage(item_, local_.staged, index, input_run(from, index % Tokens, first));
+    }
+    item_.barrier();
+  }
+
+  // This sub-group's share of the products of its tile, whose first row is `tile_row`.
+  XPU_LLM_INLINE void multiply(const Source& from, int tile_row, bool is_staged,
+                               float (&sums)[Tokens]) const {
+    const int blocks = ceil_div(shape_.width, kBlock), splits = 1 << shape_.split_bits;
+    const int last_row = from.shape.rows - 1;
+    const auto* row = row_start<Weight>(
+        from.weight, smaller(kIsTile<Weight> ? tile_row : tile_row + item_.lane, last_row),
+        shape_.width);
+    XPU_LLM_UNROLL
+    for (int t = 0; t < Tokens; ++t) sums[t] = 0;
+    for (int first = 0; first < blocks; first += kChunkBlocks) {
+      const int count = smaller(kChunkBlocks, blocks - first);
+      if (!is_staged) stage(from, first, count);
+      XPU_LLM_NO_UNROLL
+      for (int b = item_.sub_index & (splits - 1); b < count; b += splits)
+        Product::add_block(item_, row, first + b, shape_.width, shape_.aligned, local_.staged,
+                           b * Tokens, sums);
+    }
+  }
+
+  // Adds up the shares of one token. Only a tile's first sub-group gets the total.
+  XPU_LLM_INLINE float total_of(float share) const {
+    if (shape_.split_bits == 0) return share;
+    item_.barrier();
+    local_.sums[item_.sub_index][item_.lane] = share;
+    item_.barrier();
+    const int splits = 1 << shape_.split_bits;
+    if ((item_.sub_index & (splits - 1)) == 0) {
+      for (int i = 1; i < splits; ++i) share += local_.sums[item_.sub_index + i][item_.lane];
+    }
+    return share;
+  }
+
+  XPU_LLM_INLINE void compute() const {
+    if (shape_.norm.kind != NormKind::none)
+      measure_rows(item_, shape_.norm, shape_.width, shape_.aligned,
+                   [&](int token) { return input_row(token); }, local_.partial, local_.statistics);
+
+    const int group = item_.group % shape_.groups;
+    const int segment = (group >= shape_.second.first_group) + (group >= shape_.third.first_group);
+    const GemvSegmentShape own = source(segment).shape;
+    const int tile = ((group - own.first_group) * kSubGroups + item_.sub_index) >> shape_.split_bits;
+    const int row = tile * kTileRows + item_.lane;
+    const bool writes = row < own.rows && (item_.sub_index & ((1 << shape_.split_bits) - 1)) == 0;
+    const bool stages_once = shape_.width <= kChunkBlocks * kBlock &&
+                             args_.column_scale0 == args_.column_scale1 &&
+                             args_.permutation0 == args_.permutation1;
+
+    float results[Tokens];
+    XPU_LLM_NO_UNROLL
+    for (int pass = 0; pass <= shape_.gated; ++pass) {
+      const Source from = source(segment + pass);
+      float sums[Tokens];
+      multiply(from, tile * kTileRows, pass && stages_once, sums);
+      const float bias = writes && from.bias ? element(from.bias, from.shape.bias_dtype, row) : 0.0f;
+      XPU_LLM_UNROLL
+      for (int t = 0; t < Tokens; ++t) {
+        const float y = total_of(sums[t]) + bias;
+        if (writes) results[t] = pass ? results[t] * y : activate(shape_.activation, y);
+      }
+    }
+
+    XPU_LLM_UNROLL
+    for (int t = 0; t < Tokens; ++t) {
+      if (!writes || t >= tokens_) break;
+      float& out = args_.output[row_offset(first_token_ + t, shape_.output_width) +
+                                own.first_column + row];
+      out = shape_.combine == Combine::store ? results[t]
+            : shape_.combine == Combine::add ? out + results[t]
+                                             : out * results[t];
+    }
+  }
+
+  const Arguments& args_;
+  const GemvShape& shape_;
+  const Item& item_;
+  Local& local_;
+  const int first_token_;
+  const int tokens_;
+};
+
+}  // namespace xpu_llm

@@ -1,0 +1,196 @@
+// Turns each op into kernel launches: which kernel, over how many work-groups, with what arguments.
+// A Sink takes them as sink(name, groups, arguments).
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+#include "sycl/arguments.h"
+
+namespace xpu_llm {
+
+inline std::string name_of(Format format) {
+  static const char* const kNames[] = {"fp32", "fp16", "bf16", "sym_int4", "sym_int8"};
+  return kNames[static_cast<int>(format)];
+}
+
+inline std::string name_of(DType dtype) {
+  static const char* const kNames[] = {"fp32", "fp16", "bf16", "e4m3"};
+  return kNames[static_cast<int>(dtype)];
+}
+
+inline int size_of(DType dtype) { return dtype == DType::f32 ? 4 : dtype == DType::e4m3 ? 1 : 2; }
+
+inline bool all_aligned(std::initializer_list<const void*> pointers) {
+  for (const void* pointer : pointers)
+    if (reinterpret_cast<uintptr_t>(pointer) % 16) return false;
+  return true;
+}
+
+inline const uint8_t* bytes(const void* data) { return static_cast<const uint8_t*>(data); }
+inline uint8_t* bytes(void* data) { return static_cast<uint8_t*>(data); }
+
+inline NormShape shape_of(const Norm& norm) {
+  return {norm.kind, norm.weight.dtype, norm.bias.dtype, norm.eps};
+}
+
+template <class Sink>
+void decode_rows(Sink& sink, const Segment& table, const int64_t* ids, void* output,
+                 int64_t* bad_id, DecodeRowsShape shape) {
+  if (!all_aligned({output})) throw std::invalid_argument("an output buffer is misaligned");
+  const int64_t pieces = int64_t{ceil_div(shape.rows, kSubGroup)} * ceil_div(shape.width, kBlock);
+  sink("decode_rows_" + name_of(table.format),
+       ceil_div<int64_t>(pieces, DecodeRows<>::kItems / kSubGroup),
+       DecodeRows<>{bytes(table.data), ids, bytes(output), bad_id, shape});
+}
+
+template <class Sink>
+class Launches {
+ public:
+  // `sub_groups` is how many the device runs at once.
+  Launches(Sink& sink, const Step& step, int sub_groups)
+      : sink_(sink), step_(step), sub_groups_(sub_groups) {}
+
+  void operator()(const EmbedOp& op) const {
+    decode_rows(sink_, op.table, step_.ids, data(op.output), step_.bad_id,
+                {step_.tokens, op.table.rows, op.output.width, DType::f32});
+  }
+
+  void operator()(const RopeTableOp& op) const {
+    const RopeTableShape shape{shape_of(step_), op.output.width / 2, op.frequencies.dtype, op.scale};
+    sink_("rope_table", step_.tokens,
+          RopeTable<>{bytes(op.frequencies.data), step_.positions, step_.starts, step_.lengths,
+                      data(op.output), shape});
+  }
+
+  void operator()(const NormOp& op) const {
+    sink_("normalize", step_.tokens,
+          Normalize<>{data(op.input), bytes(op.norm.weight.data), bytes(op.norm.bias.data),
+                      data(op.output), shape_of(op.norm), op.input.width});
+  }
+
+  // One launch for each run of segments that share a format.
+  void operator()(const LinearOp& op) const {
+    for (int first = 0, end = 1; first < op.segment_count; first = end++) {
+      while (end < op.segment_count && op.segments[end].format == op.segments[first].format) ++end;
+      gemv(op, first, end);
+    }
+  }
+
+  void operator()(const RopeAppendOp& op) const {
+    const KvLayer& kv = step_.layers[op.layer];
+    sink_("rope_append", int64_t{step_.tokens} * (op.heads.queries + 2 * op.heads.keys),
+          RopeAppend<>{data(op.qkv), op.angles.width ? data(op.angles) : nullptr,
+                       bytes(kv.keys.data), bytes(kv.values.data), kv.keys.scales, kv.values.scales,
+                       step_.starts, step_.lengths, step_.block_table, cache_shape(kv, op.heads),
+                       op.angles.width / 2});
+  }
+
+  void operator()(const AttentionOp& op) const {
+    const KvLayer& kv = step_.layers[op.layer];
+    const int dim = op.heads.dim, group = op.heads.queries / op.heads.keys;
+    if (dim > kMaxHeadDim) throw std::invalid_argument("a head is wider than 512 channels");
+    const bool aligned = dim <= kMaxAlignedHeadDim && takes_wide_loads(kv.keys, kv.dtype, dim) &&
+                         takes_wide_loads(kv.values, kv.dtype, dim);
+    const int rows = !aligned || group == 1 ? 1 : group <= 4 ? 4 : 8;
+    const int64_t pieces = int64_t{step_.tokens} * op.heads.keys * ceil_div(group, rows);
+    const int64_t heads = int64_t{step_.tokens} * op.heads.queries;
+
+    // Split the keys until the device is full, but no finer than into whole tiles.
+    constexpr int kTile = Attention<>::kItems;
+    const int keys = op.window ? smaller(op.window, step_.max_length) : step_.max_length;
+    const int64_t wanted = ceil_div<int64_t>(sub_groups_, pieces * (kTile / kSubGroup));
+    const int64_t room = step_.workspace_floats / (heads * (dim + 2));
+    const int spans = static_cast<int>(
+        larger<int64_t>(1, smaller(smaller(wanted, room), int64_t{ceil_div(keys, kTile)})));
+
+    const AttentionShape shape{step_.mask_sequence_stride, step_.mask_query_stride, op.queries.width,
+                               op.window, op.causal, spans, op.scale};
+    sink_("attention_" + name_of(kv.dtype) + "_" + (aligned ? std::to_string(rows) : "any"),
+          pieces * spans,
+          Attention<>{data(op.queries), spans > 1 ? step_.workspace : data(op.output),
+                      bytes(kv.keys.data), bytes(kv.values.data), kv.keys.scales, kv.values.scales,
+                      step_.starts, step_.lengths, step_.block_table, step_.mask,
+                      cache_shape(kv, op.heads), shape});
+    if (spans > 1) sink_("join_spans", heads, JoinSpans<>{step_.workspace, data(op.output), dim, spans});
+  }
+
+ private:
+  float* data(Buffer buffer) const { return step_.buffers[buffer.index]; }
+
+  static bool takes_wide_loads(const Pages& pages, DType dtype, int dim) {
+    const int64_t run = dtype == DType::e4m3 ? 16 : 8;
+    const int64_t strides = pages.strides.page | pages.strides.head | pages.strides.slot;
+    return all_aligned({pages.data}) && dim % run == 0 && strides * size_of(dtype) % 16 == 0;
+  }
+
+  CacheShape cache_shape(const KvLayer& kv, Heads heads) const {
+    const auto narrow = [&](Strides strides) {
+      const int64_t reach = (kv.page_count - 1) * strides.page + (heads.keys - 1) * strides.head +
+                            (kv.page_size - 1) * strides.slot + heads.dim;
+      if (reach >= int64_t{UINT32_MAX})
+        throw std::invalid_argument("a cache layer has over 2^32 elements; use a smaller batch");
+      return NarrowStrides{static_cast<uint32_t>(strides.page), static_cast<uint32_t>(strides.head),
+                           static_cast<uint32_t>(strides.slot)};
+    };
+    return {narrow(kv.keys.strides), narrow(kv.values.strides), narrow(kv.keys.scale_strides),
+            narrow(kv.values.scale_strides), shape_of(step_), heads, kv.dtype, kv.page_size,
+            kv.first, step_.table_width};
+  }
+
+  // Each work-group stages the whole input, so it should get as many tiles as it can. Give it
+  // fewer, with their blocks split over its sub-groups, only to fill half of the device.
+  int split_bits(int64_t tiles, int blocks) const {
+    int bits = 0;
+    while ((kSubGroup << bits) < Gemv<>::kItems && (tiles << bits) < sub_groups_ / 2 &&
+           (2 << bits) <= blocks)
+      ++bits;
+    return bits;
+  }
+
+  void gemv(const LinearOp& op, int first, int end) const {
+    const int tokens = step_.tokens == 1 ? 1 : step_.tokens <= 4 ? 4 : 8;
+    const int token_groups = ceil_div(step_.tokens, tokens);
+    const int with_own_groups = op.gated ? 1 : end - first;
+    Segment s[kMaxSegments] = {};
+    int64_t tiles = 0;
+    for (int i = 0; i < end - first; ++i) s[i] = op.segments[first + i];
+    for (int i = 0; i < with_own_groups; ++i) tiles += ceil_div(s[i].rows, kTileRows);
+
+    GemvShape shape{};
+    shape.split_bits = split_bits(tiles * token_groups, ceil_div(op.input.width, kBlock));
+    shape.aligned = op.input.width % 8 == 0 &&
+                    all_aligned({data(op.input), op.norm.weight.data, op.norm.bias.data});
+    int column = 0;
+    for (int i = 0; i < first; ++i) column += op.segments[i].rows;
+    GemvSegmentShape* const shapes[] = {&shape.first, &shape.second, &shape.third};
+    for (int i = 0; i < kMaxSegments; ++i) {
+      *shapes[i] = {s[i].rows, column, shape.groups, s[i].bias.dtype};
+      shape.aligned &= all_aligned({s[i].data, s[i].column_scale});
+      column += s[i].rows;
+      if (i < with_own_groups) shape.groups += ceil_div(s[i].rows, Gemv<>::kItems >> shape.split_bits);
+    }
+    shape.norm = shape_of(op.norm);
+    shape.tokens = step_.tokens;
+    shape.width = op.input.width;
+    shape.output_width = op.output.width;
+    shape.gated = op.gated;
+    shape.activation = op.activation;
+    shape.combine = op.combine;
+    sink_("gemv_" + name_of(s[0].format) + "_" + std::to_string(tokens),
+          int64_t{shape.groups} * token_groups,
+          Gemv<>{data(op.input), data(op.output), bytes(op.norm.weight.data),
+                 bytes(op.norm.bias.data), bytes(s[0].data), bytes(s[1].data), bytes(s[2].data),
+                 bytes(s[0].bias.data), bytes(s[1].bias.data), bytes(s[2].bias.data),
+                 s[0].column_scale, s[1].column_scale, s[2].column_scale, s[0].permutation,
+                 s[1].permutation, s[2].permutation, shape});
+  }
+
+  Sink& sink_;
+  const Step& step_;
+  const int sub_groups_;
+};
+
+}  // namespace xpu_llm
