@@ -1,0 +1,75 @@
+"""The C++ kernels, on PyTorch's own threads."""
+
+import ctypes
+import importlib
+import os
+from collections.abc import Sequence
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..errors import BackendUnavailableError, choose, warn_slow_path
+from .base import Backend
+from .native import NativePlan
+from .ops import Op
+from .structs import LAYOUT_SIGNATURE
+
+_REINSTALL = "Install a C++ compiler, then run `pip install --force-reinstall --no-deps .` again."
+
+
+@cache
+def _extension() -> ModuleType:
+    # torch is loaded by now, so the extension binds to its OpenMP runtime and not to a second one.
+    try:
+        extension = importlib.import_module("._cpu", __package__)
+    except ImportError as error:
+        raise BackendUnavailableError(
+            f"The cpu backend's extension does not load ({error}). {_REINSTALL}"
+        ) from error
+    if extension.layout_signature != LAYOUT_SIGNATURE:
+        raise BackendUnavailableError(f"The cpu backend's extension is stale. {_REINSTALL}")
+    if not extension.has_threads:
+        warn_slow_path(
+            "the cpu backend runs on one thread. Reinstall with a compiler that has OpenMP."
+        )
+    return extension
+
+
+def supported_isas() -> list[str]:
+    """The instruction sets that this processor can run, fastest first."""
+    return _extension().isas()
+
+
+class CpuPlan(NativePlan):
+    def __init__(self, ops: Sequence[Op], device: torch.device, isa: int) -> None:
+        super().__init__(ops, device)
+        self._isa = isa
+
+    def _launch(self, ops_address: int, count: int, step: Any) -> None:
+        threads = torch.get_num_threads()
+        _extension().run(self._isa, ops_address, count, ctypes.addressof(step), threads)
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(self, device: torch.device, isa: str | None = None) -> None:
+        if device.type != "cpu":
+            raise BackendUnavailableError(
+                f'The cpu backend cannot run tensors on {device}. Use backend="auto", or move the '
+                "model to the CPU."
+            )
+        super().__init__(device)
+        isas = supported_isas()
+        wanted = isa or os.environ.get("XPU_LLM_CPU_ISA") or isas[0]
+        self.isa = choose("instruction set for this processor", wanted, isas)
+        self._isa_index = isas.index(self.isa)
+
+    @property
+    def detail(self) -> str:
+        return f"{self.isa}, {torch.get_num_threads()} threads"
+
+    def plan(self, ops: Sequence[Op]) -> CpuPlan:
+        return CpuPlan(ops, self.device, self._isa_index)

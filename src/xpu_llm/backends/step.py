@@ -1,0 +1,102 @@
+"""What changes from one run of a plan to the next: tokens, buffers and caches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .ops import Buffer
+
+
+@dataclass(slots=True)
+class Batch:
+    """Sequences whose new tokens lie one after another. Those are each sequence's last keys.
+
+    Build one with `dense` or `packed`.
+    """
+
+    query_counts: Sequence[int]
+    key_counts: Sequence[int]
+    pages_used: int
+    starts: Tensor | None = None
+    lengths: Tensor | None = None
+    block_table: Tensor | None = None
+
+    @classmethod
+    def dense(cls, sequences: int, queries: int, length: int) -> "Batch":
+        """Sequences of one size, where sequence `s` is page `s` of the cache."""
+        return cls([queries] * sequences, [length] * sequences, sequences)
+
+    @classmethod
+    def packed(
+        cls,
+        query_counts: Sequence[int],
+        key_counts: Sequence[int],
+        block_table: Sequence[Sequence[int]] | None,
+        device: torch.device,
+    ) -> "Batch":
+        """Sequences of any sizes. `block_table[s]` lists the pages of sequence `s`, in order."""
+        sequences = len(query_counts)
+        if len(key_counts) != sequences or len(block_table or key_counts) != sequences:
+            raise ValueError("A packed batch needs counts and pages for each of its sequences.")
+
+        def on_device(values: Any) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=device)
+
+        starts = on_device([0, *accumulate(query_counts)])
+        batch = cls(list(query_counts), list(key_counts), sequences, starts, on_device(key_counts))
+        if block_table is not None:
+            if min(map(min, block_table)) < 0:
+                raise ValueError("A block table cannot hold a negative page.")
+            batch.block_table = on_device(block_table)
+            batch.pages_used = max(map(max, block_table)) + 1
+        return batch
+
+    @property
+    def sequences(self) -> int:
+        return len(self.query_counts)
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.query_counts)
+
+
+@dataclass(frozen=True, eq=False)
+class KvPages:
+    """One layer's keys and values as [page, head, slot, dim], with scales for 8-bit codes."""
+
+    keys: Tensor
+    values: Tensor
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None
+    first: int = 0
+    """The index in the sequence of slot 0. A sliding layer has dropped the keys before it."""
+
+
+class KvTable:
+    """Every layer's pages. Reuse one while they stay the same: backends keep work in `memo`."""
+
+    def __init__(self, layers: Sequence[KvPages] = ()) -> None:
+        self.layers = list(layers)
+        self.memo: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The memo holds addresses, which a copy must not inherit.
+        return KvTable, (self.layers,)
+
+
+@dataclass(slots=True)
+class Step:
+    batch: Batch
+    buffers: dict[Buffer, Tensor]
+    kv: KvTable = field(default_factory=KvTable)
+    ids: Tensor | None = None
+    positions: Tensor | None = None
+    """One for each token. By default, its index in its sequence."""
+    mask: Tensor | None = None
+    """Boolean [sequence, query or 1, key]: false hides a key."""
+    dtype: torch.dtype = torch.float32
+    """The model's. A backend may multiply matrices in it."""

@@ -1,0 +1,96 @@
+"""The structs of csrc/ops.h, field for field."""
+
+import ctypes
+from ctypes import c_float, c_int32, c_int64, c_void_p
+
+import torch
+
+MAX_SEGMENTS = 3
+MAX_BUFFERS = 16
+
+# Each in the order of its C++ enum.
+DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn)
+FORMATS = ("fp32", "fp16", "bf16", "sym_int4", "sym_int8")
+NORM_KINDS = ("none", "rms", "layer")
+ACTIVATIONS = ("none", "silu", "gelu", "gelu_tanh", "relu")
+COMBINES = ("store", "add", "multiply")
+
+
+def _struct(name: str, base: type = ctypes.Structure, /, **fields: type) -> type:
+    return type(name, (base,), {"_fields_": list(fields.items())})
+
+
+Vector = _struct("Vector", data=c_void_p, dtype=c_int32)
+Segment = _struct(
+    "Segment",
+    data=c_void_p,
+    column_scale=c_void_p,
+    permutation=c_void_p,
+    bias=Vector,
+    format=c_int32,
+    rows=c_int32,
+)
+Segments = Segment * MAX_SEGMENTS  # type: ignore[operator]
+Norm = _struct("Norm", weight=Vector, bias=Vector, kind=c_int32, eps=c_float)
+Heads = _struct("Heads", queries=c_int32, keys=c_int32, dim=c_int32)
+Buffer = _struct("Buffer", index=c_int32, width=c_int32)
+
+EmbedOp = _struct("EmbedOp", table=Segment, output=Buffer)
+RopeTableOp = _struct("RopeTableOp", frequencies=Vector, output=Buffer, scale=c_float)
+NormOp = _struct("NormOp", norm=Norm, input=Buffer, output=Buffer)
+LinearOp = _struct(
+    "LinearOp",
+    segments=Segments,
+    norm=Norm,
+    input=Buffer,
+    output=Buffer,
+    segment_count=c_int32,
+    gated=c_int32,
+    activation=c_int32,
+    combine=c_int32,
+)
+RopeAppendOp = _struct("RopeAppendOp", qkv=Buffer, angles=Buffer, heads=Heads, layer=c_int32)
+AttentionOp = _struct(
+    "AttentionOp",
+    queries=Buffer,
+    output=Buffer,
+    heads=Heads,
+    layer=c_int32,
+    window=c_int32,
+    causal=c_int32,
+    scale=c_float,
+)
+
+OP_KINDS = (EmbedOp, RopeTableOp, NormOp, LinearOp, RopeAppendOp, AttentionOp)
+AnyOp = _struct("AnyOp", ctypes.Union, **{kind.__name__: kind for kind in OP_KINDS})
+Op = _struct("Op", kind=c_int32, body=AnyOp)
+
+Strides = _struct("Strides", page=c_int64, head=c_int64, slot=c_int64)
+Pages = _struct("Pages", data=c_void_p, scales=c_void_p, strides=Strides, scale_strides=Strides)
+KvLayer = _struct(
+    "KvLayer", keys=Pages, values=Pages, dtype=c_int32, page_count=c_int32, page_size=c_int32, first=c_int32
+)
+Step = _struct(
+    "Step",
+    buffers=c_void_p * MAX_BUFFERS,
+    layers=c_void_p,
+    ids=c_void_p,
+    positions=c_void_p,
+    starts=c_void_p,
+    lengths=c_void_p,
+    block_table=c_void_p,
+    mask=c_void_p,
+    bad_id=c_void_p,
+    workspace=c_void_p,
+    workspace_floats=c_int64,
+    mask_sequence_stride=c_int64,
+    mask_query_stride=c_int64,
+    table_width=c_int32,
+    tokens=c_int32,
+    sequences=c_int32,
+    max_queries=c_int32,
+    max_length=c_int32,
+)
+
+OP_SIZE = ctypes.sizeof(Op)
+LAYOUT_SIGNATURE = OP_SIZE << 32 | ctypes.sizeof(Step) << 16 | ctypes.sizeof(KvLayer)

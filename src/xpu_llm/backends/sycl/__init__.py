@@ -1,0 +1,120 @@
+"""The SYCL kernels, on PyTorch's own XPU queue, or on the OpenCL CPU device for CPU tensors."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+import torch
+
+from ...errors import BackendUnavailableError, warn_slow_path
+from ..base import Backend, Plan
+from ..ops import Embed, Linear, Op, WeightFormat
+from ..step import Step
+from ..torch_backend import TorchPlan
+from . import prefill
+from .kernels import KernelPlan, KernelSet
+from .launcher import SyclError, cpu_queue, get_launcher
+from .self_test import SelfTest
+
+_WORK_GROUP_SIZE = 256
+_LOCAL_MEMORY = 32 * 1024
+
+
+def _queue_of(device: torch.device) -> Callable[[], int]:
+    if device.type == "xpu":
+        # Asked at each launch: the current stream differs by thread, and users change it.
+        return lambda: torch.xpu.current_stream(device).sycl_queue
+    if device.type == "cpu":
+        return cpu_queue
+    raise BackendUnavailableError(
+        f'The sycl backend cannot run tensors on {device}. Use backend="auto", or move the model '
+        'to "xpu".'
+    )
+
+
+class SyclBackend(Backend):
+    def __init__(self, device: torch.device, queue: Callable[[], int] | None = None) -> None:
+        """`queue` gives the address of an in-order `sycl::queue` that can reach the tensors."""
+        super().__init__(device)
+        queue = queue or _queue_of(device)
+        launcher = get_launcher()
+        try:
+            self.facts = facts = launcher.describe(queue())
+            facts["sub_groups"] = facts["compute_units"] * facts["threads_per_unit"]
+            self.self_test = SelfTest(launcher, device, queue, facts)
+            self.kernels = KernelSet(launcher, device, queue, facts["sub_groups"], self._provide)
+        except SyclError as error:
+            raise BackendUnavailableError(
+                f"SYCL cannot open {device} ({error}). Run `xpu-llm doctor`."
+            ) from error
+        if (
+            not facts["has_sub_group_16"]
+            or facts["work_group_size"] < _WORK_GROUP_SIZE
+            or facts["local_memory"] < _LOCAL_MEMORY
+        ):
+            raise BackendUnavailableError(
+                f"The kernels need sub-groups of 16, work-groups of {_WORK_GROUP_SIZE} and 32 KB of "
+                f'local memory, which {facts["name"]} lacks. Use backend="torch".'
+            )
+        self.has_fallen_back = False
+        self._formats: dict[str, WeightFormat] = {}
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "torch" if self.has_fallen_back else "sycl"
+
+    @property
+    def detail(self) -> str:
+        return self.facts["name"]
+
+    def _provide(self, name: str) -> None:
+        if fault := self.self_test.fault(name, self._formats):
+            raise BackendUnavailableError(
+                f"On {self.facts['name']} with driver {self.facts['driver']}, the kernel {fault} "
+                "Update the GPU driver. If that does not help, report it with the output of "
+                "`xpu-llm doctor --json`."
+            )
+        self.kernels.adopt(name, self.self_test.kernels)
+
+    def plan(self, ops: Sequence[Op]) -> "SyclPlan":
+        segments = [op.table for op in ops if isinstance(op, Embed)]
+        segments += [segment for op in ops if isinstance(op, Linear) for segment in op.segments]
+        self._formats.update({segment.format.name: segment.format for segment in segments})
+        return SyclPlan(ops, self)
+
+    def raise_pending(self) -> None:
+        self.kernels.raise_pending()
+
+
+class SyclPlan(Plan):
+    """One native call for a few tokens. For many, oneDNN's ops come between ranges of ours."""
+
+    def __init__(self, ops: Sequence[Op], backend: SyclBackend) -> None:
+        super().__init__(ops, backend.device)
+        self._backend = backend
+        self._kernels = KernelPlan(ops, backend.kernels)
+        self._torch = TorchPlan(ops, backend.device)
+
+    def run(self, step: Step, start: int = 0, stop: int | None = None) -> None:
+        indices = range(len(self.ops))[start:stop]
+        if step.batch.tokens <= prefill.MOST_KERNEL_QUERIES:
+            return self._run(step, indices, through_torch=False)
+        for through_torch, group in groupby(indices, lambda i: prefill.is_better_for(self.ops[i], step)):
+            run = list(group)
+            pieces = [[index] for index in run] if through_torch else [run]
+            for piece in pieces:
+                self._run(step, range(piece[0], piece[-1] + 1), through_torch)
+
+    def _run(self, step: Step, indices: range, through_torch: bool) -> None:
+        """A kernel that fails its self-test does so before the range has changed anything."""
+        backend = self._backend
+        if not backend.has_fallen_back:
+            try:
+                if through_torch:
+                    return prefill.run(self.ops[indices.start], step, backend.kernels)
+                return self._kernels.run(step, indices.start, indices.stop)
+            except BackendUnavailableError as error:
+                if not backend.may_fall_back:
+                    raise
+                backend.has_fallen_back = True
+                warn_slow_path(f"using the slow torch backend on {self.device}. {error}")
+        self._torch.run(step, indices.start, indices.stop)

@@ -1,0 +1,123 @@
+"""A set of compiled kernels on one device, and plans that run on it."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import boundary
+from ..base import bad_id_error
+from ..native import NativePlan
+from ..ops import Attention, Op, Segment
+from .launcher import Launcher
+
+SPIRV = Path(__file__).parent / "spirv"
+
+# Each of attention's work-groups is 8 sub-groups, and writes up to 8 heads of 256 + 2 floats.
+# Rounding up can double their number.
+_WORKSPACE_FLOATS_PER_SUB_GROUP = 2 * 258
+
+
+def spirv_of(name: str) -> bytes:
+    return (SPIRV / f"{name}.spv").read_bytes()
+
+
+def kernel_names() -> list[str]:
+    return sorted(path.stem for path in SPIRV.glob("*.spv"))
+
+
+class KernelSet:
+    """`provide(name)` must add a kernel that a call turns out to need, or raise."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        device: torch.device,
+        queue: Callable[[], int],
+        sub_groups: int,
+        provide: Callable[[str], None] | None = None,
+    ) -> None:
+        self.launcher = launcher
+        self.device = device
+        self.queue = queue
+        self.sub_groups = sub_groups
+        self.handle = launcher.create("open", queue())
+        self.loaded: set[str] = set()
+        self._provide = provide or self.load
+        self._bad_id = _host_flags(device)
+
+    def load(self, name: str) -> None:
+        if name not in self.loaded:
+            spirv = spirv_of(name)
+            self.launcher.call("load", self.handle, name.encode(), spirv, len(spirv))
+            self.loaded.add(name)
+
+    def adopt(self, name: str, source: "KernelSet") -> None:
+        source.load(name)
+        self.launcher.call("adopt", self.handle, source.handle, name.encode())
+        self.loaded.add(name)
+
+    @property
+    def launches(self) -> int:
+        return self.launcher.launches(self.handle)
+
+    def _submit(self, function: str, *arguments: Any) -> None:
+        queue = self.queue()
+        while missing := self.launcher.call(function, self.handle, queue, *arguments):
+            for name in missing:
+                self._provide(name)
+        if self.device.type == "cpu":
+            self._finish(queue)
+
+    def _finish(self, queue: int) -> None:
+        # PyTorch's CPU ops are not on the queue, so nothing else keeps them in order with ours.
+        self.launcher.call("wait", queue)
+        self.raise_pending()
+
+    def run(self, ops_address: int, count: int, step: Any, needs_workspace: bool) -> None:
+        self.raise_pending()
+        step.bad_id = self._bad_id.ctypes.data
+        if needs_workspace:
+            # PyTorch's allocator reuses memory in queue order, so this may be freed at once.
+            workspace = self.new_workspace(self.sub_groups * _WORKSPACE_FLOATS_PER_SUB_GROUP)
+            step.workspace, step.workspace_floats = boundary.address_of(workspace), len(workspace)
+        self._submit("run", ops_address, count, ctypes.addressof(step), self.sub_groups)
+
+    def new_workspace(self, floats: int) -> Tensor:
+        return torch.empty(floats, dtype=torch.float32, device=self.device)
+
+    def decode(self, segment: Segment, dtype: torch.dtype) -> Tensor:
+        """The segment's weights as a float matrix."""
+        encoded = boundary.Encoder([], self.device).lone_segment(segment)
+        out = torch.empty(segment.rows, segment.columns, dtype=dtype, device=self.device)
+        code = boundary.FLOAT_DTYPES.index(dtype)
+        address = boundary.address_of(out)
+        self._submit("decode", ctypes.addressof(encoded), segment.columns, address, code)
+        return out
+
+    def raise_pending(self) -> None:
+        if self._bad_id[0]:
+            self._bad_id[0] = 0
+            raise bad_id_error(int(self._bad_id[1]))
+
+
+def _host_flags(device: torch.device) -> Any:
+    """Pinned memory, which a kernel can write and the host can read without a wait or a copy."""
+    return torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu").numpy()
+
+
+class KernelPlan(NativePlan):
+    """Runs every op on the SYCL kernels."""
+
+    checks_ids_on_host = False
+
+    def __init__(self, ops: Sequence[Op], kernels: KernelSet) -> None:
+        super().__init__(ops, kernels.device)
+        self.kernels = kernels
+        self._attends = any(isinstance(op, Attention) for op in ops)
+
+    def _launch(self, ops_address: int, count: int, step: Any) -> None:
+        self.kernels.run(ops_address, count, step, self._attends)

@@ -1,0 +1,123 @@
+"""For each kernel, small problems that reach it and spread over many work-groups."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .. import ops, pages
+from ..ops import Buffer, Heads
+from ..step import KvPages
+
+_CACHE_DTYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "e4m3": pages.FP8,
+}
+_EXACT = 2e-3
+# The reference does not round activations to int8, and a cached value may round the other way.
+_ROUNDED = 2e-2
+
+
+@dataclass(frozen=True)
+class Trial:
+    op: ops.Op
+    inputs: dict[Buffer, Tensor]
+    sequences: int
+    queries: int
+    length: int
+    tolerance: float = _EXACT
+    kv: KvPages | None = None
+    ids: Tensor | None = None
+    mask: Tensor | None = None
+
+
+class Trials:
+    """The same ones in every run, and they leave PyTorch's random state alone."""
+
+    def __init__(self, formats: Mapping[str, ops.WeightFormat]) -> None:
+        self._formats = formats
+        self._generator = torch.Generator().manual_seed(0)
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32)
+
+    def _segment(self, format: str, rows: int, columns: int, bias: bool = True) -> ops.Segment:
+        kind = self._formats[format]
+        data = kind.encode(self._random(rows, columns) / columns**0.5)
+        return ops.Segment(data, kind, rows, columns, self._random(rows).half() if bias else None)
+
+    def _norm(self, width: int, layer: bool) -> ops.Norm:
+        weight = (1 + self._random(width) / 4).bfloat16()
+        return ops.Norm("layer" if layer else "rms", 1e-5, weight, self._random(width) if layer else None)
+
+    def _over_rows(self, op: ops.Op, tokens: int, *inputs: Buffer, tolerance: float = _EXACT) -> Trial:
+        values = {buffer: self._random(tokens, buffer.width) for buffer in inputs}
+        return Trial(op, values, 1, tokens, tokens + 1000, tolerance)
+
+    def _gemv(self, format: str, tokens: int) -> Iterator[Trial]:
+        tolerance = _ROUNDED if self._formats[format].group_rows > 1 else _EXACT
+        # The first is wider than the input that a work-group stages at once.
+        shapes = [(8256, (100,), False), (1024, (1000, 1000), True), (333, (700, 90, 41), False)]
+        for width, rows, gated in shapes:
+            x, y = Buffer("x", width), Buffer("y", rows[0] if gated else sum(rows))
+            segments = tuple(self._segment(format, count, width) for count in rows)
+            norm = self._norm(width, layer=not gated)
+            op = ops.Linear(segments, x, y, norm, "silu" if gated else "gelu_tanh", gated, "add")
+            yield self._over_rows(op, tokens, x, y, tolerance=tolerance)
+
+    def _cache(self, dtype: torch.dtype, heads: Heads, length: int) -> KvPages:
+        """Two sequences. The slots past `length` hold NaN."""
+        parts = []
+        for _ in range(2):
+            states = self._random(2, heads.keys, length + 8, heads.dim)
+            states[:, :, length:] = torch.nan
+            data = torch.empty(states.shape, dtype=dtype)
+            scales = torch.empty_like(states[..., 0]) if dtype == pages.FP8 else None
+            pages.write(data, scales, ..., states)
+            parts.append((data, scales))
+        return KvPages(parts[0][0], parts[1][0], parts[0][1], parts[1][1])
+
+    def _attention(self, dtype: str, rows: str) -> Iterator[Trial]:
+        heads = Heads(6, 2, 22) if rows == "any" else Heads(2 * int(rows), 2, 128)
+        q, out = Buffer("q", heads.query_width), Buffer("out", heads.query_width)
+        for queries, length in ((1, 900), (5, 100)):
+            op = ops.Attention(q, out, heads, 0, 2 * heads.dim**-0.5, window=800)
+            inputs = {q: self._random(2 * queries, q.width)}
+            kv = self._cache(_CACHE_DTYPES[dtype], heads, length)
+            yield Trial(op, inputs, 2, queries, length, kv=kv, mask=self._random(2, 1, length) < 1)
+
+    def _rope_append(self) -> Iterator[Trial]:
+        heads = Heads(8, 4, 80)
+        qkv, angles = Buffer("qkv", heads.qkv_width), Buffer("angles", 64)
+        for dtype in _CACHE_DTYPES.values():
+            inputs = {buffer: self._random(2 * 20, buffer.width) for buffer in (qkv, angles)}
+            kv = self._cache(dtype, heads, 30)
+            yield Trial(ops.RopeAppend(qkv, angles, heads, 0), inputs, 2, 20, 35, _ROUNDED, kv)
+
+    def for_kernel(self, name: str, attention: str = "attention_fp32_1") -> Iterator[Trial]:
+        family, _, rest = name.partition("_")
+        variant, _, size = rest.rpartition("_")
+        x, y = Buffer("x", 1000), Buffer("y", 1000)
+        if family == "gemv":
+            yield from self._gemv(variant, {"1": 1, "4": 3, "8": 11}[size])
+        elif family == "attention":
+            yield from self._attention(variant, size)
+        elif family == "decode":
+            table = self._segment(rest.removeprefix("rows_"), 300, y.width, bias=False)
+            yield Trial(ops.Embed(table, y), {}, 1, 100, 100, ids=torch.arange(100) * 7 % 300)
+        elif name == "join_spans":
+            # Any attention kernel will do to make the spans: take one that is needed anyway.
+            yield from self._attention(*attention.split("_")[1:])
+        elif name == "rope_append":
+            yield from self._rope_append()
+        elif name == "rope_table":
+            op = ops.RopeTable(self._random(64).abs() / 4, 1.5, Buffer("angles", 128))
+            yield self._over_rows(op, 100)
+        elif name == "normalize":
+            for layer in (False, True):
+                yield self._over_rows(ops.Normalize(self._norm(x.width, layer), x, y), 100, x)
+        else:
+            raise ValueError(f"There is no trial for the kernel {name}.")

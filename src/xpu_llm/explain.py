@@ -1,0 +1,80 @@
+"""Tells what `optimize_model` did to a model, and what it left alone."""
+
+import html
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .backends import get_backend
+from .kv import cache_name
+from .patches import fused_decoders
+from .quant import PackedWeight
+from .settings import record_of
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    backend: str | None
+    """None if the model has not been optimized."""
+    fused: bool
+    """Whether inference runs on the fused tier."""
+    low_bit: str | None
+    kv_cache: str | None
+    """The cache that a single sequence gets. None if it is Transformers' own."""
+    weight_bytes: int
+    notes: list[str]
+    runs_on: str = ""
+
+    def _rows(self) -> list[tuple[str, str]]:
+        return [
+            ("backend", f"{self.backend} ({self.runs_on})" if self.backend else "none"),
+            ("fused", "yes" if self.fused else "no"),
+            ("low_bit", self.low_bit or "none: float weights"),
+            ("kv_cache", self.kv_cache or "Transformers' own"),
+            ("weights", f"{self.weight_bytes / 1e6:,.1f} MB"),
+            *(("note", note) for note in self.notes),
+        ]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name:<10}{value}" for name, value in self._rows())
+
+    def _repr_html_(self) -> str:
+        row = '<tr><th style="text-align:left">{}</th><td style="text-align:left">{}</td></tr>'
+        rows = (row.format(name, html.escape(value)) for name, value in self._rows())
+        return f"<table>{''.join(rows)}</table>"
+
+
+def _weight_bytes(model: nn.Module) -> int:
+    stored = (each.packed if isinstance(each, PackedWeight) else each for each in model.parameters())
+    return sum(tensor.nbytes for tensor in stored)
+
+
+def explain(model: nn.Module) -> Explanation:
+    """Describe `model` as it is now. The result prints as a table."""
+    found: Any = next((module for module in model.modules() if record_of(module)), None)
+    record = None if found is None else record_of(found)
+    if record is None:
+        notes = ["not optimized: call optimize_model(model)"]
+        return Explanation(None, False, None, None, _weight_bytes(model), notes)
+
+    settings, notes = record.settings, list(record.notes)
+    decoders = fused_decoders(model)
+    fused = bool(decoders)
+    for decoder, owner in decoders:
+        with torch.no_grad():
+            state = decoder.ready(owner)
+        if isinstance(state, str):
+            fused = False
+            notes.append(f"not fused, because {state}")
+        earlier = (reason for reason in decoder.fusion.reasons if reason != state)
+        notes += [f"a call ran on the module tier, because {reason}" for reason in earlier]
+
+    devices = [parameter.device for parameter in model.parameters()]
+    device = devices[-1] if devices else torch.device("cpu")
+    backend = get_backend(settings.backend, device)
+    kv_cache = cache_name(settings.kv_cache, device, 1) if settings.optimize_llm else None
+    return Explanation(
+        backend.name, fused, settings.low_bit, kv_cache, _weight_bytes(model), notes, backend.detail
+    )

@@ -1,0 +1,116 @@
+"""Every private name of PyTorch and Transformers that the package reads or calls.
+
+tests/test_internals.py fails when one moves, and also covers the private methods that we override.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as module_globals
+from torch.utils import _pytree
+
+T = TypeVar("T", bound=Tensor)
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+TO_COPY = torch.ops.aten._to_copy.default
+map_only: Callable[..., Any] = _pytree.tree_map_only
+
+
+def make_wrapper(
+    cls: type[T],
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> T:
+    """A tensor of class `cls` with no storage."""
+    # An inference tensor could not be a view of an ordinary one, nor be used outside that mode.
+    with torch.inference_mode(False):
+        return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+
+
+def written_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The arguments that an ATen op changes."""
+    for index, argument in enumerate(func._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            value = args[index] if index < len(args) else kwargs.get(argument.name)
+            yield from value if isinstance(value, list | tuple) else [value]
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def forward_hooks_of(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def global_forward_hooks() -> list[dict[int, Any]]:
+    return [module_globals._global_forward_pre_hooks, module_globals._global_forward_hooks]
+
+
+def is_capture_hook(hook: Any) -> bool:
+    """Transformers leaves these installed after `output_hidden_states`; they are idle otherwise."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def accelerate_hook_of(module: nn.Module) -> tuple[Any, Any]:
+    """Accelerate's hook, and the forward that it wraps."""
+    return vars(module).get("_hf_hook"), vars(module).get("_old_forward")
+
+
+def mark_initialized(target: Any) -> None:
+    """Keep Transformers' random initializer away from a module or tensor."""
+    target._is_hf_initialized = True
+
+
+def attention_name(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    """For this config alone: the public setter also changes its sub-configs."""
+    config._attn_implementation_internal = name
+
+
+def uses_attention_interface(model: nn.Module) -> bool:
+    return getattr(model, "_supports_attention_backend", False)
+
+
+def has_own_adapters(model: nn.Module) -> bool:
+    """Whether `save_pretrained` would write a PEFT adapter instead of the model."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def fp32_modules(model: nn.Module) -> list[str]:
+    """Modules that the model's authors keep in float32 whatever its dtype."""
+    return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def unsaved_keys(model: nn.Module) -> list[str]:
+    return list(getattr(model, "_keys_to_ignore_on_save", None) or ())
+
+
+def load_without_cast(model: Any, patterns: Sequence[str]) -> None:
+    """Have `from_pretrained` hand over the matching tensors in the checkpoint's own dtype."""
+    stock = model._get_dtype_plan
+    model._get_dtype_plan = lambda dtype: dict.fromkeys(patterns) | stock(dtype)
+
+
+def forget_quantizer(model: Any) -> None:
+    """Undo what loading through a quantizer leaves on a model, which makes `.half()` raise."""
+    for name in ("_get_dtype_plan", "hf_quantizer", "is_quantized", "quantization_method"):
+        vars(model).pop(name, None)
+    for module in model.modules():
+        if hasattr(module, "config"):
+            vars(module.config).pop("quantization_config", None)

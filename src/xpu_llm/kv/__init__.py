@@ -1,0 +1,20 @@
+"""KV caches that grow in steps, and that the kernels append to and read in place."""
+
+import torch
+
+from .cache import DynamicFp8Cache, DynamicNormalCache, SteppedCache
+
+__all__ = ["CACHE_NAMES", "DynamicFp8Cache", "DynamicNormalCache", "SteppedCache", "cache_name"]
+
+CACHES: dict[str, type[SteppedCache]] = {"normal": DynamicNormalCache, "fp8": DynamicFp8Cache}
+CACHE_NAMES = ("auto", *CACHES)
+
+# From this many sequences on, a GPU's memory and bandwidth go more to the cache than to weights.
+_FP8_SEQUENCES = 8
+
+
+def cache_name(choice: str, device: torch.device, sequences: int) -> str:
+    """Resolve "auto": FP8 for large batches on an Intel GPU, and normal everywhere else."""
+    if choice != "auto":
+        return choice
+    return "fp8" if device.type == "xpu" and sequences >= _FP8_SEQUENCES else "normal"

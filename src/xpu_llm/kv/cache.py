@@ -1,0 +1,149 @@
+"""The caches: Transformers' `DynamicCache`, with our layers for its attention layers."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from ..backends.ops import Heads
+from ..backends.step import KvTable
+from .layer import Fp8Layer, NormalLayer
+
+C = TypeVar("C", bound="SteppedCache")
+LegacyCache = Iterable[Sequence[Tensor | None]]
+
+_NO_TABLE = KvTable()
+
+
+class SteppedCache(DynamicCache):
+    """Grows in steps. Give it the model's `config`, so that sliding layers keep only a window."""
+
+    layer_class: type[NormalLayer]
+    layers: list[Any]
+
+    def __init__(self, data: LegacyCache | None = None, config: Any = None) -> None:
+        stock = DynamicCache(config=config)
+        if stock.layers:
+            Cache.__init__(self, layers=[self._adopt(layer) for layer in stock.layers])
+        else:
+            Cache.__init__(self, layer_class_to_replicate=self.layer_class)
+        self._table = _NO_TABLE
+        for index, (keys, values, *window) in enumerate(data or ()):
+            if index == len(self.layers):
+                size = int(window[0]) if window and window[0] is not None else None
+                self.layers.append(self.layer_class(size))
+            if keys is not None and values is not None:
+                self.layers[index].update(keys, values)
+
+    @classmethod
+    def _adopt(cls, layer: Any) -> Any:
+        """Our counterpart of an attention layer. Other kinds, such as recurrent state, stay."""
+        is_ours = isinstance(layer, NormalLayer)
+        if not is_ours and type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+            return layer
+        ours = cls.layer_class(getattr(layer, "sliding_window", None))
+        ours.record_past = getattr(layer, "record_past", False)
+        if length := layer.get_seq_length():
+            keys, values = layer.contents() if is_ours else (layer.keys, layer.values)
+            ours.fill(keys, values, length)
+        return ours
+
+    @classmethod
+    def from_legacy_cache(
+        cls: type[C], past_key_values: Any = None, config: Any = None
+    ) -> C:
+        """Convert a `DynamicCache`, another of our caches, or a (keys, values) pair per layer.
+
+        Attention layers are copied. The state of any other kind of layer is shared.
+        """
+        if not isinstance(past_key_values, Cache):
+            return cls(past_key_values, config)
+        if not isinstance(past_key_values, DynamicCache):
+            raise TypeError(
+                f"Cannot convert a {type(past_key_values).__name__}: pass a DynamicCache, or a "
+                "(keys, values) pair for each layer."
+            )
+        if not past_key_values.layers:
+            return cls(config=config)
+        cache = cls()
+        cache.layers = [cls._adopt(layer) for layer in past_key_values.layers]
+        cache.layer_class_to_replicate = past_key_values.layer_class_to_replicate and cls.layer_class
+        return cache
+
+    def to_legacy_cache(self) -> tuple[tuple[Tensor, Tensor], ...]:
+        """A (keys, values) pair of plain float tensors for each layer."""
+        return tuple((keys, values) for keys, values, _ in self)
+
+    def __iter__(self) -> Iterator[Any]:
+        for layer in self.layers:
+            window = getattr(layer, "sliding_window", None)
+            pair = layer.contents() if isinstance(layer, NormalLayer) else (layer.keys, layer.values)
+            yield *pair, None if window is None else torch.tensor(window)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        # Ask every layer first, so that a refusal leaves them all as they were.
+        for layer in self.layers:
+            if isinstance(layer, NormalLayer):
+                layer.length_after_crop(tokens_to_remove)
+        super().crop(tokens_to_remove)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that keys, values and scales take, room to spare included."""
+        pages = [layer.pages for layer in self.layers if isinstance(layer, NormalLayer)]
+        parts = (part for each in pages if each is not None for part in vars(each).values())
+        return sum(part.nbytes for part in parts if isinstance(part, Tensor))
+
+    def fits(self, windows: Sequence[int | None]) -> bool:
+        """Whether the kernels can append to the layers of a model with these windows."""
+        if self.layer_class_to_replicate is not None:
+            self.layers += [self.layer_class(window) for window in windows[len(self.layers) :]]
+        return len(self.layers) >= len(windows) and all(
+            type(layer) is self.layer_class
+            and layer.length == self.layers[0].length
+            and layer.sliding_window in (None, window)
+            for layer, window in zip(self.layers, windows, strict=False)
+        )
+
+    def reserve(
+        self, heads: Sequence[Heads], sequences: int, tokens: int, like: Tensor
+    ) -> KvTable:
+        """Make room for `tokens` in every layer, and give the kernels' view of the cache."""
+        pages = []
+        for index, (layer, shape) in enumerate(zip(self.layers, heads, strict=False)):
+            if layer.pages is None:
+                empty = like.new_empty(sequences, shape.keys, 0, shape.dim)
+                layer.lazy_initialization(empty, empty)
+            pages.append(layer.reserve(tokens))
+            if self._table.layers[index : index + 1] != pages[-1:]:
+                # At once, or the old storage of all layers would outlive the growth of each.
+                self._table = _NO_TABLE
+        if len(self._table.layers) != len(pages):
+            self._table = KvTable(pages)
+        if (held := pages[0].keys.shape[0]) != sequences:
+            raise ValueError(
+                f"This cache holds {held} sequences, and got {sequences}. Use a new cache for "
+                "another batch, or batch_repeat_interleave() to share a prefix."
+            )
+        return self._table
+
+    def advance(self, layers: int, tokens: int) -> None:
+        for layer in self.layers[:layers]:
+            layer.advance(tokens)
+        # The table must not keep storage alive that a sliding layer has just given back.
+        if tokens > 1:
+            self._table = _NO_TABLE
+
+
+class DynamicNormalCache(SteppedCache):
+    """Keys and values in the model's dtype."""
+
+    layer_class = NormalLayer
+
+
+class DynamicFp8Cache(SteppedCache):
+    """Keys and values as E4M3 codes, with a scale for each token and head."""
+
+    layer_class = Fp8Layer

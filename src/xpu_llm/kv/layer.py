@@ -1,0 +1,275 @@
+"""One layer of a cache: storage with room to spare, which the kernels append to in place."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+from ..backends import pages as page_io
+from ..backends.step import KvPages
+from .states import CachedStates
+
+# Room is added this many tokens at a time, or an eighth of the length if that is more.
+GROWTH_STEP = 256
+
+
+def _map(pages: KvPages, change: Callable[[Tensor], Tensor], first: int) -> KvPages:
+    """Apply one change to codes and scales alike."""
+
+    def apply(tensor: Any) -> Any:
+        return None if tensor is None else change(page_io.raw(tensor)).view(tensor.dtype)
+
+    # A tensor made in inference mode could not be appended to outside it.
+    with torch.inference_mode(False):
+        parts = pages.keys, pages.values, pages.key_scales, pages.value_scales
+        keys, values, key_scales, value_scales = map(apply, parts)
+    return KvPages(keys, values, key_scales, value_scales, first)
+
+
+class NormalLayer(DynamicLayer):
+    """Keys and values in the model's dtype. With a window, only that much of them is kept."""
+
+    code_dtype: torch.dtype | None = None
+
+    def __init__(self, sliding_window: int | None = None) -> None:
+        # The base constructor only assigns `keys` and `values`, which are properties here.
+        self.sliding_window = sliding_window
+        self.is_sliding = sliding_window is not None
+        self.record_past = False
+        self.reset()
+
+    def reset(self) -> None:
+        self.pages: KvPages | None = None
+        self.length = 0
+        self.is_initialized = False
+        self._assigned: dict[int, Tensor] = {}
+        # While gradients flow, what `update` last returned: the storage itself has no graph.
+        self._graph: tuple[Tensor, Tensor] | None = None
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self.dtype, self.device = key_states.dtype, key_states.device
+
+        def empty(states: Tensor) -> tuple[Tensor, Tensor | None]:
+            shape = (*states.shape[:2], 0, *states.shape[3:])
+            scales = states.new_empty(shape[:-1], dtype=torch.float32) if self.code_dtype else None
+            return states.new_empty(shape, dtype=self.code_dtype), scales
+
+        with torch.inference_mode(False):
+            (keys, key_scales), (values, value_scales) = empty(key_states), empty(value_states)
+        self.pages = KvPages(keys, values, key_scales, value_scales)
+        self.is_initialized = True
+
+    def _window_start(self, length: int) -> int:
+        """The oldest key that the token after `length` others can see."""
+        return 0 if self.sliding_window is None else max(0, length - self.sliding_window + 1)
+
+    def _oldest_needed(self) -> int:
+        assert self.pages is not None
+        return max(self.pages.first, 0 if self.record_past else self._window_start(self.length))
+
+    def _reallocate(self, new_tokens: int) -> None:
+        assert self.pages is not None
+        first = self._oldest_needed()
+        kept = slice(first - self.pages.first, self.length - self.pages.first)
+        held = self.length - first
+        needed = held + new_tokens
+        capacity = -(-(needed + max(needed // 8, GROWTH_STEP // 4)) // GROWTH_STEP) * GROWTH_STEP
+
+        def moved(old: Tensor) -> Tensor:
+            new = old.new_empty((*old.shape[:2], capacity, *old.shape[3:]))
+            new[:, :, :held] = old[:, :, kept]
+            return new
+
+        self.pages = _map(self.pages, moved, first)
+
+    def reserve(self, new_tokens: int) -> KvPages:
+        """Make room. Whoever fills it then calls `advance`."""
+        pages = self.pages
+        assert pages is not None
+        if self._assigned:
+            raise ValueError("This cache's keys and values differ in length. Assign both.")
+        if self.length + new_tokens > pages.first + pages.keys.shape[2]:
+            self._reallocate(new_tokens)
+            return self.reserve(new_tokens)
+        return pages
+
+    def advance(self, new_tokens: int) -> None:
+        self.length += new_tokens
+        self._graph = None
+        if self.is_sliding:
+            self._release_past()
+
+    def _release_past(self) -> None:
+        """After a long prompt, give back the memory of keys that have left the window."""
+        assert self.pages is not None
+        first = self._oldest_needed()
+        if first - self.pages.first > 2 * GROWTH_STEP + (self.length - first) // 8:
+            self._reallocate(0)
+
+    def _check_fits(self, states: Tensor, stored: Tensor) -> None:
+        shape, wanted = ((*t.shape[:2], *t.shape[3:]) for t in (states, stored))
+        if shape != wanted or states.device != stored.device:
+            raise ValueError(
+                f"This cache holds [batch, heads, dim] = {list(wanted)} on {stored.device}, and "
+                f"got {list(shape)} on {states.device}. Use a new cache for another batch or model."
+            )
+
+    def _write(self, keys: Tensor, values: Tensor) -> None:
+        pages = self.reserve(keys.shape[2])
+        start = self.length - pages.first
+        where = slice(None), slice(None), slice(start, start + keys.shape[2])
+        page_io.write(pages.keys, pages.key_scales, where, keys.detach())
+        page_io.write(pages.values, pages.value_scales, where, values.detach())
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if self.pages is None:
+            self.lazy_initialization(key_states, value_states)
+        assert self.pages is not None
+        self._check_fits(key_states, self.pages.keys)
+        self._check_fits(value_states, self.pages.values)
+        count, graph = key_states.shape[2], self._graph
+        self._write(key_states, value_states)
+        keys, values = self._states(self._window_start(self.length), self.length + count)
+        self.advance(count)
+        if torch.is_grad_enabled():
+            # Also without a gradient of their own: autograd may save them, and later appends
+            # would count as changes to a view.
+            old_keys, old_values = graph or (None, None)
+            keys = _with_graph(keys, old_keys, key_states)
+            values = _with_graph(values, old_values, value_states)
+            if keys.requires_grad or values.requires_grad:
+                self._graph = keys, values
+        return keys, values
+
+    def _states(self, begin: int, end: int) -> tuple[Tensor, Tensor]:
+        pages = self.pages
+        assert pages is not None
+        held = slice(begin - pages.first, end - pages.first)
+        keys, values = pages.keys[:, :, held], pages.values[:, :, held]
+        if pages.key_scales is None or pages.value_scales is None:
+            return keys, values
+        return (
+            CachedStates(keys, pages.key_scales[:, :, held], self.dtype),
+            CachedStates(values, pages.value_scales[:, :, held], self.dtype),
+        )
+
+    def contents(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """A copy of the keys and values that are kept, as plain float tensors."""
+        if self.pages is None:
+            return None, None
+        keys, values = self._states(self._oldest_needed(), self.length)
+        return keys.clone(), values.clone()
+
+    def fill(self, keys: Tensor, values: Tensor, length: int) -> None:
+        """Replace the contents with the last keys and values of a sequence of `length` tokens."""
+        dropped = length - keys.shape[2]
+        if dropped > self._window_start(length):
+            raise ValueError(f"{keys.shape[2]} keys are too few for a cache of {length} tokens.")
+        self.reset()
+        self.lazy_initialization(keys, values)
+        assert self.pages is not None
+        self.pages, self.length = replace(self.pages, first=dropped), dropped
+        self._write(keys, values)
+        self.advance(keys.shape[2])
+        if keys.requires_grad or values.requires_grad:
+            self._graph = keys, values
+
+    @property
+    def keys(self) -> Tensor | None:
+        return self._visible(0)
+
+    @keys.setter
+    def keys(self, keys: Tensor) -> None:
+        self._replace(0, keys)
+
+    @property
+    def values(self) -> Tensor | None:
+        return self._visible(1)
+
+    @values.setter
+    def values(self, values: Tensor) -> None:
+        self._replace(1, values)
+
+    def _visible(self, which: int) -> Tensor | None:
+        if which in self._assigned or self.pages is None:
+            return self._assigned.get(which)
+        return self._states(self._oldest_needed(), self.length)[which]
+
+    def _replace(self, which: int, states: Tensor) -> None:
+        """Code that prunes a cache assigns keys, then values. A new shape waits for both."""
+        self._assigned[which] = states
+        keys, values = self.keys, self.values
+        if keys is not None and values is not None and keys.shape[:3] == values.shape[:3]:
+            self.fill(keys, values, max(self.length * self.is_sliding, keys.shape[2]))
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return self.sliding_window or -1
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        offset = self._window_start(self.length)
+        return self.length - offset + query_length, offset
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        """Keep keys that leave the window until the next `crop`, which may need them back."""
+        self.record_past = True
+
+    def length_after_crop(self, tokens: int) -> int:
+        """A negative count removes that many tokens, and a positive one keeps at most that many."""
+        length = min(int(tokens), self.length) if tokens > 0 else max(0, self.length + int(tokens))
+        if length and self.pages is not None and self._window_start(length) < self.pages.first:
+            raise RuntimeError(
+                f"Cannot crop to {length} tokens: the sliding window has dropped keys that would "
+                "be needed. Call activate_past_recording() on the cache before running them."
+            )
+        return length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self.length = self.length_after_crop(tokens_to_remove)
+        self._graph = None
+        if self.length == 0:
+            self.reset()
+        elif self.is_sliding:
+            recording, self.record_past = self.record_past, False
+            self._release_past()
+            self.record_past = recording
+
+    def _change_batch(self, change: Callable[[Tensor], Tensor]) -> None:
+        if self.pages is not None:
+            self.pages = _map(self.pages, change, self.pages.first)
+        if self._graph is not None:
+            self._graph = change(self._graph[0]), change(self._graph[1])
+
+    def batch_select_indices(self, indices: Any) -> None:
+        if isinstance(indices, Tensor) and self.pages is not None:
+            indices = indices.to(self.device)
+        self._change_batch(lambda tensor: tensor[indices])
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._change_batch(lambda tensor: tensor.repeat_interleave(repeats, 0))
+
+
+class Fp8Layer(NormalLayer):
+    """E4M3 codes, with a float32 scale for each token and head."""
+
+    code_dtype = page_io.FP8
+
+
+def _with_graph(stored: Tensor, old: Tensor | None, new: Tensor) -> Tensor:
+    """A copy of `stored`, whose gradient flows to `new` and to the `old` states before it."""
+    past = stored.shape[2] - new.shape[2]
+    if isinstance(stored, CachedStates):
+        stored = stored.dequantize()
+        new = stored[:, :, past:] + (new - new.detach())
+    before = stored[:, :, :past] if old is None else old[:, :, old.shape[2] - past :]
+    return torch.cat([before, new], 2)

@@ -1,0 +1,129 @@
+"""Optimizes a model that is in memory: all of it, or on any failure none of it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils import logging
+
+from .. import internals
+from ..backends import get_backend
+from ..mixins import extend
+from ..patches import give_own_config, patch
+from ..patches.model import PatchedModel
+from ..quant.convert import matches, pack, packed_weights, select, vocabulary_modules
+from ..quant.formats import get_format
+from ..quant.modules import CONVERTIBLE, PackedEmbedding, PackedModule, install
+from ..quant.weight import PackedWeight
+from ..settings import Record, Settings, record_of, set_record
+from .optimized_model import OptimizedModel
+
+
+@contextmanager
+def _undone_on_failure(model: nn.Module) -> Iterator[None]:
+    """Nothing here changes a tensor, so restoring classes and attributes restores the model."""
+    classes = {module: type(module) for module in model.modules()}
+    readers = vars, internals.parameters_of, internals.buffers_of, internals.children_of
+    saved = [(read(module), dict(read(module))) for module in classes for read in readers]
+    try:
+        yield
+    except BaseException:
+        for module, cls in classes.items():
+            module.__class__ = cls
+        for live, before in saved:
+            live.clear()
+            live.update(before)
+        raise
+
+
+def _transformers_models(module: nn.Module) -> list[Any]:
+    """The outermost ones: `module` may be a wrapper, such as PEFT's."""
+    if isinstance(module, PreTrainedModel):
+        return [module]
+    return [model for child in module.children() for model in _transformers_models(child)]
+
+
+def _check_against_earlier(model: nn.Module, settings: Settings) -> Settings:
+    """Optimizing twice may change options, but not weights that have lost their precision."""
+    record = record_of(model)
+    if isinstance(model, PatchedModel) and not settings.optimize_llm:
+        raise ValueError("This model is already patched. Load it again with optimize_llm=False.")
+    if record is None or record.settings.low_bit is None:
+        return settings
+    if settings.low_bit not in (None, record.settings.low_bit):
+        raise ValueError(
+            f"This model's weights are already {record.settings.low_bit}. Start from the float "
+            f"model to get {settings.low_bit}."
+        )
+    kept = dict.fromkeys(record.settings.modules_to_not_convert + settings.modules_to_not_convert)
+    return replace(settings, low_bit=record.settings.low_bit, modules_to_not_convert=list(kept))
+
+
+def _quantize(model: nn.Module, settings: Settings) -> list[str]:
+    if settings.low_bit is None:
+        return []
+    keep = settings.modules_to_not_convert
+    targets, notes = select(model, get_format(settings.low_bit), keep)
+    for target in logging.tqdm(targets, desc="Quantizing weights", delay=1):
+        weight: Any = next(iter(target.modules.values())).weight
+        if weight.is_meta:
+            raise ValueError(
+                f"{target.name} has no data: it is offloaded, or was never loaded. Use "
+                "xpu_llm.AutoModelForCausalLM.from_pretrained, which quantizes while loading."
+            )
+        packed = pack(target, weight, settings.backend)
+        for module in target.modules.values():
+            install(module, packed)
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    unused = [each for each in keep if not any(matches(name, [each]) for name in names)]
+    return notes + [f"modules_to_not_convert: no module is called {each!r}" for each in unused]
+
+
+def _adopt_packed_weights(model: nn.Module, backend: str) -> None:
+    """Reach the modules that got a packed weight by being tied, or had one for another backend."""
+    renewed: dict[int, nn.Parameter] = {}
+    for module in model.modules():
+        weight: Any = internals.parameters_of(module).get("weight")
+        if not isinstance(module, CONVERTIBLE) or not isinstance(weight, PackedWeight):
+            continue
+        if weight.matrix.backend != backend:
+            install(module, renewed.setdefault(id(weight), weight.on_backend(backend)))
+        elif not isinstance(module, PackedModule):
+            install(module, weight)  # type: ignore[arg-type]
+
+
+def _keep_embeddings_on_host(model: nn.Module) -> list[str]:
+    uses = [weight for _, weight in packed_weights(model)]
+    notes = []
+    for module in dict.fromkeys(vocabulary_modules(model, "get_input_embeddings")):
+        if not isinstance(module, PackedEmbedding):
+            notes.append("cpu_embedding has no effect: the embedding is not low-bit")
+        elif sum(weight is module.weight for weight in uses) > 1:
+            notes.append("cpu_embedding has no effect: the head needs the same table on the device")
+        elif not module.stays_on_host:
+            others = (each.device for each in model.parameters() if each is not module.weight)
+            module.keep_on_host(next(others, module.weight.device))
+    return notes
+
+
+def optimize_in_place(model: nn.Module, settings: Settings) -> None:
+    settings = _check_against_earlier(model, settings)
+    if settings.backend != "auto":
+        for device in {parameter.device for parameter in model.parameters()}:
+            if device.type != "meta" and not (device.type == "cpu" and settings.cpu_embedding):
+                get_backend(settings.backend, device)
+    with _undone_on_failure(model):
+        notes = _quantize(model, settings)
+        _adopt_packed_weights(model, settings.backend)
+        if settings.cpu_embedding:
+            notes += _keep_embeddings_on_host(model)
+        for inner in _transformers_models(model):
+            give_own_config(inner)
+            extend(inner, OptimizedModel)
+            set_record(inner, Record(settings, notes))
+            if settings.optimize_llm:
+                notes += patch(inner, settings)
+        set_record(model, Record(settings, notes))

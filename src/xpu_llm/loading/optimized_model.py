@@ -1,0 +1,52 @@
+"""What every optimized Transformers model gains: saving, and casts that lose nothing."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import internals
+from ..mixins import Mixin
+from ..quant.convert import packed_weights
+from .saving import rope_buffers, save
+
+
+class OptimizedModel(Mixin, nn.Module):
+    def save_low_bit(self, folder: str | os.PathLike[str], **options: Any) -> None:
+        """Write a checkpoint for `load_low_bit`. The options are those of `save_pretrained`."""
+        if internals.has_own_adapters(self):
+            raise ValueError("This model has adapters. Save those with save_pretrained().")
+        save(self, super().save_pretrained, folder, options)  # type: ignore[misc]
+
+    def save_pretrained(self, save_directory: Any, *args: Any, **options: Any) -> Any:
+        """With packed weights this is `save_low_bit`. Float weights make an ordinary checkpoint."""
+        if internals.has_own_adapters(self) or not any(packed_weights(self)):
+            return super().save_pretrained(save_directory, *args, **options)  # type: ignore[misc]
+        options |= dict(zip(("is_main_process", "state_dict"), args, strict=False))
+        if len(args) > 2:
+            raise TypeError("Pass the options of save_pretrained by name.")
+        return self.save_low_bit(save_directory, **options)
+
+    @property
+    def device(self) -> torch.device:
+        """`generate` moves its inputs here, so an embedding that stays on the host doesn't count."""
+        for module in self.modules():
+            if getattr(module, "stays_on_host", False):
+                return module.output_anchor.device  # type: ignore[return-value]
+            for parameter in module.parameters(recurse=False):
+                return parameter.device
+        raise AttributeError("A model without parameters has no device.")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # In 16 bits, rope frequencies are radians off within a few thousand positions.
+        exact = {id(buffer): buffer for buffer in rope_buffers(self).values()}
+
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            if id(tensor) in exact and result.dtype.itemsize < tensor.dtype.itemsize:
+                return tensor.to(result.device)
+            return result
+
+        return super()._apply(convert, recurse)

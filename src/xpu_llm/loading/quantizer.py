@@ -1,0 +1,152 @@
+"""Plugs into `from_pretrained`: quantizes float tensors as they arrive, or restores packed ones."""
+
+import re
+from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, register_quantizer
+
+from .. import internals
+from ..quant.convert import Target, pack, select, weight_name
+from ..quant.formats import Format, get_format
+from ..quant.modules import install
+from ..quant.weight import PackedWeight
+from ..settings import Record, set_record
+from .config import METHOD
+from .files import opened
+from .in_place import optimize_in_place
+from .mapped import MappedFiles
+from .restoring import SavedCheckpoint
+
+# Transformers ignores the caller's quantization config when the checkpoint has one, so options
+# that override saved ones arrive this way.
+overrides: ContextVar[dict[str, Any] | None] = ContextVar("overrides", default=None)
+
+
+@register_quantizer(METHOD)
+class LowBitQuantizer(HfQuantizer):
+    is_trainable = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._formats: dict[str, Format] = {}
+        self._targets: dict[str, Target] = {}
+        self._saved: SavedCheckpoint | None = None
+        self._error: Exception | None = None
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
+        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            raise NotImplementedError(
+                "Low-bit weights cannot be offloaded. Load the model on one device, or in a "
+                "smaller format."
+            )
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: list[str] | None = None, **kwargs: Any
+    ) -> None:
+        files = [Path(file) for file in checkpoint_files or ()]
+        self._mapped = MappedFiles(files)
+        if self.pre_quantized:
+            self._prepare_for_saved(model, files)
+        else:
+            self._prepare_for_floats(model, files)
+        # Casting on the way in would make a float copy, or spoil packed 16-bit weights.
+        internals.load_without_cast(model, [f"^{re.escape(name)}$" for name in self._formats])
+
+    def _prepare_for_saved(self, model: Any, files: list[Path]) -> None:
+        if not files:
+            raise ValueError("A low-bit checkpoint is loaded from its folder, not a state_dict.")
+        self._saved = saved = SavedCheckpoint(self.quantization_config, files)
+        self._settings = replace(saved.settings, **overrides.get() or {})
+        if saved.segments and self._settings.low_bit != saved.settings.low_bit:
+            raise ValueError(
+                f"{files[0].parent} holds {saved.settings.low_bit} weights. Start from the float "
+                f"model to get {self._settings.low_bit}."
+            )
+        saved.verify()
+        saved.prepare(model, self._settings.backend)
+        self._formats = {name: format for name, (format, _) in saved.segments.items()}
+
+    def _prepare_for_floats(self, model: Any, files: list[Path]) -> None:
+        self._settings = settings = self.quantization_config.settings()
+        for path in files:
+            if path.suffix == ".safetensors":
+                with opened(path):
+                    pass
+        if settings.low_bit is not None:
+            targets, _ = select(model, get_format(settings.low_bit), settings.modules_to_not_convert)
+            self._targets = {weight_name(name): each for each in targets for name in each.modules}
+        self._formats = {name: target.format for name, target in self._targets.items()}
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return param_name in self._formats
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if param_name in self._formats and param.ndim == 2:
+            return self._formats[param_name].bytes_per_weight
+        return param.element_size()
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Quantize(self)
+
+    def quantize(self, model: Any, name: str, tensor: Tensor) -> Tensor:
+        if name not in self._targets:
+            return tensor.to(model.get_parameter_or_buffer(name).dtype)
+        module = model.get_submodule(name.removesuffix(".weight"))
+        expected = module.weight
+        # Transformers would bury an error in a report, so keep the first and raise it afterwards.
+        try:
+            if self._error is None and tensor.shape != expected.shape:
+                raise ValueError(
+                    f"{name} is {list(tensor.shape)} in the checkpoint, but config.json makes it "
+                    f"{list(expected.shape)}. Use the config that the weights were saved with."
+                )
+            if self._error is None:
+                backend, release = self._settings.backend, self._mapped.release
+                packed = pack(self._targets[name], tensor, backend, expected.dtype, release)
+                release(tensor)
+                install(module, packed)
+        except (ValueError, MemoryError, torch.OutOfMemoryError) as error:
+            self._error = error
+        return module.weight
+
+    def _copy_out_of_files(self, model: Any) -> None:
+        """Align the weights, and keep them from changing or vanishing with the file."""
+        for parameter in model.parameters():
+            packed = isinstance(parameter, PackedWeight)
+            data = parameter.packed if packed else parameter.detach()
+            if self._mapped.holds(data):
+                parameter.data = parameter.with_data(data.clone()) if packed else data.clone()
+                self._mapped.release(data)
+
+    def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
+        if self._error is not None:
+            raise self._error
+        # From here on it is the same as a model that `optimize_model` converted.
+        internals.forget_quantizer(model)
+        if self._saved is not None:
+            self._saved.finish(model)
+            self._copy_out_of_files(model)
+            set_record(model, Record(self._saved.settings, []))
+        optimize_in_place(model, self._settings)
+        return model
+
+
+class _Quantize(ConversionOps):
+    def __init__(self, quantizer: LowBitQuantizer) -> None:
+        self.quantizer = quantizer
+
+    def convert(self, input_dict: dict[str, Any], model: Any, **kwargs: Any) -> dict[str, Tensor]:
+        return {
+            name: self.quantizer.quantize(model, name, value[0] if isinstance(value, list) else value)
+            for name, value in input_dict.items()
+        }

@@ -1,0 +1,84 @@
+"""Checks a low-bit checkpoint, and readies an empty model to receive it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import internals
+from ..errors import CheckpointError
+from ..quant.convert import Target, pack
+from ..quant.formats import get_format
+from ..quant.modules import install
+from ..settings import Settings
+from .config import FORMAT_VERSION, LowBitConfig
+from .files import REMEDY, hashes_of
+
+
+class SavedCheckpoint:
+    def __init__(self, config: LowBitConfig, files: list[Path]) -> None:
+        self._files = files
+        self._config_file = files[0].with_name("config.json")
+        version = getattr(config, "format_version", None)
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{self._config_file} is of format version {version}, and this xpu_llm reads up to "
+                f"version {FORMAT_VERSION}. Upgrade xpu-llm."
+            )
+        try:
+            if version != FORMAT_VERSION:
+                raise ValueError(f"format_version is {version!r}")
+            self.settings: Settings = config.settings()
+            self._hashes = dict(config.hashes)
+            self.segments = {
+                name: (get_format(entry["format"]), (entry["rows"], entry["columns"]))
+                for name, entry in config.segments.items()
+            }
+            self._rounded = {
+                name: {"float16": torch.float16, "bfloat16": torch.bfloat16}[dtype]
+                for name, dtype in config.rounded_buffers.items()
+            }
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise self._blame_config(f"has a damaged quantization_config ({error!r})") from error
+
+    def _blame_config(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self._config_file} {problem}. {REMEDY}")
+
+    def verify(self) -> None:
+        missing = set(self._hashes)
+        for path in self._files:
+            for name, digest in hashes_of(path).items():
+                if self._hashes.get(name) != digest:
+                    raise CheckpointError(
+                        f"{path} is damaged: {name} does not match its hash in config.json. {REMEDY}"
+                    )
+                missing.discard(name)
+        if missing:
+            raise self._blame_config(f"lists {min(missing)}, which no weights file holds")
+
+    def prepare(self, model: Any, backend: str) -> None:
+        """Give the model's modules empty packed weights, for the loader to fill."""
+        expected = model.state_dict().keys()
+        tied = model.all_tied_weights_keys
+        optional = {*tied, *tied.values(), *internals.unsaved_keys(model)}
+        if missing := expected - self._hashes.keys() - optional:
+            raise self._blame_config(f"describes a model with {min(missing)}, which was not saved")
+        if extra := (self._hashes.keys() | self.segments.keys()) - expected:
+            raise self._blame_config(f"describes a {type(model).__name__} without {min(extra)}")
+        for name, (format, shape) in self.segments.items():
+            module_name = name.removesuffix(".weight")
+            module = model.get_submodule(module_name)
+            weight: Any = pack(Target({module_name: module}, format), module.weight, backend)
+            if (weight.matrix.rows, weight.matrix.columns) != shape:
+                raise self._blame_config(
+                    f"gives {name} the shape {list(weight.shape)}, but it was saved as {list(shape)}"
+                )
+            install(module, weight)
+
+    def finish(self, model: nn.Module) -> None:
+        """Transformers computes rope frequencies anew, so round those that had been rounded."""
+        for name, buffer in list(model.named_buffers()):
+            if name in self._rounded:
+                parent, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(parent), attribute, buffer.to(self._rounded[name]))

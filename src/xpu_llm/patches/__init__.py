@@ -1,0 +1,62 @@
+"""Puts a Transformers model on the module tier and, where its family allows, the fused tier."""
+
+import copy
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from ..mixins import extend
+from ..settings import Settings
+from . import attention
+from .decoder import FusedDecoder
+from .families import FAMILIES, family_of
+from .fusion import Fusion
+from .merged import merge_linears
+from .model import PatchedModel
+
+attention.register()
+
+
+def give_own_config(model: nn.Module) -> None:
+    """Models built from one config share it, so a change to it would reach them all."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, PreTrainedConfig):
+                vars(module)[name] = copy.deepcopy(value, copies)
+
+
+def fused_decoders(model: Any) -> list[tuple[FusedDecoder, nn.Module | None]]:
+    """Each decoder of a fused family, with the model that adds a head to it."""
+    owners = {
+        module.base_model: module
+        for module in model.modules()
+        if isinstance(module, PatchedModel) and module.base_model is not module
+    }
+    return [(each, owners.get(each)) for each in model.modules() if isinstance(each, FusedDecoder)]
+
+
+def patch(model: Any, settings: Settings) -> list[str]:
+    """Patch one `PreTrainedModel`, and return notes on what was left alone."""
+    notes = []
+    if not attention.use_our_attention(model, settings.backend):
+        notes.append("the module tier keeps this model's own attention")
+    for module in list(model.modules()):
+        if (family := family_of(module)) is not None:
+            merge_linears(module, family.merges)
+            extend(module, FusedDecoder)
+            module.fusion = Fusion(settings.backend, settings.kv_cache)
+    extend(model, PatchedModel)
+    model.kv_cache_choice = settings.kv_cache
+
+    decoders = fused_decoders(model)
+    if not decoders:
+        notes.append(
+            f"module tier only: {model.config.model_type} is not among the fused families "
+            f"({', '.join(FAMILIES)})"
+        )
+    for decoder, owner in decoders:
+        if reason := decoder.fusion.current(decoder, owner).reason:
+            decoder.fusion.step_aside(reason)
+    return notes

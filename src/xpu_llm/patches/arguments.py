@@ -1,0 +1,85 @@
+"""Reads the arguments of a forward, and decides whether the fused tier can serve them exactly."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kv import SteppedCache
+
+# Transformers renamed the first to the second, and takes both for now.
+CACHE_ARGUMENTS = ("past_key_values", "cache")
+
+_SERVED = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict"}
+# The loss reads this one, and the decoder ignores it.
+_IGNORED = {"num_items_in_batch", *CACHE_ARGUMENTS}
+_RECORDED_OUTPUTS = ("output_attentions", "output_hidden_states")
+
+
+@cache
+def _positional_names(cls: Any) -> list[str]:
+    parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
+def cache_argument(cls: type) -> str:
+    return "cache" if "cache" in _positional_names(cls) else "past_key_values"
+
+
+def by_name(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """The call's arguments as keywords, or None if Python would reject the call."""
+    named = dict(zip(_positional_names(cls), args, strict=False)) | kwargs
+    return named if len(named) == len(args) + len(kwargs) else None
+
+
+def cache_of(call: dict[str, Any]) -> Any:
+    return next((call[name] for name in CACHE_ARGUMENTS[::-1] if call.get(name) is not None), None)
+
+
+def setting(call: dict[str, Any], config: Any, name: str, default: Any = None) -> Any:
+    """An argument, or the config's value for it."""
+    value = call.get(name)
+    return getattr(config, name, default) if value is None else value
+
+
+def tokens_of(call: dict[str, Any]) -> Tensor | None:
+    """The ids or the embeddings. None if they are malformed, which Transformers then reports."""
+    ids, embeds = call.get("input_ids"), call.get("inputs_embeds")
+    tokens = embeds if ids is None else ids
+    if (ids is None) == (embeds is None) or not isinstance(tokens, Tensor) or not tokens.numel():
+        return None
+    if ids is None:
+        return tokens if tokens.ndim == 3 and tokens.is_floating_point() else None
+    return tokens if tokens.ndim == 2 and tokens.dtype in (torch.int64, torch.int32) else None
+
+
+def obstacle(call: dict[str, Any], tokens: Tensor, config: Any) -> str | None:
+    """Why the fused tier cannot serve these arguments, if it can't."""
+    for name in _RECORDED_OUTPUTS:
+        if setting(call, config, name):
+            return f"{name} is set"
+    for name in call.keys() - _SERVED - _IGNORED:
+        if call[name] is not None and name not in _RECORDED_OUTPUTS:
+            return f"the fused tier does not know the argument {name}"
+    if not getattr(config, "is_causal", True):
+        return "attention is not causal"
+    if torch.is_autocast_enabled(tokens.device.type):
+        return "autocast is on"
+
+    cache = cache_of(call)
+    if cache is not None and not isinstance(cache, SteppedCache):
+        return f"the cache is a {type(cache).__name__}; pass one from xpu_llm.kv, or none"
+    sequences, count = tokens.shape[:2]
+    length = count + (0 if cache is None else cache.get_seq_length())
+    mask, positions = call.get("attention_mask"), call.get("position_ids")
+    if mask is not None and getattr(mask, "shape", None) != (sequences, length):
+        return "attention_mask is not [batch, cached and new tokens]"
+    if positions is not None:
+        if positions.shape not in ((sequences, count), (1, count)) or positions.is_floating_point():
+            return "position_ids is not [batch, new tokens] integers"
+        # Without a mask or a cache, Transformers reads a jump as the start of a new sequence.
+        if mask is None and cache is None and bool((positions.diff() != 1).any()):
+            return "position_ids packs several sequences into a row"
+    return None

@@ -1,0 +1,84 @@
+"""What the outermost Transformers model gains: our caches, and decoding in one native call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from .. import internals
+from ..kv import CACHES, cache_name
+from ..mixins import ForwardMixin
+from .arguments import CACHE_ARGUMENTS, by_name, cache_of, tokens_of
+from .decoder import FusedDecoder, as_output
+
+
+class PatchedModel(ForwardMixin, nn.Module):
+    base_model: Any
+    config: Any
+    kv_cache_choice: str
+
+    def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        decoder = self.base_model
+        if isinstance(decoder, FusedDecoder):
+            output = None if decoder is self else self._decode(decoder, args, kwargs)
+            return stock(self, *args, **kwargs) if output is None else output
+        output = stock(self, *args, **kwargs)
+        given = [*args, *kwargs.values()]
+        return output if self.training else self._with_our_cache(output, given)
+
+    def _decode(self, decoder: FusedDecoder, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run from ids to logits in one call, if that is all that the stock forward would do."""
+        call = by_name(type(self), args, kwargs)
+        tokens = None if call is None else tokens_of(call)
+        if call is None or tokens is None or decoder.fusion.is_checking:
+            return None
+        keep = call.pop("logits_to_keep", 0)
+        if type(keep) is not int or not (keep == 0 or keep >= tokens.shape[1]):
+            # The decoder would build a plan without the head, and the next token another.
+            if not decoder.fusion.has_plan and not decoder.training:
+                decoder.fusion.current(decoder, self)
+            return None
+        is_wrapped = any(internals.forward_hooks_of(decoder)) or "forward" in vars(decoder)
+        if is_wrapped or call.pop("labels", None) is not None:
+            return None
+        decoder.add_cache(call, tokens)
+        logits = decoder.run_fused(call, tokens, owner=self)
+        return None if logits is None else as_output(self, CausalLMOutputWithPast, call, logits=logits)
+
+    def _our_cache(self, cache: Any, device: torch.device, sequences: int) -> Any:
+        """Convert a cache that Transformers has just made. Special kinds stay as they are."""
+        if type(cache) is EncoderDecoderCache:
+            inner = cache.self_attention_cache
+            cache.self_attention_cache = self._our_cache(inner, device, sequences)
+        if type(cache) is not DynamicCache or cache.offloading:
+            return cache
+        return CACHES[cache_name(self.kv_cache_choice, device, sequences)].from_legacy_cache(cache)
+
+    def _with_our_cache(self, output: Any, given: list[Any]) -> Any:
+        """Models choose and build their caches in many ways, so ours takes over afterwards."""
+        if not isinstance(output, dict | tuple):
+            return output
+        items = dict(output) if isinstance(output, dict) else dict(enumerate(output))
+        first = next((value for value in items.values() if getattr(value, "ndim", 0)), None)
+        for key, value in items.items():
+            if isinstance(value, Cache) and first is not None and id(value) not in map(id, given):
+                items[key] = self._our_cache(value, first.device, len(first))
+                if isinstance(output, dict):
+                    output[key] = items[key]
+        return output if isinstance(output, dict) else tuple(items.values())
+
+    def _prepare_cache_for_generation(
+        self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        is_users = cache_of(model_kwargs) is not None
+        stock = super()._prepare_cache_for_generation  # type: ignore[misc]
+        result = stock(generation_config, model_kwargs, *args, **kwargs)
+        batch = kwargs["batch_size"] if "batch_size" in kwargs else args[1]
+        sequences = batch * max(generation_config.num_beams, generation_config.num_return_sequences)
+        for name in CACHE_ARGUMENTS:
+            if not is_users and name in model_kwargs:
+                model_kwargs[name] = self._our_cache(model_kwargs[name], self.device, sequences)  # type: ignore[arg-type]
+        return result

@@ -1,0 +1,7 @@
+"""Weight formats, and the modules that hold them."""
+
+from .formats import FORMATS
+from .modules import LowBitEmbedding, LowBitLinear
+from .weight import PackedWeight
+
+__all__ = ["FORMATS", "LowBitEmbedding", "LowBitLinear", "PackedWeight"]

@@ -1,0 +1,109 @@
+"""Linear and embedding modules whose weight is packed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from .. import internals
+from ..mixins import Mixin, extend, set_class
+from .weight import PackedWeight
+
+CONVERTIBLE = (nn.Linear, nn.Embedding, Conv1D)
+
+
+class PackedModule(Mixin, nn.Module):
+    """Keeps `weight` packed through casts, moves, assignment and state dicts."""
+
+    weight: Any
+    stays_on_host = False
+
+    @property
+    def packed_weight(self) -> PackedWeight | None:
+        """None if the weight has been taken away, as parametrizations and offloading do."""
+        weight = internals.parameters_of(self).get("weight")
+        return weight if isinstance(weight, PackedWeight) else None
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Assigned packed data gets its wrapper. A float parameter is kept as it is."""
+        old = self.packed_weight
+        if name == "weight" and old is not None and param is not None:
+            stored = old.packed
+            is_data = param.dtype == stored.dtype and (stored.is_meta or stored.ndim != 2)
+            if is_data and not isinstance(param, PackedWeight):
+                param = old.with_data(param.detach()).as_parameter()
+        super().register_parameter(name, param)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def convert(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor, PackedWeight):
+                return fn(tensor)
+            # An empty tensor shows what `fn` would do, without it touching codes or scales.
+            like = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+            device = tensor.device if self.stays_on_host else like.device
+            with torch.inference_mode(False):
+                data = tensor.packed
+                data = torch.empty_like(data, device=device) if data.is_meta else data.to(device)
+            return tensor.with_data(data, like.dtype)
+
+        return super()._apply(convert, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (weight := self.packed_weight) is not None:
+            destination[prefix + "weight"] = weight.packed
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        weight, given = self.packed_weight, state_dict.get(prefix + "weight")
+        if weight is not None and type(given) is Tensor and given.shape == weight.packed.shape:
+            if given.dtype == weight.packed.dtype:
+                state_dict[prefix + "weight"] = weight.with_data(given)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def extra_repr(self) -> str:
+        weight = self.packed_weight
+        parts = super().extra_repr(), weight is not None and f"low_bit={weight.matrix.format.name}"
+        return ", ".join(filter(None, parts))
+
+
+class LowBitLinear(PackedModule, nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.packed_weight, self.bias
+        needs_grad = torch.is_grad_enabled() and (input.requires_grad or self.weight.requires_grad)
+        if weight is None or weight.transposed or needs_grad:
+            # The same kernel, reached through the dispatcher so that autograd sees it.
+            return super().forward(input)
+        y = weight.matrix.multiply(input)
+        return (y if bias is None else y + bias).to(input.dtype)
+
+
+class PackedEmbedding(PackedModule):
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not self.stays_on_host:
+            return super().forward(input, *args, **kwargs)
+        return super().forward(input.cpu(), *args, **kwargs).to(self.output_anchor.device)
+
+    def keep_on_host(self, output_device: torch.device) -> None:
+        """Keep the table in host memory. Its rows go to wherever the rest of the model is."""
+        self.stays_on_host = True
+        anchor = torch.empty(0, dtype=torch.uint8, device=output_device)
+        self.register_buffer("output_anchor", anchor, persistent=False)
+        self.weight = self.weight.with_data(self.weight.packed.cpu()).as_parameter()
+
+
+class LowBitEmbedding(PackedEmbedding, nn.Embedding):
+    pass
+
+
+def install(module: nn.Module, weight: nn.Parameter) -> None:
+    """Give a convertible module a packed weight. It keeps its identity, hooks and own forward."""
+    if type(module) is nn.Linear:
+        set_class(module, LowBitLinear)
+    elif type(module) is nn.Embedding:
+        set_class(module, LowBitEmbedding)
+    else:
+        extend(module, PackedEmbedding if isinstance(module, nn.Embedding) else PackedModule)
+    module.weight = weight
+    internals.mark_initialized(module)

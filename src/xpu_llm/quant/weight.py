@@ -1,0 +1,197 @@
+"""What `.weight` is on a converted module: a float tensor to its readers, packed underneath."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import internals
+from ..encoded_tensor import EncodedTensor
+from .matrix import PackedMatrix
+
+aten = torch.ops.aten
+
+
+class PackedWeight(EncodedTensor):
+    """Has the logical shape and a float dtype.
+
+    Matrix products and lookups run on the kernels. Any other op gets the dequantized values, and
+    one that writes in place quantizes its result again.
+    """
+
+    matrix: PackedMatrix
+    transposed: bool
+
+    def __new__(
+        cls, matrix: PackedMatrix, dtype: torch.dtype, transposed: bool = False
+    ) -> "PackedWeight":
+        shape, strides = (matrix.rows, matrix.columns), (matrix.columns, 1)
+        if transposed:
+            shape, strides = shape[::-1], strides[::-1]
+        self = internals.make_wrapper(cls, shape, strides, dtype, matrix.data.device)
+        self.matrix, self.transposed = matrix, transposed
+        return self
+
+    def as_parameter(self) -> torch.nn.Parameter:
+        parameter = torch.nn.Parameter(self, requires_grad=False)
+        internals.mark_initialized(parameter)
+        return parameter
+
+    @property
+    def packed(self) -> Tensor:
+        return self.matrix.data
+
+    def dequantize(self) -> Tensor:
+        values = self.matrix.decode(self.dtype)
+        return values.T if self.transposed else values
+
+    def assign(self, values: Tensor) -> None:
+        """Replace the contents in place, so that tied modules and plans see the change."""
+        if not self.has_layout_of(values):
+            rows = values.expand(self.shape).to(self.device)
+            values = self.encode_like(rows)
+        assert isinstance(values, PackedWeight)
+        self.packed.copy_(values.packed)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        new = values.detach() if isinstance(values, PackedWeight) else self.encode_like(values)
+        assert isinstance(new, PackedWeight)
+        if (new.shape, new.dtype, new.device) == (self.shape, self.dtype, self.device):
+            self.matrix, self.transposed = new.matrix, new.transposed
+        else:
+            torch.utils.swap_tensors(self, new.as_parameter() if self.is_parameter else new)
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self, torch.nn.Parameter)
+
+    def encode_like(self, values: Tensor) -> "PackedWeight":
+        rows, old = values.T if self.transposed else values, self.matrix
+        matrix = PackedMatrix.encode("The new weight", rows, old.format, old.backend)
+        return PackedWeight(matrix, values.dtype, self.transposed)
+
+    def has_layout_of(self, other: Tensor) -> bool:
+        return (
+            isinstance(other, PackedWeight)
+            and (self.shape, self.transposed) == (other.shape, other.transposed)
+            and self.matrix.format == other.matrix.format
+        )
+
+    def with_data(self, data: Tensor, dtype: torch.dtype | None = None) -> "PackedWeight":
+        matrix = self.matrix if data is self.packed else self.matrix.with_data(data)
+        return PackedWeight(matrix, dtype or self.dtype, self.transposed)
+
+    def on_backend(self, backend: str) -> torch.nn.Parameter:
+        m = self.matrix
+        matrix = PackedMatrix(m.data, m.format, m.rows, m.columns, backend)
+        return PackedWeight(matrix, self.dtype, self.transposed).as_parameter()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        format = self.matrix.format.name
+        return f"PackedWeight({format}, {list(self.shape)}, {self.dtype}, {self.device})"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _restore, (self.matrix, self.dtype, self.transposed, self.is_parameter)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        restore, arguments = self.__reduce_ex__(None)
+        return restore(*copy.deepcopy(arguments, memo))
+
+    # With these two, `Module.to` swaps the tensor in place, which keeps ties.
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        m = self.matrix
+        return ["packed"], (m.format, m.rows, m.columns, m.backend, self.dtype, self.transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], facts: tuple[Any, ...], *_: Any) -> Tensor:
+        return PackedWeight(PackedMatrix(inner["packed"], *facts[:4]), *facts[4:])
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _HANDLERS:
+            result = _HANDLERS[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def _restore(matrix: PackedMatrix, dtype: torch.dtype, transposed: bool, parameter: bool) -> Tensor:
+    weight = PackedWeight(matrix, dtype, transposed)
+    return weight.as_parameter() if parameter else weight
+
+
+def _move(weight: PackedWeight, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+    """A move to another device stays packed. Any other copy is floats, free to be changed."""
+    if dtype not in (None, weight.dtype) or device in (None, weight.device):
+        return NotImplemented
+    return weight.with_data(weight.packed.to(device, non_blocking=bool(options.get("non_blocking"))))
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    if not isinstance(target, PackedWeight):
+        return NotImplemented
+    target.assign(source)
+    return target
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if isinstance(x, PackedWeight) or not isinstance(weight, PackedWeight) or weight.transposed:
+        return NotImplemented
+    y = weight.matrix.multiply(x)
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return _linear(x, _transpose(weight), bias) if isinstance(weight, PackedWeight) else NotImplemented
+
+
+def _addmm(bias: Tensor, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    return _matmul(x, weight, bias) if beta == alpha == 1 else NotImplemented
+
+
+def _transpose(weight: PackedWeight) -> PackedWeight:
+    return PackedWeight(weight.matrix, weight.dtype, not weight.transposed)
+
+
+def _alias(weight: PackedWeight) -> PackedWeight:
+    return weight.with_data(weight.packed)
+
+
+def _permute(weight: PackedWeight, dims: list[int]) -> PackedWeight:
+    return _transpose(weight) if dims[0] % 2 else _alias(weight)
+
+
+def _embedding(weight: PackedWeight, ids: Tensor, *_: Any) -> Any:
+    return NotImplemented if weight.transposed else weight.matrix.lookup(ids).to(weight.dtype)
+
+
+def _equal(a: Tensor, b: Tensor) -> Any:
+    if isinstance(a, PackedWeight) and isinstance(b, PackedWeight) and a.has_layout_of(b):
+        return torch.equal(a.packed, b.packed) or NotImplemented
+    return NotImplemented
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    aten.detach.default: _alias,
+    aten.alias.default: _alias,
+    internals.TO_COPY: _move,
+    aten.copy_.default: _copy,
+    aten.t.default: _transpose,
+    aten.numpy_T.default: _transpose,
+    aten.permute.default: _permute,
+    aten.transpose.int: lambda weight, a, b: _permute(weight, [a - b]),
+    aten.linear.default: _linear,
+    aten.mm.default: _matmul,
+    aten.matmul.default: _matmul,
+    aten.addmm.default: _addmm,
+    aten.embedding.default: _embedding,
+    aten.equal.default: _equal,
+}

@@ -1,0 +1,59 @@
+"""The options of `optimize_model`, checked, and what an optimized model remembers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from .backends import BACKEND_NAMES
+from .errors import choose
+from .kv import CACHE_NAMES
+from .quant.formats import get_format
+
+
+@dataclass
+class Settings:
+    low_bit: str | None = "sym_int4"
+    optimize_llm: bool = True
+    modules_to_not_convert: list[str] = field(default_factory=list)
+    cpu_embedding: bool = False
+    kv_cache: str = "auto"
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.low_bit is not None:
+            self.low_bit = get_format(self.low_bit).name
+        self.kv_cache = choose("KV cache", self.kv_cache, CACHE_NAMES)
+        self.backend = choose("backend", self.backend, BACKEND_NAMES)
+        self.modules_to_not_convert = _names(self.modules_to_not_convert)
+        if not self.optimize_llm and self.kv_cache not in ("auto", "normal"):
+            raise ValueError(
+                f"kv_cache={self.kv_cache!r} needs optimize_llm=True: without it, only the linear "
+                "layers are swapped."
+            )
+
+
+def _names(given: Iterable[str] | None) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given or ())
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError('modules_to_not_convert takes module names, such as ["lm_head"].')
+    return names
+
+
+def check_calibration(calibration: object) -> None:
+    if calibration is not None:
+        raise NotImplementedError("This version quantizes without data. Pass calibration=None.")
+
+
+@dataclass
+class Record:
+    settings: Settings
+    notes: list[str]
+
+
+def record_of(model: nn.Module) -> Record | None:
+    return vars(model).get("_xpu_llm")
+
+
+def set_record(model: nn.Module, record: Record) -> None:
+    vars(model)["_xpu_llm"] = record
