@@ -1,0 +1,69 @@
+import os
+
+# Spinning OpenMP threads would starve the OpenCL CPU device. This must precede `import torch`.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import settings
+
+from support import BACKENDS
+from xpu_llm.backends.cpu import CpuPlan
+from xpu_llm.backends.ops import RopeAppend
+from xpu_llm.backends.sycl.kernels import KernelPlan
+from xpu_llm.backends.torch_backend import TorchPlan
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_inference(request):
+    torch.manual_seed(0)
+    with torch.set_grad_enabled(request.node.get_closest_marker("grad") is not None):
+        yield
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@dataclass
+class Run:
+    backend: str
+    is_fused: bool
+
+
+class Runs(list):
+    """Every call into a backend, so that a test can assert which path it took."""
+
+    @property
+    def fused(self):
+        return [run.backend for run in self if run.is_fused]
+
+    @property
+    def backends(self):
+        return {run.backend for run in self}
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    runs = Runs()
+
+    def spy_on(cls, method, backend):
+        original = getattr(cls, method)
+
+        def spy(plan, *args):
+            runs.append(Run(backend, any(isinstance(op, RopeAppend) for op in plan.ops)))
+            return original(plan, *args)
+
+        monkeypatch.setattr(cls, method, spy)
+
+    spy_on(CpuPlan, "_launch", "cpu")
+    spy_on(KernelPlan, "_launch", "sycl")
+    spy_on(TorchPlan, "run", "torch")
+    return runs

@@ -1,0 +1,93 @@
+"""Tiny random models, and ways to compare them."""
+
+import copy
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from xpu_llm import optimize_model
+from xpu_llm.patches.arguments import cache_argument
+from xpu_llm.quant import PackedWeight
+
+HAS_SYCL = platform.machine() in ("x86_64", "AMD64")
+needs_sycl = pytest.mark.skipif(not HAS_SYCL, reason="Intel's SYCL runtime is x86-64 only")
+BACKENDS = ["torch", "cpu", pytest.param("sycl", marks=needs_sycl)]
+CACHE = cache_argument(transformers.LlamaModel)
+VOCABULARY = 203
+
+_SIZES = {
+    "hidden_size": 96,
+    "intermediate_size": 136,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 2048,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+}
+
+
+def tiny(model_type="llama", auto=transformers.AutoModelForCausalLM, **overrides):
+    config = transformers.AutoConfig.for_model(model_type, **_SIZES | overrides)
+    return randomized(auto.from_config(config))
+
+
+def randomized(model):
+    """Default weights hide faults: zero biases, unit norms and nearly uniform attention."""
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.ndim == 1:
+                parameter.copy_(noise * 0.2 + name.endswith("weight"))
+            else:
+                gain = 1.5 if "q_proj" in name or "k_proj" in name else 1
+                parameter.copy_(noise * gain / parameter.shape[-1] ** 0.5)
+    return model.eval()
+
+
+def pair(model, low_bit=None, **options):
+    """An optimized copy of `model`, and a stock one that holds the same, dequantized, weights."""
+    ours, stock = optimize_model(copy.deepcopy(model), low_bit, **options), copy.deepcopy(model)
+    for name, parameter in ours.named_parameters():
+        if isinstance(parameter, PackedWeight):
+            stock.get_parameter(name).data = parameter.dequantize().contiguous()
+    return ours, stock
+
+
+def ids_of(*shape, seed=0):
+    return torch.randint(1, VOCABULARY, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def left_padded(lengths):
+    ids = ids_of(len(lengths), max(lengths))
+    mask = (torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]).long()
+    return ids * mask, mask
+
+
+def error(actual, expected):
+    """The largest error, relative to the largest expected value."""
+    assert actual.shape == expected.shape
+    actual, expected = actual.detach().double(), expected.detach().double()
+    return float((actual - expected).abs().max() / expected.abs().max())
+
+
+def run_python(*arguments, **environment):
+    """Run a new interpreter that can import the tests' helpers, and return what it printed."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": path} | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
