@@ -14,6 +14,7 @@ from support import BACKENDS
 from xpu_llm.backends.cpu import CpuPlan
 from xpu_llm.backends.ops import RopeAppend
 from xpu_llm.backends.sycl.kernels import KernelPlan
+from xpu_llm.backends.sycl.self_test import SelfTest
 from xpu_llm.backends.torch_backend import TorchPlan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -63,6 +64,16 @@ def runs(monkeypatch):
 
         monkeypatch.setattr(cls, method, spy)
 
+    fault = SelfTest.fault
+
+    def unrecorded_self_test(*args, **kwargs):
+        before = len(runs)
+        try:
+            return fault(*args, **kwargs)
+        finally:
+            del runs[before:]
+
+    monkeypatch.setattr(SelfTest, "fault", unrecorded_self_test)
     spy_on(CpuPlan, "_launch", "cpu")
     spy_on(KernelPlan, "_launch", "sycl")
     spy_on(TorchPlan, "run", "torch")

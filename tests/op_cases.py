@@ -73,14 +73,18 @@ def _away_from_ties(op, x):
         for segment in op.segments:
             columns = reference.columns_for(segment, reference.normalized(op.norm, x))
             close = ((columns / reference.int8_steps(columns)) % 1 - 0.5).abs() < 1e-4
-            near |= close if segment.permutation is None else close[:, segment.permutation.argsort()]
+            near |= (
+                close if segment.permutation is None else close[:, segment.permutation.argsort()]
+            )
         if not near.any():
             return x
         x = torch.where(near, x * 0.999, x)
     raise AssertionError("the input keeps landing on ties")
 
 
-def linear(machine, formats, rows, width, tokens, norm=None, spread=0, size=1, extras=(), **options):
+def linear(
+    machine, formats, rows, width, tokens, norm=None, spread=0, size=1, extras=(), **options
+):
     dtype = options.pop("dtype", None)
     segments = tuple(
         segment_of(format, count, width, dtype, "scaled" in extras, "permuted" in extras)
@@ -162,7 +166,9 @@ class Pool:
 
         def poison(*dim):
             shape = (self.size, heads.keys) if transposed else (heads.keys, self.size)
-            tensor = torch.full((pages, *shape, *dim), torch.nan).to(dtype if dim else torch.float32)
+            tensor = torch.full((pages, *shape, *dim), torch.nan).to(
+                dtype if dim else torch.float32
+            )
             return tensor.swapaxes(1, 2) if transposed else tensor
 
         scales = (poison(), poison()) if dtype == FP8 else ()
@@ -170,7 +176,11 @@ class Pool:
 
     def _parts(self, which, sequence, places):
         stored = torch.as_tensor(places, dtype=torch.int64) - self.first
-        where = torch.tensor(self.table[sequence])[stored // self.size], slice(None), stored % self.size
+        where = (
+            torch.tensor(self.table[sequence])[stored // self.size],
+            slice(None),
+            stored % self.size,
+        )
         data = (self.pages.keys, self.pages.values)[which]
         bits = data.view(torch.uint8) if data.dtype == FP8 else data
         return data.dtype, bits, (self.pages.key_scales, self.pages.value_scales)[which], where
@@ -210,7 +220,9 @@ def rope_append(machine, dtype, heads, rotary, counts, lengths, **layout):
     assert written.sum() == sum(counts) * heads.keys * heads.dim
 
 
-def attention(machine, dtype, heads, counts, lengths, mask=None, window=None, causal=True, **layout):
+def attention(
+    machine, dtype, heads, counts, lengths, mask=None, window=None, causal=True, **layout
+):
     pool = Pool(dtype, heads, counts, lengths, **layout)
     shown = torch.ones(len(counts), max(counts) if mask == "each" else 1, max(lengths), dtype=bool)
     if mask == "left":
@@ -233,7 +245,9 @@ def attention(machine, dtype, heads, counts, lengths, mask=None, window=None, ca
     expected = []
     for s, length in enumerate(lengths):
         keys, values = (pool.get(which, s, range(pool.first, length)) for which in (0, 1))
-        expected.append(reference.attention(op, queries[s], keys, values, shown[s, :, pool.first : length]))
+        expected.append(
+            reference.attention(op, queries[s], keys, values, shown[s, :, pool.first : length])
+        )
     assert_close(actual, torch.cat(expected))
 
 
@@ -241,7 +255,14 @@ def _table():
     for format in ALL_FORMATS:
         for width, rows, tokens in [
             *((1, 1, 33), (63, 17, 1), (65, 1, 7), (100, 17, 2), (32, 16, 3), (576, 200, 4)),
-            *((96, 40, 5), (1100, 33, 8), (544, 50, 9), (64, 300, 33), (600, 70, 131), (8320, 20, 1)),
+            *(
+                (96, 40, 5),
+                (1100, 33, 8),
+                (544, 50, 9),
+                (64, 300, 33),
+                (600, 70, 131),
+                (8320, 20, 1),
+            ),
         ]:
             yield partial(linear, formats=[format], rows=[rows], width=width, tokens=tokens)
         for tokens in (1, 2, 33):
@@ -249,7 +270,9 @@ def _table():
             yield partial(case, rows=[24], width=200, spread=2)
             yield partial(case, rows=[24], width=64, size=1e6)
             yield partial(case, rows=[40, 9, 23], width=72, norm="rms", dtype=torch.bfloat16)
-            yield partial(case, rows=[37, 37], width=75, norm="layer", gated=True, activation="silu")
+            yield partial(
+                case, rows=[37, 37], width=75, norm="layer", gated=True, activation="silu"
+            )
         yield partial(embed, format=format, rows=37, width=45)
         yield partial(embed, format=format, rows=300, width=96)
         for value in (torch.nan, torch.inf):
@@ -282,10 +305,22 @@ def _table():
         yield partial(case, heads=Heads(6, 2, 64), rotary=64)
         yield partial(case, heads=Heads(3, 3, 22), rotary=6, first=5)
         yield partial(case, heads=Heads(2, 1, 7), rotary=0, transposed=True)
-        yield partial(case, heads=Heads(4, 2, 40), rotary=40, counts=[1, 0, 9], lengths=[6, 2, 9], page_size=4)
+        yield partial(
+            case, heads=Heads(4, 2, 40), rotary=40, counts=[1, 0, 9], lengths=[6, 2, 9], page_size=4
+        )
 
-        case = partial(attention, dtype=dtype, heads=Heads(6, 2, 32), counts=[1, 1], lengths=[70, 70])
-        for shape in ((2, 2, 64), (4, 2, 128), (9, 3, 64), (7, 1, 80), (12, 1, 16), (4, 2, 6), (2, 1, 272)):
+        case = partial(
+            attention, dtype=dtype, heads=Heads(6, 2, 32), counts=[1, 1], lengths=[70, 70]
+        )
+        for shape in (
+            (2, 2, 64),
+            (4, 2, 128),
+            (9, 3, 64),
+            (7, 1, 80),
+            (12, 1, 16),
+            (4, 2, 6),
+            (2, 1, 272),
+        ):
             yield partial(case, heads=Heads(*shape), counts=[1], lengths=[531])
             yield partial(case, heads=Heads(*shape), counts=[15], lengths=[83])
         yield partial(case, counts=[1], lengths=[1])
@@ -293,12 +328,16 @@ def _table():
         yield partial(case, counts=[2], lengths=[1300], transposed=True)
         for counts in ([1] * 3, [4] * 3, [40] * 3):
             for mask in ("left", "holes", "blind", "each"):
-                yield partial(case, counts=counts, lengths=[300 if counts[0] < 40 else 40] * 3, mask=mask)
+                yield partial(
+                    case, counts=counts, lengths=[300 if counts[0] < 40 else 40] * 3, mask=mask
+                )
             yield partial(case, counts=counts, lengths=[400] * 3, window=290, first=60)
             yield partial(case, counts=counts, lengths=[50] * 3, window=1)
             yield partial(case, counts=counts, lengths=[9] * 3, causal=False)
         yield partial(case, counts=[1, 0, 20, 3], lengths=[200, 5, 20, 77])
-        yield partial(case, counts=[1, 0, 20, 3], lengths=[300, 5, 20, 77], page_size=24, window=150)
+        yield partial(
+            case, counts=[1, 0, 20, 3], lengths=[300, 5, 20, 77], page_size=24, window=150
+        )
 
 
 def _name(case):

@@ -20,6 +20,10 @@ needs_sycl = pytest.mark.skipif(not HAS_SYCL, reason="Intel's SYCL runtime is x8
 BACKENDS = ["torch", "cpu", pytest.param("sycl", marks=needs_sycl)]
 CACHE = cache_argument(transformers.LlamaModel)
 VOCABULARY = 203
+FAMILIES = ["llama", "starcoder2"]
+# Relative errors in logits: from float32 arithmetic, and from rounding activations to int8.
+EXACT = 1e-4
+ROUNDED = 0.05
 
 _SIZES = {
     "hidden_size": 96,
@@ -61,6 +65,28 @@ def pair(model, low_bit=None, **options):
         if isinstance(parameter, PackedWeight):
             stock.get_parameter(name).data = parameter.dequantize().contiguous()
     return ours, stock
+
+
+def dequantized(model):
+    return {
+        name: each.dequantize() if isinstance(each, PackedWeight) else each.detach().clone()
+        for name, each in model.named_parameters()
+    }
+
+
+def same_tensors(a, b):
+    return a.keys() == b.keys() and all(
+        a[name].dtype == b[name].dtype and torch.equal(a[name], b[name]) for name in a
+    )
+
+
+def cache_of(output):
+    return output[CACHE]
+
+
+def greedy(model, ids, new_tokens=12, **options):
+    options.setdefault("attention_mask", torch.ones_like(ids))
+    return model.generate(ids, max_new_tokens=new_tokens, do_sample=False, **options)
 
 
 def ids_of(*shape, seed=0):

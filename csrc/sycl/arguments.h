@@ -8,10 +8,10 @@
 
 #ifdef SYCL_LANGUAGE_VERSION
 #include <sycl/sycl.hpp>
-#define XPU_LLM_KERNEL_BODY                                                                     \
+#define XPU_LLM_KERNEL_BODY                                                                        \
   [[sycl::reqd_sub_group_size(kSubGroup)]] [[sycl::reqd_work_group_size(kItems)]] void operator()( \
-      sycl::nd_item<1> item) const {                                                            \
-    Body::run(*this, item);                                                                     \
+      sycl::nd_item<1> item) const {                                                               \
+    Body::run(*this, item);                                                                        \
   }
 #else
 #define XPU_LLM_KERNEL_BODY

@@ -47,7 +47,9 @@ class Explanation:
 
 
 def _weight_bytes(model: nn.Module) -> int:
-    stored = (each.packed if isinstance(each, PackedWeight) else each for each in model.parameters())
+    stored = (
+        each.packed if isinstance(each, PackedWeight) else each for each in model.parameters()
+    )
     return sum(tensor.nbytes for tensor in stored)
 
 

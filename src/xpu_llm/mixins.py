@@ -16,7 +16,7 @@ class Mixin:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The generated class has no importable name, so a pickle holds the recipe for it.
-        return _new_instance, (_recipe(type(self)),), self.__getstate__()  # type: ignore[attr-defined]
+        return _new_instance, (_recipe(type(self)),), self.__getstate__()
 
     @classmethod
     def specialize(cls, base: type) -> dict[str, Any]:
@@ -45,7 +45,7 @@ _PARTS: dict[type, tuple[type[Mixin], type]] = {}
 
 
 @cache
-def _subclass(mixin: type[Mixin], base: type) -> type:
+def _subclass(mixin: Any, base: Any) -> type:
     # Transformers looks models up by class name and module, so both stay as they are.
     identity = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     subclass = type(base.__name__, (mixin, base), identity | mixin.specialize(base))
@@ -83,4 +83,4 @@ def set_class(module: nn.Module, cls: type) -> None:
 
 def extend(module: nn.Module, mixin: type[Mixin]) -> None:
     if not isinstance(module, mixin):
-        set_class(module, _subclass(mixin, type(module)))
+        set_class(module, _subclass(mixin, type(module)))  # type: ignore[arg-type]

@@ -40,5 +40,7 @@ def optimize_model(
         )
     check_calibration(calibration)
     keep: Any = modules_to_not_convert
-    optimize_in_place(model, Settings(low_bit, optimize_llm, keep, cpu_embedding, kv_cache, backend))
+    optimize_in_place(
+        model, Settings(low_bit, optimize_llm, keep, cpu_embedding, kv_cache, backend)
+    )
     return model

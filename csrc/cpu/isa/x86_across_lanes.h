@@ -75,8 +75,8 @@ XPU_LLM_INLINE int32_t store_rounded(int8_t* to, Floats a, Floats b) {
   const __m256i in_order =
       _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), in_order);
-  const __m256i sums = _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes),
-                                         _mm256_set1_epi16(1));
+  const __m256i sums =
+      _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes), _mm256_set1_epi16(1));
   return _mm_cvtsi128_si32(_mm_castps_si128(fold(_mm256_castsi256_ps(sums), [](__m128 x, __m128 y) {
     return _mm_castsi128_ps(_mm_add_epi32(_mm_castps_si128(x), _mm_castps_si128(y)));
   })));

@@ -12,7 +12,8 @@ XPU_LLM_INLINE Floats exp_of_negative(Floats x) {
   const Floats magic = splat(12582912.0f + 127.0f);
   const Floats shifted = mul_add(x, splat(1.44269504f), magic);
   const Floats power = shifted - magic;
-  const Floats rest = mul_add(power, splat(2.12194440e-4f), mul_add(power, splat(-0.693359375f), x));
+  const Floats rest =
+      mul_add(power, splat(2.12194440e-4f), mul_add(power, splat(-0.693359375f), x));
   Floats series = splat(1.0f / 720);
   series = mul_add(series, rest, splat(1.0f / 120));
   series = mul_add(series, rest, splat(1.0f / 24));

@@ -122,16 +122,17 @@ void run(const AttentionOp& op, const Step& step, Worker& worker) {
     };
     const auto head_of = [&](int row) { return kv_head * shape.group + row % shape.group; };
 
-    const uint8_t* mask = step.mask ? step.mask + sequence.index * step.mask_sequence_stride : nullptr;
+    const uint8_t* mask =
+        step.mask ? step.mask + sequence.index * step.mask_sequence_stride : nullptr;
     const bool mask_per_query = mask && step.mask_query_stride;
     AttentionBlock block(worker.own, rows, dim);
     for (int row = 0; row < rows; ++row) {
       const int token = token_of(row), place = sequence.place_of(token);
-      block.set_row(
-          row, row_of(step, op.queries, token) + head_of(row) * dim, op.scale,
-          larger(kv.first, op.window ? place + 1 - op.window : 0),
-          op.causal ? place + 1 : sequence.length,
-          mask_per_query ? mask + (token - sequence.first_token) * step.mask_query_stride : nullptr);
+      block.set_row(row, row_of(step, op.queries, token) + head_of(row) * dim, op.scale,
+                    larger(kv.first, op.window ? place + 1 - op.window : 0),
+                    op.causal ? place + 1 : sequence.length,
+                    mask_per_query ? mask + (token - sequence.first_token) * step.mask_query_stride
+                                   : nullptr);
     }
 
     const int begin = block.state(0).begin, end = block.state(rows - 1).end;

@@ -63,7 +63,8 @@ class AttentionBlock {
                      key_panel_ + key * padded_);
     for (int key = 0; key < tile.count; ++key)
       for (int i = 0; i < padded_; i += kLanes)
-        store(value_panel_ + i * kKeyTile + key * kLanes, load_up_to(values.row(key) + i, dim_ - i));
+        store(value_panel_ + i * kKeyTile + key * kLanes,
+              load_up_to(values.row(key) + i, dim_ - i));
     add_panels(tile);
   }
 
@@ -128,7 +129,8 @@ class AttentionBlock {
     for (int i = larger(0, smaller(count, state.end - tile.first)); i < padded; ++i)
       scores[i] = -INFINITY;
     if (state.mask) {
-      for (int i = 0; i < count; ++i) scores[i] = state.mask[tile.first + i] ? scores[i] : -INFINITY;
+      for (int i = 0; i < count; ++i)
+        scores[i] = state.mask[tile.first + i] ? scores[i] : -INFINITY;
     }
 
     Floats highest = splat(state.largest);

@@ -18,7 +18,8 @@ void read_row(const Segment& table, int64_t row, int width, float* out) {
                            row / kTileRows * ceil_div(width, kBlock) * Tile::kBytes;
         const int lane = static_cast<int>(row % kTileRows);
         for (int first = 0; first < width; first += kBlock, tile += Tile::kBytes) {
-          const float scale = to_float(reinterpret_cast<const Half*>(tile + Tile::kCodeBytes)[lane]);
+          const float scale =
+              to_float(reinterpret_cast<const Half*>(tile + Tile::kCodeBytes)[lane]);
           for (int i = 0; i < smaller(kBlock, width - first); ++i)
             out[first + i] = scale * static_cast<float>(Tile::code(tile, lane, i) - Tile::kZero);
         }

@@ -24,8 +24,8 @@ constexpr int kFewVectors = 4;
 // out[n][r] = x[n] . rows[r], for N vectors and up to 16 rows. x is padded with zeros to 16s.
 // Each read prefetches `ahead` bytes further on.
 template <int N, class T>
-XPU_LLM_NOINLINE void dot_rows(Matrix<const T> rows, int count, int width, Matrix<const float> x, Matrix<float> out,
-              size_t ahead) {
+XPU_LLM_NOINLINE void dot_rows(Matrix<const T> rows, int count, int width, Matrix<const float> x,
+                               Matrix<float> out, size_t ahead) {
   Floats partial[N][kLanes];
   const int whole = width / kLanes * kLanes;
   for (int r = 0; r < count; ++r) {
@@ -65,7 +65,7 @@ XPU_LLM_NOINLINE void transpose_rows(Matrix<const T> rows, int count, int width,
 // out (+)= a * b, where a is Rows by `depth` and b is `depth` by Vectors * 16.
 template <int Rows, int Vectors, bool Add, class T>
 XPU_LLM_NOINLINE void multiply(Matrix<const float> a, Matrix<const T> b, int depth,
-                             Matrix<float> out) {
+                               Matrix<float> out) {
   Floats sums[Rows][Vectors];
   XPU_LLM_UNROLL
   for (int r = 0; r < Rows; ++r) {

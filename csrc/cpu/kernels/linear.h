@@ -75,8 +75,8 @@ void prepare_token(const LinearOp& op, const PreparedInputs& inputs, const float
   }
   for (int s = 0; s < op.segment_count; ++s) {
     if (inputs.is_copy[s]) continue;
-    const float* row =
-        arrange_columns(op.segments[s], x, op.input.width, inputs.padded, temporary + inputs.padded);
+    const float* row = arrange_columns(op.segments[s], x, op.input.width, inputs.padded,
+                                       temporary + inputs.padded);
     std::byte* out = prepared + inputs.offset_of(s, token);
     with_format(
         op.segments[s].format, [&](auto) { std::memcpy(out, row, inputs.token_bytes[s]); },

@@ -15,13 +15,13 @@ using namespace xpu_llm;
     handler.parallel_for<name>(range, functor);                                              \
   }
 
-#define WEIGHT_KERNELS(format, Weight)                           \
+#define WEIGHT_KERNELS(format, Weight)                             \
   KERNEL(decode_rows_##format, DecodeRows<DecodeRowsBody<Weight>>) \
-  KERNEL(gemv_##format##_1, Gemv<GemvBody<Weight, 1>>)           \
-  KERNEL(gemv_##format##_4, Gemv<GemvBody<Weight, 4>>)           \
+  KERNEL(gemv_##format##_1, Gemv<GemvBody<Weight, 1>>)             \
+  KERNEL(gemv_##format##_4, Gemv<GemvBody<Weight, 4>>)             \
   KERNEL(gemv_##format##_8, Gemv<GemvBody<Weight, 8>>)
 
-#define CACHE_KERNELS(dtype, T)                                     \
+#define CACHE_KERNELS(dtype, T)                                       \
   KERNEL(attention_##dtype##_1, Attention<AttentionBody<T, 1, true>>) \
   KERNEL(attention_##dtype##_4, Attention<AttentionBody<T, 4, true>>) \
   KERNEL(attention_##dtype##_8, Attention<AttentionBody<T, 8, true>>) \

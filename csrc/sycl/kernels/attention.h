@@ -62,8 +62,9 @@ class AttentionBody {
     XPU_LLM_NO_UNROLL
     for (int r = 0; r < Rows; ++r)
       for (int i = item_.index; i < round_up(dim_, kKeyRun); i += kItems)
-        local_.queries[r][i] =
-            r < rows_ && i < dim_ ? queries[(first_head_ + r) * dim_ + i] * args_.shape.scale : 0.0f;
+        local_.queries[r][i] = r < rows_ && i < dim_
+                                   ? queries[(first_head_ + r) * dim_ + i] * args_.shape.scale
+                                   : 0.0f;
     item_.barrier();
   }
 
@@ -81,8 +82,10 @@ class AttentionBody {
   }
 
   // Scores this work-item's key, and leaves its weights and its value's offset in local memory.
-  // Lane r of `largest`, `total` and the result is about row r; the result shrinks what came before.
-  XPU_LLM_INLINE float weigh(int sequence, int key, bool shown, float& largest, float& total) const {
+  // Lane r of `largest`, `total` and the result is about row r; the result shrinks what came
+  // before.
+  XPU_LLM_INLINE float weigh(int sequence, int key, bool shown, float& largest,
+                             float& total) const {
     const CacheShape& cache = args_.cache;
     float scores[Rows] = {};
     float key_scale = 1, value_scale = 1;
@@ -146,8 +149,8 @@ class AttentionBody {
   XPU_LLM_INLINE void write_row(int r, int parts, int part_width, float largest) const {
     const int spans = args_.shape.spans;
     const int head = token_ * args_.cache.heads.queries + first_head_ + r;
-    float* out = args_.output + (spans == 1 ? row_offset(head, dim_)
-                                            : row_offset(head * spans + span_, dim_ + 2));
+    float* out = args_.output +
+                 (spans == 1 ? row_offset(head, dim_) : row_offset(head * spans + span_, dim_ + 2));
     float total = 0;
     for (int s = 0; s < kSubGroups; ++s) total += local_.totals[r][s];
     const float inverse = spans > 1 ? 1.0f : total == 0 ? 0.0f : 1 / total;

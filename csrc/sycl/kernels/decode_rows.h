@@ -11,7 +11,8 @@ struct DecodeRowsBody {
   static constexpr int kRun = 8;
 
   // Elements `first` to `first + kRun` of a row.
-  static XPU_LLM_INLINE Pack<float, kRun> read(const uint8_t* table, int row, int first, int width) {
+  static XPU_LLM_INLINE Pack<float, kRun> read(const uint8_t* table, int row, int first,
+                                               int width) {
     if constexpr (kIsTile<Weight>) {
       const uint8_t* tile = row_start<Weight>(table, row, width) + first / kBlock * Weight::kBytes;
       const int lane = row % kTileRows;
@@ -40,7 +41,8 @@ struct DecodeRowsBody {
     if (row >= shape.rows) return;
 
     const int64_t id = args.ids ? args.ids[row] : row;
-    const int source = static_cast<int>(larger<int64_t>(0, smaller<int64_t>(id, shape.table_rows - 1)));
+    const int source =
+        static_cast<int>(larger<int64_t>(0, smaller<int64_t>(id, shape.table_rows - 1)));
     if (source != id) {
       args.bad_id[1] = id;
       args.bad_id[0] = 1;

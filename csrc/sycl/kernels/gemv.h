@@ -34,7 +34,8 @@ class GemvBody {
   }
 
  private:
-  using Product = std::conditional_t<kIsTile<Weight>, QuantizedProduct<Weight>, FloatProduct<Weight>>;
+  using Product =
+      std::conditional_t<kIsTile<Weight>, QuantizedProduct<Weight>, FloatProduct<Weight>>;
   using Run = Pack<float, kStagedRun>;
   static constexpr int kItems = Gemv<>::kItems;
   static constexpr int kSubGroups = kItems / kSubGroup;
@@ -106,13 +107,15 @@ class GemvBody {
       const RowStatistics row = local_.statistics[token];
       apply(x, [&](float value, float) { return (value - row.mean) * row.gain; });
       if (args_.norm_weight)
-        apply(with_floats(args_.norm_weight, shape_.norm.weight_dtype, gather), sycl::multiplies<>());
+        apply(with_floats(args_.norm_weight, shape_.norm.weight_dtype, gather),
+              sycl::multiplies<>());
       if (args_.norm_bias)
         apply(with_floats(args_.norm_bias, shape_.norm.bias_dtype, gather), sycl::plus<>());
     }
     if (from.column_scale) {
       const float* scales = from.column_scale + first;
-      apply(shape_.aligned ? load_aligned<kStagedRun>(scales) : load_unaligned<kStagedRun>(scales, count),
+      apply(shape_.aligned ? load_aligned<kStagedRun>(scales)
+                           : load_unaligned<kStagedRun>(scales, count),
             sycl::multiplies<>());
     }
     if (!shape_.aligned) {
@@ -170,13 +173,15 @@ class GemvBody {
 
   XPU_LLM_INLINE void compute() const {
     if (shape_.norm.kind != NormKind::none)
-      measure_rows(item_, shape_.norm, shape_.width, shape_.aligned,
-                   [&](int token) { return input_row(token); }, local_.partial, local_.statistics);
+      measure_rows(
+          item_, shape_.norm, shape_.width, shape_.aligned,
+          [&](int token) { return input_row(token); }, local_.partial, local_.statistics);
 
     const int group = item_.group % shape_.groups;
     const int segment = (group >= shape_.second.first_group) + (group >= shape_.third.first_group);
     const GemvSegmentShape own = source(segment).shape;
-    const int tile = ((group - own.first_group) * kSubGroups + item_.sub_index) >> shape_.split_bits;
+    const int tile =
+        ((group - own.first_group) * kSubGroups + item_.sub_index) >> shape_.split_bits;
     const int row = tile * kTileRows + item_.lane;
     const bool writes = row < own.rows && (item_.sub_index & ((1 << shape_.split_bits) - 1)) == 0;
     const bool stages_once = shape_.width <= kChunkBlocks * kBlock &&
@@ -189,7 +194,8 @@ class GemvBody {
       const Source from = source(segment + pass);
       float sums[Tokens];
       multiply(from, tile * kTileRows, pass && stages_once, sums);
-      const float bias = writes && from.bias ? element(from.bias, from.shape.bias_dtype, row) : 0.0f;
+      const float bias =
+          writes && from.bias ? element(from.bias, from.shape.bias_dtype, row) : 0.0f;
       XPU_LLM_UNROLL
       for (int t = 0; t < Tokens; ++t) {
         const float y = total_of(sums[t]) + bias;
@@ -200,8 +206,8 @@ class GemvBody {
     XPU_LLM_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       if (!writes || t >= tokens_) break;
-      float& out = args_.output[row_offset(first_token_ + t, shape_.output_width) +
-                                own.first_column + row];
+      float& out =
+          args_.output[row_offset(first_token_ + t, shape_.output_width) + own.first_column + row];
       out = shape_.combine == Combine::store ? results[t]
             : shape_.combine == Combine::add ? out + results[t]
                                              : out * results[t];

@@ -42,8 +42,8 @@ struct QuantizedProduct {
       const uint32_t code = bits_of(sycl::fma(x.at[i], inverse, 12582912.0f)) & 0xFF;
       words[i / 4] |= code << 8 * (i % 4);
     }
-    const int32_t sum = across_block(dot(0x01010101, words[0], dot(0x01010101, words[1], 0)),
-                                     sycl::plus<>());
+    const int32_t sum =
+        across_block(dot(0x01010101, words[0], dot(0x01010101, words[1], 0)), sycl::plus<>());
     const int quarter = item.lane % 4;
     reinterpret_cast<sycl::vec<uint32_t, 2>*>(staged.codes[index])[quarter] = words;
     if (quarter == 0)
@@ -64,7 +64,8 @@ struct QuantizedProduct {
           .get_decorated();
     };
     sycl::vec<uint32_t, kWords> words;
-    syclex::group_load(item.sub, global(reinterpret_cast<const uint32_t*>(tile)), words, block_read);
+    syclex::group_load(item.sub, global(reinterpret_cast<const uint32_t*>(tile)), words,
+                       block_read);
     uint16_t scale_bits = 0;
     syclex::group_load(item.sub, global(reinterpret_cast<const uint16_t*>(tile + Tile::kCodeBytes)),
                        scale_bits, block_read);
@@ -81,7 +82,8 @@ struct QuantizedProduct {
       int32_t sum = terms[1];
       XPU_LLM_UNROLL
       for (int q = 0; q < kBlock / 4; ++q) sum = dot(quads[q], x[q / 4][q % 4], sum);
-      sums[t] = sycl::fma(static_cast<float>(sum), scale * sycl::bit_cast<float>(terms[0]), sums[t]);
+      sums[t] =
+          sycl::fma(static_cast<float>(sum), scale * sycl::bit_cast<float>(terms[0]), sums[t]);
     }
   }
 
@@ -106,8 +108,9 @@ struct FloatProduct {
   }
 
   template <int Tokens>
-  static XPU_LLM_INLINE void add_block(const Item&, const T* row, int block, int width, bool aligned,
-                                       const Staged& staged, int index, float (&sums)[Tokens]) {
+  static XPU_LLM_INLINE void add_block(const Item&, const T* row, int block, int width,
+                                       bool aligned, const Staged& staged, int index,
+                                       float (&sums)[Tokens]) {
     XPU_LLM_NO_UNROLL
     for (int run = 0; run < kBlock / kStagedRun; ++run) {
       const int first = block * kBlock + run * kStagedRun;

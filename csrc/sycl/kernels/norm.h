@@ -50,8 +50,9 @@ struct NormalizeBody {
   static void run(const Normalize<NormalizeBody>& args, Item item) {
     Local& local = item.local<Local>();
     const float* row = args.input + row_offset(item.group, args.width);
-    measure_rows(item, args.norm, args.width, false, [&](int) { return row; }, local.partial,
-                 local.statistics);
+    measure_rows(
+        item, args.norm, args.width, false, [&](int) { return row; }, local.partial,
+        local.statistics);
     const RowStatistics statistics = local.statistics[0];
     for (int i = item.index; i < args.width; i += args.kItems) {
       float y = (row[i] - statistics.mean) * statistics.gain;

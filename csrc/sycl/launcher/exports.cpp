@@ -86,10 +86,10 @@ XPU_LLM_EXPORT Status xpu_llm_describe(sycl::queue* queue) {
     out << "name=" << device.get_info<info::name>()
         << "\ndriver=" << device.get_info<info::driver_version>()
         << "\nplatform=" << device.get_platform().get_info<sycl::info::platform::name>()
-        << "\ncompute_units=" << device.get_info<info::max_compute_units>()
-        << "\nthreads_per_unit="
-        << (counts_threads ? device.get_info<sycl::ext::intel::info::device::gpu_hw_threads_per_eu>()
-                           : 8)
+        << "\ncompute_units=" << device.get_info<info::max_compute_units>() << "\nthreads_per_unit="
+        << (counts_threads
+                ? device.get_info<sycl::ext::intel::info::device::gpu_hw_threads_per_eu>()
+                : 8)
         << "\nwork_group_size=" << device.get_info<info::max_work_group_size>()
         << "\nlocal_memory=" << device.get_info<info::local_mem_size>()
         << "\nmemory=" << device.get_info<info::global_mem_size>()

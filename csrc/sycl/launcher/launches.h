@@ -59,7 +59,8 @@ class Launches {
   }
 
   void operator()(const RopeTableOp& op) const {
-    const RopeTableShape shape{shape_of(step_), op.output.width / 2, op.frequencies.dtype, op.scale};
+    const RopeTableShape shape{shape_of(step_), op.output.width / 2, op.frequencies.dtype,
+                               op.scale};
     sink_("rope_table", step_.tokens,
           RopeTable<>{bytes(op.frequencies.data), step_.positions, step_.starts, step_.lengths,
                       data(op.output), shape});
@@ -106,15 +107,21 @@ class Launches {
     const int spans = static_cast<int>(
         larger<int64_t>(1, smaller(smaller(wanted, room), int64_t{ceil_div(keys, kTile)})));
 
-    const AttentionShape shape{step_.mask_sequence_stride, step_.mask_query_stride, op.queries.width,
-                               op.window, op.causal, spans, op.scale};
+    const AttentionShape shape{step_.mask_sequence_stride,
+                               step_.mask_query_stride,
+                               op.queries.width,
+                               op.window,
+                               op.causal,
+                               spans,
+                               op.scale};
     sink_("attention_" + name_of(kv.dtype) + "_" + (aligned ? std::to_string(rows) : "any"),
           pieces * spans,
           Attention<>{data(op.queries), spans > 1 ? step_.workspace : data(op.output),
                       bytes(kv.keys.data), bytes(kv.values.data), kv.keys.scales, kv.values.scales,
                       step_.starts, step_.lengths, step_.block_table, step_.mask,
                       cache_shape(kv, op.heads), shape});
-    if (spans > 1) sink_("join_spans", heads, JoinSpans<>{step_.workspace, data(op.output), dim, spans});
+    if (spans > 1)
+      sink_("join_spans", heads, JoinSpans<>{step_.workspace, data(op.output), dim, spans});
   }
 
  private:
@@ -135,9 +142,16 @@ class Launches {
       return NarrowStrides{static_cast<uint32_t>(strides.page), static_cast<uint32_t>(strides.head),
                            static_cast<uint32_t>(strides.slot)};
     };
-    return {narrow(kv.keys.strides), narrow(kv.values.strides), narrow(kv.keys.scale_strides),
-            narrow(kv.values.scale_strides), shape_of(step_), heads, kv.dtype, kv.page_size,
-            kv.first, step_.table_width};
+    return {narrow(kv.keys.strides),
+            narrow(kv.values.strides),
+            narrow(kv.keys.scale_strides),
+            narrow(kv.values.scale_strides),
+            shape_of(step_),
+            heads,
+            kv.dtype,
+            kv.page_size,
+            kv.first,
+            step_.table_width};
   }
 
   // Each work-group stages the whole input, so it should get as many tiles as it can. Give it
@@ -170,7 +184,8 @@ class Launches {
       *shapes[i] = {s[i].rows, column, shape.groups, s[i].bias.dtype};
       shape.aligned &= all_aligned({s[i].data, s[i].column_scale});
       column += s[i].rows;
-      if (i < with_own_groups) shape.groups += ceil_div(s[i].rows, Gemv<>::kItems >> shape.split_bits);
+      if (i < with_own_groups)
+        shape.groups += ceil_div(s[i].rows, Gemv<>::kItems >> shape.split_bits);
     }
     shape.norm = shape_of(op.norm);
     shape.tokens = step_.tokens;

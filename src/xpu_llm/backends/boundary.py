@@ -51,7 +51,7 @@ class Encoder:
         self._heads: dict[int, ops.Heads] = {}
         self._queries_are_keys = False
         self._identity = object()
-        self.ops = (structs.Op * len(plan_ops))(*map(self._op, plan_ops))  # type: ignore[operator]
+        self.ops = (structs.Op * len(plan_ops))(*map(self._op, plan_ops))
         _require(len(self._buffers) <= structs.MAX_BUFFERS, "the plan has too many buffers")
 
     def op_address(self, index: int) -> int:
@@ -158,7 +158,9 @@ class Encoder:
                 return structs.EmbedOp(self._segment(table, output.width), self._buffer(output))
             case ops.RopeTable(frequencies, scale, output):
                 vector = self._vector("the rope frequencies", frequencies, output.width // 2)
-                return structs.RopeTableOp(vector, self._buffer(output, 2 * len(frequencies)), scale)
+                return structs.RopeTableOp(
+                    vector, self._buffer(output, 2 * len(frequencies)), scale
+                )
             case ops.Normalize(norm, source, output):
                 buffers = self._buffer(source), self._buffer(output, source.width)
                 return structs.NormOp(self._norm(norm, source.width), *buffers)
@@ -218,7 +220,7 @@ class Encoder:
         encoded = table.memo
         if encoded is None or encoded.owner is not self._identity:
             _require(max(self._heads) < len(table.layers), "the cache has too few layers")
-            layers = (structs.KvLayer * len(table.layers))()  # type: ignore[operator]
+            layers = (structs.KvLayer * len(table.layers))()
             for index, heads in self._heads.items():
                 layers[index] = self._kv_layer(table.layers[index], heads)
             used = [table.layers[index] for index in self._heads]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .ops import Buffer
+from .pages import raw
 
 
 @dataclass(slots=True)
@@ -74,6 +75,21 @@ class KvPages:
     value_scales: Tensor | None = None
     first: int = 0
     """The index in the sequence of slot 0. A sliding layer has dropped the keys before it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # PyTorch cannot unpickle 8-bit floats, so they travel as bytes.
+        scales = self.key_scales, self.value_scales
+        return _restore_pages, (
+            raw(self.keys),
+            raw(self.values),
+            self.keys.dtype,
+            *scales,
+            self.first,
+        )
+
+
+def _restore_pages(keys: Tensor, values: Tensor, dtype: torch.dtype, *rest: Any) -> KvPages:
+    return KvPages(keys.view(dtype), values.view(dtype), *rest)
 
 
 class KvTable:

@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import c_float, c_int32, c_int64, c_void_p
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ ACTIVATIONS = ("none", "silu", "gelu", "gelu_tanh", "relu")
 COMBINES = ("store", "add", "multiply")
 
 
-def _struct(name: str, base: type = ctypes.Structure, /, **fields: type) -> type:
+def _struct(name: str, base: type = ctypes.Structure, /, **fields: Any) -> Any:
     return type(name, (base,), {"_fields_": list(fields.items())})
 
 
@@ -30,7 +31,7 @@ Segment = _struct(
     format=c_int32,
     rows=c_int32,
 )
-Segments = Segment * MAX_SEGMENTS  # type: ignore[operator]
+Segments = Segment * MAX_SEGMENTS
 Norm = _struct("Norm", weight=Vector, bias=Vector, kind=c_int32, eps=c_float)
 Heads = _struct("Heads", queries=c_int32, keys=c_int32, dim=c_int32)
 Buffer = _struct("Buffer", index=c_int32, width=c_int32)
@@ -68,7 +69,13 @@ Op = _struct("Op", kind=c_int32, body=AnyOp)
 Strides = _struct("Strides", page=c_int64, head=c_int64, slot=c_int64)
 Pages = _struct("Pages", data=c_void_p, scales=c_void_p, strides=Strides, scale_strides=Strides)
 KvLayer = _struct(
-    "KvLayer", keys=Pages, values=Pages, dtype=c_int32, page_count=c_int32, page_size=c_int32, first=c_int32
+    "KvLayer",
+    keys=Pages,
+    values=Pages,
+    dtype=c_int32,
+    page_count=c_int32,
+    page_size=c_int32,
+    first=c_int32,
 )
 Step = _struct(
     "Step",

@@ -37,7 +37,12 @@ class Group:
 
     def heads_first(self, rows: Tensor, dim: int) -> Tensor:
         """A view of the group's rows of a buffer as [sequence, head, query, dim]."""
-        return rows[self.tokens].unflatten(0, (-1, self.queries)).unflatten(2, (-1, dim)).swapaxes(1, 2)
+        return (
+            rows[self.tokens]
+            .unflatten(0, (-1, self.queries))
+            .unflatten(2, (-1, dim))
+            .swapaxes(1, 2)
+        )
 
 
 def groups(batch: Batch) -> Iterator[Group]:
@@ -56,7 +61,9 @@ def groups(batch: Batch) -> Iterator[Group]:
 def places(batch: Batch, device: torch.device) -> Tensor:
     """Each token's index in its sequence."""
     counts = zip(batch.query_counts, batch.key_counts, strict=True)
-    return torch.cat([torch.arange(keys - queries, keys, device=device) for queries, keys in counts])
+    return torch.cat(
+        [torch.arange(keys - queries, keys, device=device) for queries, keys in counts]
+    )
 
 
 def rope_append(op: RopeAppend, step: Step) -> None:

@@ -22,6 +22,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
 }
+_COMBINES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "store": Tensor.copy_,
+    "add": Tensor.add_,
+    "multiply": Tensor.mul_,
+}
 
 
 def normalize(norm: ops.Norm | None, x: Tensor) -> Tensor:
@@ -69,7 +74,7 @@ def linear(
     results = [project(segment) for segment in op.segments]
     activation = ACTIVATIONS[op.activation]
     y = activation(results[0]) * results[1] if op.gated else activation(torch.cat(results, -1))
-    {"store": output.copy_, "add": output.add_, "multiply": output.mul_}[op.combine](y)
+    _COMBINES[op.combine](output, y)
 
 
 def _run(op: ops.Op, step: Step) -> None:

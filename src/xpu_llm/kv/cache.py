@@ -51,9 +51,7 @@ class SteppedCache(DynamicCache):
         return ours
 
     @classmethod
-    def from_legacy_cache(
-        cls: type[C], past_key_values: Any = None, config: Any = None
-    ) -> C:
+    def from_legacy_cache(cls: type[C], past_key_values: Any = None, config: Any = None) -> C:
         """Convert a `DynamicCache`, another of our caches, or a (keys, values) pair per layer.
 
         Attention layers are copied. The state of any other kind of layer is shared.
@@ -69,7 +67,9 @@ class SteppedCache(DynamicCache):
             return cls(config=config)
         cache = cls()
         cache.layers = [cls._adopt(layer) for layer in past_key_values.layers]
-        cache.layer_class_to_replicate = past_key_values.layer_class_to_replicate and cls.layer_class
+        cache.layer_class_to_replicate = (
+            past_key_values.layer_class_to_replicate and cls.layer_class
+        )
         return cache
 
     def to_legacy_cache(self) -> tuple[tuple[Tensor, Tensor], ...]:
@@ -79,7 +79,9 @@ class SteppedCache(DynamicCache):
     def __iter__(self) -> Iterator[Any]:
         for layer in self.layers:
             window = getattr(layer, "sliding_window", None)
-            pair = layer.contents() if isinstance(layer, NormalLayer) else (layer.keys, layer.values)
+            pair = (
+                layer.contents() if isinstance(layer, NormalLayer) else (layer.keys, layer.values)
+            )
             yield *pair, None if window is None else torch.tensor(window)
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -107,9 +109,7 @@ class SteppedCache(DynamicCache):
             for layer, window in zip(self.layers, windows, strict=False)
         )
 
-    def reserve(
-        self, heads: Sequence[Heads], sequences: int, tokens: int, like: Tensor
-    ) -> KvTable:
+    def reserve(self, heads: Sequence[Heads], sequences: int, tokens: int, like: Tensor) -> KvTable:
         """Make room for `tokens` in every layer, and give the kernels' view of the cache."""
         pages = []
         for index, (layer, shape) in enumerate(zip(self.layers, heads, strict=False)):

@@ -17,7 +17,7 @@ class LowBitConfig(QuantizationConfigMixin):
     """Holds anything that it is given: only the reader knows which file to blame for it."""
 
     def __init__(self, **entries: Any) -> None:
-        vars(self).update(entries, quant_method=METHOD)
+        self.__dict__.update(entries, quant_method=METHOD)
 
     @classmethod
     def of(cls, settings: Settings) -> "LowBitConfig":

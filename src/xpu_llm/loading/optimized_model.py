@@ -31,7 +31,7 @@ class OptimizedModel(Mixin, nn.Module):
 
     @property
     def device(self) -> torch.device:
-        """`generate` moves its inputs here, so an embedding that stays on the host doesn't count."""
+        """`generate` moves its inputs here, so an embedding kept on the host doesn't count."""
         for module in self.modules():
             if getattr(module, "stays_on_host", False):
                 return module.output_anchor.device  # type: ignore[return-value]
@@ -45,8 +45,8 @@ class OptimizedModel(Mixin, nn.Module):
 
         def convert(tensor: Tensor) -> Tensor:
             result = fn(tensor)
-            if id(tensor) in exact and result.dtype.itemsize < tensor.dtype.itemsize:
-                return tensor.to(result.device)
+            if id(tensor) in exact and result.dtype != tensor.dtype:
+                return tensor.to(result.device, torch.float32)
             return result
 
         return super()._apply(convert, recurse)

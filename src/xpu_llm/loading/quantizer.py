@@ -83,7 +83,9 @@ class LowBitQuantizer(HfQuantizer):
                 with opened(path):
                     pass
         if settings.low_bit is not None:
-            targets, _ = select(model, get_format(settings.low_bit), settings.modules_to_not_convert)
+            targets, _ = select(
+                model, get_format(settings.low_bit), settings.modules_to_not_convert
+            )
             self._targets = {weight_name(name): each for each in targets for name in each.modules}
         self._formats = {name: target.format for name, target in self._targets.items()}
 
@@ -147,6 +149,8 @@ class _Quantize(ConversionOps):
 
     def convert(self, input_dict: dict[str, Any], model: Any, **kwargs: Any) -> dict[str, Tensor]:
         return {
-            name: self.quantizer.quantize(model, name, value[0] if isinstance(value, list) else value)
+            name: self.quantizer.quantize(
+                model, name, value[0] if isinstance(value, list) else value
+            )
             for name, value in input_dict.items()
         }

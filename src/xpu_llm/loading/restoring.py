@@ -51,7 +51,7 @@ class SavedCheckpoint:
             for name, digest in hashes_of(path).items():
                 if self._hashes.get(name) != digest:
                     raise CheckpointError(
-                        f"{path} is damaged: {name} does not match its hash in config.json. {REMEDY}"
+                        f"{path} is damaged: {name} differs from its hash in config.json. {REMEDY}"
                     )
                 missing.discard(name)
         if missing:
@@ -72,7 +72,7 @@ class SavedCheckpoint:
             weight: Any = pack(Target({module_name: module}, format), module.weight, backend)
             if (weight.matrix.rows, weight.matrix.columns) != shape:
                 raise self._blame_config(
-                    f"gives {name} the shape {list(weight.shape)}, but it was saved as {list(shape)}"
+                    f"gives {name} the shape {list(weight.shape)}, but {list(shape)} was saved"
                 )
             install(module, weight)
 

@@ -12,7 +12,14 @@ from ..kv import SteppedCache
 # Transformers renamed the first to the second, and takes both for now.
 CACHE_ARGUMENTS = ("past_key_values", "cache")
 
-_SERVED = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict"}
+_SERVED = {
+    "input_ids",
+    "inputs_embeds",
+    "attention_mask",
+    "position_ids",
+    "use_cache",
+    "return_dict",
+}
 # The loss reads this one, and the decoder ignores it.
 _IGNORED = {"num_items_in_batch", *CACHE_ARGUMENTS}
 _RECORDED_OUTPUTS = ("output_attentions", "output_hidden_states")

@@ -57,7 +57,9 @@ def attention(
         mask = _additive_mask(attention_mask, causal, query, key)
         return eager(module, query, _floats(key), _floats(value), mask, **options)
     if _kernels_serve(query, key, value, attention_mask, causal, options):
-        return _attend(backend, query, key, value, attention_mask, causal, options.get("scaling")), None
+        return _attend(
+            backend, query, key, value, attention_mask, causal, options.get("scaling")
+        ), None
     if isinstance(key, CachedStates):
         warn_slow_path("this attention call converts the FP8 cache to floats before reading it.")
     key, value = _floats(key), _floats(value)
@@ -83,7 +85,9 @@ def _kernels_serve(
         return False
     if options.get("dropout") or any(options.get(name) is not None for name in _SCORE_MODIFIERS):
         return False
-    if torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
+    if torch.is_grad_enabled() and (
+        query.requires_grad or key.requires_grad or value.requires_grad
+    ):
         return False
     sequences, heads, queries, dim = query.shape
     mask_fits = mask is None or (

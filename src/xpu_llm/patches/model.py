@@ -46,7 +46,9 @@ class PatchedModel(ForwardMixin, nn.Module):
             return None
         decoder.add_cache(call, tokens)
         logits = decoder.run_fused(call, tokens, owner=self)
-        return None if logits is None else as_output(self, CausalLMOutputWithPast, call, logits=logits)
+        return (
+            None if logits is None else as_output(self, CausalLMOutputWithPast, call, logits=logits)
+        )
 
     def _our_cache(self, cache: Any, device: torch.device, sequences: int) -> Any:
         """Convert a cache that Transformers has just made. Special kinds stay as they are."""

@@ -37,7 +37,7 @@ class Runner:
         self.heads = [layer.heads for layer in spec.layers.values()]
         self.windows = [layer.window for layer in spec.layers.values()]
         dtype = spec.embedding.weight.dtype
-        self.like = torch.empty(0, dtype=dtype, device=backend.device)  # type: ignore[arg-type]
+        self.like = torch.empty(0, dtype=dtype, device=backend.device)
 
     def __call__(self, inputs: Inputs, logits: bool = False) -> Tensor:
         """The last hidden states, or the logits, as [batch, length, width]."""
@@ -55,7 +55,7 @@ class Runner:
         columns = max(CHUNK_TOKENS // sequences, _FEWEST_CHUNK_COLUMNS)
         if length > 1 and tokens.ndim == 2:
             # Before any chunk changes the cache. A prompt can afford the wait for the device.
-            check_ids(tokens, self.spec.embedding.weight.shape[0])  # type: ignore[index]
+            check_ids(tokens, self.spec.embedding.weight.shape[0])
 
         outputs = []
         for first in range(0, length, columns):
@@ -66,7 +66,9 @@ class Runner:
             step = self.step(*chunk, cache=cache, mask=mask, start=start, stop=stop)  # type: ignore[arg-type,misc]
             self.plan.run(step, start, stop)
             cache.advance(len(self.heads), step.batch.query_counts[0])
-            outputs.append(step.buffers[result].view(sequences, -1, result.width).to(self.like.dtype))
+            outputs.append(
+                step.buffers[result].view(sequences, -1, result.width).to(self.like.dtype)
+            )
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
     def angles(self, inputs: Inputs) -> Tensor | None:

@@ -74,7 +74,7 @@ def measure(runner: Runner, root: nn.Module, module_tier: Callable[..., Any]) ->
     is_packed = any(packed_weights(root))
     tolerance = _INT8_TOLERANCE[runner.like.itemsize] if is_packed else _FLOAT_TOLERANCE
     stages = [*spec.layers, spec.final_norm[0]]
-    vocabulary: int = spec.embedding.weight.shape[0]  # type: ignore[index]
+    vocabulary = spec.embedding.weight.shape[0]
     count = len(_POSITIONS)
     ids = torch.tensor([[vocabulary * (i + 1) // (count + 1) for i in range(count)]], device=device)
     positions = torch.tensor([_POSITIONS], device=device)
@@ -97,11 +97,15 @@ def measure(runner: Runner, root: nn.Module, module_tier: Callable[..., Any]) ->
         hidden.copy_(states[i][0])
         plan.run(step, bounds[i], bounds[i + 1])
         cache.layers[i].advance(count)
-        errors[f"the keys of layer {i}"] = _excess(cache.layers[i].keys, stock_layer.keys, 0, tolerance)
+        errors[f"the keys of layer {i}"] = _excess(
+            cache.layers[i].keys, stock_layer.keys, 0, tolerance
+        )
         errors[f"layer {i}"] = _excess(hidden, states[i + 1], states[i].float(), tolerance)
     hidden.copy_(states[-1][0])
     plan.run(step, lowered.final_norm)
-    errors["the output"] = _excess(step.buffers[lowered.logits or lowered.output], result, 0, tolerance)
+    errors["the output"] = _excess(
+        step.buffers[lowered.logits or lowered.output], result, 0, tolerance
+    )
     return dict(zip(errors, torch.stack(list(errors.values())).tolist(), strict=True))
 
 

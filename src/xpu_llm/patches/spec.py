@@ -31,7 +31,7 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    embedding: nn.Module
+    embedding: nn.Embedding
     rotary: nn.Module
     layers: dict[nn.Module, LayerSpec]
     final_norm: tuple[nn.Module, Norm]

@@ -89,7 +89,9 @@ def select(model: nn.Module, format: Format, keep: Sequence[str]) -> tuple[list[
         is_vocabulary = any(module in vocabulary for module in modules)
         if any(matches(each, keep) for each in group):
             left["listed in modules_to_not_convert, or tied to a module that is"].append(name)
-        elif any(matches(each, [*_ADAPTER_PARTS, *internals.fp32_modules(model)]) for each in group):
+        elif any(
+            matches(each, [*_ADAPTER_PARTS, *internals.fp32_modules(model)]) for each in group
+        ):
             left["adapters, or modules that the model keeps in float32"].append(name)
         elif not is_vocabulary and any(isinstance(module, nn.Embedding) for module in modules):
             left["tables other than the token embedding"].append(name)

@@ -86,7 +86,9 @@ class PackedMatrix:
         out = torch.empty(self.rows, self.columns, dtype=dtype, device=self.data.device)
         first = 0
         for slab in slabs(self.segment(), _slab_elements(self.data)):
-            out[first : first + slab.rows] = slab.format.decode(slab.data, self.columns)[: slab.rows]
+            out[first : first + slab.rows] = slab.format.decode(slab.data, self.columns)[
+                : slab.rows
+            ]
             first += slab.rows
         return out
 

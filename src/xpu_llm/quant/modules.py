@@ -57,14 +57,16 @@ class PackedModule(Mixin, nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         weight, given = self.packed_weight, state_dict.get(prefix + "weight")
-        if weight is not None and type(given) is Tensor and given.shape == weight.packed.shape:
-            if given.dtype == weight.packed.dtype:
+        if weight is not None and type(given) is Tensor:
+            stored = weight.packed
+            if (given.shape, given.dtype) == (stored.shape, stored.dtype):
                 state_dict[prefix + "weight"] = weight.with_data(given)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
-        weight = self.packed_weight
-        parts = super().extra_repr(), weight is not None and f"low_bit={weight.matrix.format.name}"
+        parts = [super().extra_repr()]
+        if (weight := self.packed_weight) is not None:
+            parts.append(f"low_bit={weight.matrix.format.name}")
         return ", ".join(filter(None, parts))
 
 

@@ -55,7 +55,7 @@ class PackedWeight(EncodedTensor):
         assert isinstance(values, PackedWeight)
         self.packed.copy_(values.packed)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -114,7 +114,9 @@ class PackedWeight(EncodedTensor):
         return PackedWeight(PackedMatrix(inner["packed"], *facts[:4]), *facts[4:])
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func in _HANDLERS:
             result = _HANDLERS[func](*args, **kwargs)
@@ -132,7 +134,9 @@ def _move(weight: PackedWeight, dtype: Any = None, device: Any = None, **options
     """A move to another device stays packed. Any other copy is floats, free to be changed."""
     if dtype not in (None, weight.dtype) or device in (None, weight.device):
         return NotImplemented
-    return weight.with_data(weight.packed.to(device, non_blocking=bool(options.get("non_blocking"))))
+    return weight.with_data(
+        weight.packed.to(device, non_blocking=bool(options.get("non_blocking")))
+    )
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
@@ -150,7 +154,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 
 def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return _linear(x, _transpose(weight), bias) if isinstance(weight, PackedWeight) else NotImplemented
+    return (
+        _linear(x, _transpose(weight), bias) if isinstance(weight, PackedWeight) else NotImplemented
+    )
 
 
 def _addmm(bias: Tensor, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1) -> Any:

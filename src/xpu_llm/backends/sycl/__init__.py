@@ -7,7 +7,7 @@ import torch
 
 from ...errors import BackendUnavailableError, warn_slow_path
 from ..base import Backend, Plan
-from ..ops import Embed, Linear, Op, WeightFormat
+from ..ops import Op
 from ..step import Step
 from ..torch_backend import TorchPlan
 from . import prefill
@@ -52,11 +52,10 @@ class SyclBackend(Backend):
             or facts["local_memory"] < _LOCAL_MEMORY
         ):
             raise BackendUnavailableError(
-                f"The kernels need sub-groups of 16, work-groups of {_WORK_GROUP_SIZE} and 32 KB of "
-                f'local memory, which {facts["name"]} lacks. Use backend="torch".'
+                f"The kernels need sub-groups of 16, work-groups of {_WORK_GROUP_SIZE} and 32 KB "
+                f'of local memory, which {facts["name"]} lacks. Use backend="torch".'
             )
         self.has_fallen_back = False
-        self._formats: dict[str, WeightFormat] = {}
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -67,7 +66,7 @@ class SyclBackend(Backend):
         return self.facts["name"]
 
     def _provide(self, name: str) -> None:
-        if fault := self.self_test.fault(name, self._formats):
+        if fault := self.self_test.fault(name, self.kernels.formats):
             raise BackendUnavailableError(
                 f"On {self.facts['name']} with driver {self.facts['driver']}, the kernel {fault} "
                 "Update the GPU driver. If that does not help, report it with the output of "
@@ -76,9 +75,6 @@ class SyclBackend(Backend):
         self.kernels.adopt(name, self.self_test.kernels)
 
     def plan(self, ops: Sequence[Op]) -> "SyclPlan":
-        segments = [op.table for op in ops if isinstance(op, Embed)]
-        segments += [segment for op in ops if isinstance(op, Linear) for segment in op.segments]
-        self._formats.update({segment.format.name: segment.format for segment in segments})
         return SyclPlan(ops, self)
 
     def raise_pending(self) -> None:
@@ -98,7 +94,9 @@ class SyclPlan(Plan):
         indices = range(len(self.ops))[start:stop]
         if step.batch.tokens <= prefill.MOST_KERNEL_QUERIES:
             return self._run(step, indices, through_torch=False)
-        for through_torch, group in groupby(indices, lambda i: prefill.is_better_for(self.ops[i], step)):
+        for through_torch, group in groupby(
+            indices, lambda i: prefill.is_better_for(self.ops[i], step)
+        ):
             run = list(group)
             pieces = [[index] for index in run] if through_torch else [run]
             for piece in pieces:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import boundary
 from ..base import bad_id_error
 from ..native import NativePlan
-from ..ops import Attention, Op, Segment
+from ..ops import Attention, Embed, Linear, Op, Segment, WeightFormat
 from .launcher import Launcher
 
 SPIRV = Path(__file__).parent / "spirv"
@@ -46,6 +46,8 @@ class KernelSet:
         self.sub_groups = sub_groups
         self.handle = launcher.create("open", queue())
         self.loaded: set[str] = set()
+        self.formats: dict[str, WeightFormat] = {}
+        """Those that plans have used, for whoever has to test a kernel on them."""
         self._provide = provide or self.load
         self._bad_id = _host_flags(device)
 
@@ -118,6 +120,9 @@ class KernelPlan(NativePlan):
         super().__init__(ops, kernels.device)
         self.kernels = kernels
         self._attends = any(isinstance(op, Attention) for op in ops)
+        segments = [op.table for op in ops if isinstance(op, Embed)]
+        segments += [segment for op in ops if isinstance(op, Linear) for segment in op.segments]
+        kernels.formats.update({segment.format.name: segment.format for segment in segments})
 
     def _launch(self, ops_address: int, count: int, step: Any) -> None:
         self.kernels.run(ops_address, count, step, self._attends)

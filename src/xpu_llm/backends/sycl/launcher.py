@@ -53,7 +53,7 @@ class Launcher:
         return self._library.xpu_llm_message().decode(errors="replace")
 
     def call(self, name: str, *arguments: Any) -> list[str]:
-        """Returns the kernels that have to be loaded first, if any. Nothing has run in that case."""
+        """Returns the kernels that must be loaded first, if any. Nothing has run in that case."""
         status = self._functions[name](*arguments)
         if status == _FAILED:
             raise SyclError(self._message())
@@ -97,6 +97,6 @@ def cpu_queue() -> int:
     except SyclError as error:
         raise BackendUnavailableError(
             "The model is on the CPU, and SYCL finds no CPU device. To use an Intel GPU, move the "
-            'model to "xpu" first. To run the kernels on the CPU, `pip install intel-opencl-rt`, in '
-            f"the version of intel-sycl-rt. ({error})"
+            'model to "xpu" first. To run the kernels on the CPU, `pip install intel-opencl-rt`, '
+            f"in the version of intel-sycl-rt. ({error})"
         ) from error

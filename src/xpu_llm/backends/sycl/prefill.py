@@ -1,4 +1,4 @@
-"""Linears and attention over many tokens, through PyTorch and so oneDNN, which has the XMX units."""
+"""Linears and attention over many tokens, through PyTorch, whose oneDNN uses the XMX units."""
 
 import torch
 import torch.nn.functional as F

@@ -69,15 +69,15 @@ def find_runtime() -> Runtime:
     libraries += root.glob("lib/sycl.lib")
     if not libraries or not (root / "include/sycl/sycl.hpp").exists():
         raise BackendUnavailableError(
-            f"{root} lacks the SYCL library or its headers. Reinstall intel-sycl-rt, in the version "
-            "that PyTorch asks for."
+            f"{root} lacks the SYCL library or its headers. Reinstall intel-sycl-rt, in the "
+            "version that PyTorch asks for."
         )
     loaded = _loaded_libraries()
     usable = [library for library in libraries if not loaded or library.name in loaded]
     if not usable:
         raise BackendUnavailableError(
-            f"This process has loaded {min(loaded)}, but {root} has {libraries[0].name}, and a queue "
-            "cannot pass between them. Use a shell without oneAPI's setvars, or point "
+            f"This process has loaded {min(loaded)}, but {root} has {libraries[0].name}, and a "
+            "queue cannot pass between them. Use a shell without oneAPI's setvars, or point "
             "XPU_LLM_SYCL_ROOT at the runtime that PyTorch uses."
         )
     return Runtime(root, usable[0])
@@ -148,6 +148,6 @@ def launcher_library(runtime: Runtime) -> Path:
                     Path(scratch, library.name).replace(library)
     except OSError as error:
         raise BackendUnavailableError(
-            f"The SYCL launcher cannot be written ({error}). Set XPU_LLM_CACHE to a writable folder."
+            f"Cannot write the SYCL launcher ({error}). Set XPU_LLM_CACHE to a writable folder."
         ) from error
     return library

@@ -64,7 +64,11 @@ def _results(trial: Trial, device: torch.device, make_plan: Callable[[Any], Plan
 
 class SelfTest:
     def __init__(
-        self, launcher: Launcher, device: torch.device, queue: Callable[[], int], facts: dict[str, Any]
+        self,
+        launcher: Launcher,
+        device: torch.device,
+        queue: Callable[[], int],
+        facts: dict[str, Any],
     ) -> None:
         self._sizes = (facts["sub_groups"], *_OTHER_DEVICE_SIZES)
         self.kernels = _PoisonedKernels(launcher, device, queue, self._sizes[0])
@@ -106,7 +110,9 @@ class SelfTest:
         for trial in trials:
             expected = _results(trial, cpu, lambda op_list: TorchPlan(op_list, cpu))
             for kernels.sub_groups in self._sizes:
-                actual = _results(trial, kernels.device, lambda op_list: KernelPlan(op_list, kernels))
+                actual = _results(
+                    trial, kernels.device, lambda op_list: KernelPlan(op_list, kernels)
+                )
                 for ours, reference in zip(actual, expected, strict=True):
                     error = float(((ours - reference).norm(dim=-1) / reference.norm(dim=-1)).max())
                     if not error <= trial.tolerance:

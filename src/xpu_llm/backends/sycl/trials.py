@@ -51,9 +51,13 @@ class Trials:
 
     def _norm(self, width: int, layer: bool) -> ops.Norm:
         weight = (1 + self._random(width) / 4).bfloat16()
-        return ops.Norm("layer" if layer else "rms", 1e-5, weight, self._random(width) if layer else None)
+        return ops.Norm(
+            "layer" if layer else "rms", 1e-5, weight, self._random(width) if layer else None
+        )
 
-    def _over_rows(self, op: ops.Op, tokens: int, *inputs: Buffer, tolerance: float = _EXACT) -> Trial:
+    def _over_rows(
+        self, op: ops.Op, tokens: int, *inputs: Buffer, tolerance: float = _EXACT
+    ) -> Trial:
         values = {buffer: self._random(tokens, buffer.width) for buffer in inputs}
         return Trial(op, values, 1, tokens, tokens + 1000, tolerance)
 

@@ -3,7 +3,7 @@ from typing import Any
 from ...backends.ops import Heads, Norm
 from ..spec import DecoderSpec, Family, LayerSpec, activation_of
 
-QKV = {"qkv_proj": ("q_proj", "k_proj", "v_proj")}
+QKV: dict[str, tuple[str, ...]] = {"qkv_proj": ("q_proj", "k_proj", "v_proj")}
 
 
 def rms_norm(module: Any) -> Norm:
@@ -15,7 +15,9 @@ def attention_fields(attention: Any) -> dict[str, Any]:
     dim = attention.head_dim
     return {
         "qkv": (attention.q_proj, attention.k_proj, attention.v_proj),
-        "heads": Heads(attention.q_proj.out_features // dim, attention.k_proj.out_features // dim, dim),
+        "heads": Heads(
+            attention.q_proj.out_features // dim, attention.k_proj.out_features // dim, dim
+        ),
         "scale": attention.scaling,
         "attention_output": attention.o_proj,
     }
@@ -34,7 +36,9 @@ def _layer(layer: Any) -> LayerSpec:
 
 def _read(model: Any) -> DecoderSpec:
     layers = {layer: _layer(layer) for layer in model.layers}
-    return DecoderSpec(model.embed_tokens, model.rotary_emb, layers, (model.norm, rms_norm(model.norm)))
+    return DecoderSpec(
+        model.embed_tokens, model.rotary_emb, layers, (model.norm, rms_norm(model.norm))
+    )
 
 
 LLAMA = Family(_read, QKV | {"gate_up_proj": ("gate_proj", "up_proj")})

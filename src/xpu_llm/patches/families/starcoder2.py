@@ -6,7 +6,9 @@ from .llama import QKV, attention_fields
 
 
 def layer_norm(module: Any) -> Norm:
-    weight, bias = (None if each is None else each.detach() for each in (module.weight, module.bias))
+    weight, bias = (
+        None if each is None else each.detach() for each in (module.weight, module.bias)
+    )
     return Norm("layer", module.eps, weight, bias)
 
 

@@ -1,0 +1,74 @@
+"""No address reaches native code before its tensor has been checked."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from op_cases import CPU, segment_of
+from support import needs_sycl
+from xpu_llm.backends import get_backend, ops
+from xpu_llm.backends.ops import Buffer, Heads
+from xpu_llm.backends.step import Batch, KvPages, KvTable, Step
+
+native = pytest.mark.parametrize("name", ["cpu", pytest.param("sycl", marks=needs_sycl)])
+X, Y, HEADS = Buffer("x", 64), Buffer("y", 32), Heads(2, 1, 16)
+
+
+def _linear(**changes):
+    return ops.Linear((replace(segment_of("sym_int4", 32, 64), **changes),), X, Y)
+
+
+BAD_OPS = {
+    "short_weight": lambda: _linear(data=torch.zeros(1, 2, 288, dtype=torch.uint8)),
+    "weight_dtype": lambda: _linear(data=torch.zeros(2, 2, 288)),
+    "weight_device": lambda: _linear(data=torch.zeros(2, 2, 288, dtype=torch.uint8, device="meta")),
+    "misaligned": lambda: _linear(data=torch.zeros(1153, dtype=torch.uint8)[1:].view(2, 2, 288)),
+    "short_bias": lambda: _linear(bias=torch.zeros(31)),
+    "strided_bias": lambda: _linear(bias=torch.zeros(64)[::2]),
+    "permutation": lambda: _linear(permutation=torch.arange(1, 65).int()),
+    "narrow_output": lambda: replace(_linear(), output=Buffer("y", 16)),
+    "lone_gate": lambda: replace(_linear(), gated=True),
+    "short_norm": lambda: ops.Normalize(ops.Norm("rms", 1e-5, torch.ones(3)), X, X),
+    "unequal_groups": lambda: ops.Attention(X, Y, Heads(4, 3, 8), 0, 1.0),
+    "wide_rotation": lambda: ops.RopeAppend(X, Buffer("angles", 18), HEADS, 0),
+}
+
+
+@native
+@pytest.mark.parametrize("make", BAD_OPS.values(), ids=BAD_OPS)
+def test_bad_ops(name, make):
+    with pytest.raises(ValueError, match="The kernels cannot run this"):
+        get_backend(name, CPU).plan([make()])
+
+
+def _pages(shape=(2, 1, 8, 16), dtype=torch.float32, **fields):
+    return KvTable([KvPages(*(torch.zeros(shape, dtype=dtype) for _ in range(2)), **fields)])
+
+
+BAD_STEPS = {
+    "few_rows": {"buffers": {X: torch.zeros(3, 64), Y: torch.zeros(4, 32)}},
+    "buffer_dtype": {"buffers": {X: torch.zeros(4, 64).half(), Y: torch.zeros(4, 32)}},
+    "past_the_cache": {"batch": Batch.dense(2, 2, 9)},
+    "before_the_cache": {"kv": _pages(first=4)},
+    "more_queries_than_keys": {"batch": Batch.dense(2, 2, 1)},
+    "few_pages": {"kv": _pages((1, 1, 8, 16))},
+    "page_out_of_range": {"batch": Batch.packed([2, 2], [5, 5], [[0], [2]], CPU)},
+    "head_size": {"kv": _pages((2, 1, 8, 8))},
+    "no_layers": {"kv": KvTable()},
+    "codes_without_scales": {"kv": _pages(dtype=torch.float8_e4m3fn)},
+    "short_mask": {"mask": torch.ones(2, 1, 4, dtype=torch.bool)},
+    "short_positions": {"positions": torch.zeros(3, dtype=torch.int64)},
+}
+
+
+@native
+@pytest.mark.parametrize("changes", BAD_STEPS.values(), ids=BAD_STEPS)
+def test_bad_steps(name, changes, runs):
+    op_list = [ops.RopeAppend(X, None, HEADS, 0), ops.Attention(X, Y, HEADS, 0, 1.0)]
+    plan = get_backend(name, CPU).plan(op_list)
+    good = Step(Batch.dense(2, 2, 5), {X: torch.zeros(4, 64), Y: torch.zeros(4, 32)}, _pages())
+    plan.run(good)
+    with pytest.raises(ValueError, match="The kernels cannot run this"):
+        plan.run(replace(good, **changes))
+    assert len(runs) == 1

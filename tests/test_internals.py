@@ -1,0 +1,85 @@
+"""Each private name of PyTorch and Transformers that we rely on is still where it was."""
+
+import inspect
+
+import pytest
+import torch
+import transformers
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from torch import nn
+from transformers.quantizers import HfQuantizer
+
+from support import ids_of, tiny
+from xpu_llm import internals
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "parameters"),
+    [
+        (nn.Module, "_apply", ["fn", "recurse"]),
+        (nn.Module, "_save_to_state_dict", ["destination", "prefix", "keep_vars"]),
+        (nn.Module, "_load_from_state_dict", ["state_dict", "prefix"]),
+        (transformers.PreTrainedModel, "_get_dtype_plan", ["dtype"]),
+        (HfQuantizer, "_process_model_before_weight_loading", ["model"]),
+        (
+            transformers.GenerationMixin,
+            "_prepare_cache_for_generation",
+            ["generation_config", "model_kwargs", "generation_mode", "batch_size"],
+        ),
+    ],
+)
+def test_methods_that_we_override(owner, name, parameters):
+    assert (
+        list(inspect.signature(getattr(owner, name)).parameters)[1:][: len(parameters)]
+        == parameters
+    )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_supports_attention_backend",
+        "_hf_peft_config_loaded",
+        "_keep_in_fp32_modules_strict",
+        "_keys_to_ignore_on_save",
+        "_is_hf_initialized",
+    ],
+)
+def test_attributes_that_we_read_with_a_default(name):
+    assert name in inspect.getsource(inspect.getmodule(transformers.PreTrainedModel))
+
+
+def test_a_modules_own_dicts():
+    module = nn.Sequential(nn.BatchNorm1d(2))
+    assert list(internals.children_of(module)) == ["0"]
+    assert "weight" in internals.parameters_of(module[0])
+    assert "running_mean" in internals.buffers_of(module[0])
+
+
+def test_hooks_are_where_we_look():
+    module, hooks = nn.Identity(), nn.modules.module
+    module.register_forward_pre_hook(print), module.register_forward_hook(print)
+    assert all(internals.forward_hooks_of(module))
+    with hooks.register_module_forward_pre_hook(print), hooks.register_module_forward_hook(print):
+        assert all(internals.global_forward_hooks())
+    forward, hook = module.forward, AlignDevicesHook()
+    assert internals.accelerate_hook_of(add_hook_to_module(module, hook)) == (hook, forward)
+
+
+def test_capture_hooks_are_recognized():
+    model = tiny()
+    model(ids_of(1, 2), output_hidden_states=True)
+    left = internals.forward_hooks_of(model.model.layers[0])[1].values()
+    assert left and all(map(internals.is_capture_hook, left))
+
+
+def test_the_attention_name():
+    config = tiny().config
+    internals.set_attention_name(config, "eager")
+    assert internals.attention_name(config) == "eager"
+
+
+def test_written_tensors():
+    a, b, aten = torch.ones(1), torch.ones(1), torch.ops.aten
+    assert [id(each) for each in internals.written_tensors(aten.add_.Tensor, (a, b), {})] == [id(a)]
+    assert not list(internals.written_tensors(aten.add.Tensor, (a, b), {}))

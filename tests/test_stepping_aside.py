@@ -1,0 +1,201 @@
+"""Calls that the fused tier cannot serve exactly go to the module tier, and say so."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from transformers.models.llama import modeling_llama
+
+from support import CACHE, EXACT, ROUNDED, error, ids_of, pair, tiny
+from xpu_llm import SlowPathWarning, explain, optimize_model
+from xpu_llm.kv import CACHES
+
+IDS = ids_of(2, 7)
+
+
+def steps_aside(reason):
+    return pytest.warns(SlowPathWarning, match=reason)
+
+
+@pytest.mark.parametrize("kv_cache", ["normal", "fp8"])
+def test_output_attentions_gives_real_weights(kv_cache, runs):
+    ours, stock = pair(tiny(), kv_cache=kv_cache)
+    stock.set_attn_implementation("eager")
+    with steps_aside("output_attentions"):
+        actual = ours(IDS, output_attentions=True).attentions
+    expected = stock(IDS, output_attentions=True, **{CACHE: CACHES[kv_cache]()}).attentions
+    assert error(torch.stack(actual), torch.stack(expected)) < EXACT
+    runs.clear()
+    ours(IDS)
+    assert runs.fused == ["cpu"]
+
+
+def test_hidden_states_and_one_warning(backend, runs):
+    ours, stock = pair(tiny(), backend=backend)
+    with steps_aside("output_hidden_states"):
+        ours(IDS, output_hidden_states=True)
+    runs.clear()
+    actual, expected = (each(IDS, output_hidden_states=True) for each in (ours, stock))
+    assert error(torch.stack(actual.hidden_states), torch.stack(expected.hidden_states)) < EXACT
+    assert not runs.fused and runs.backends == {backend}
+    assert any("output_hidden_states" in note for note in explain(ours).notes)
+
+
+def test_training_mode_keeps_its_dropout():
+    ours, stock = pair(tiny("starcoder2", attention_dropout=0.3, residual_dropout=0.3))
+
+    def seeded(model):
+        torch.manual_seed(5)
+        return model.train()(IDS).logits
+
+    with steps_aside("training mode"):
+        actual = seeded(ours)
+    assert error(actual, seeded(stock)) < EXACT
+    assert error(actual, ours.eval()(IDS).logits) > 0.1
+
+
+@pytest.mark.grad
+@pytest.mark.parametrize("low_bit", [None, "sym_int4"])
+def test_gradients_flow(low_bit):
+    ours, stock = pair(tiny(), low_bit)
+    with steps_aside("gradients"):
+        ours(IDS, labels=IDS).loss.backward()
+    stock(IDS, labels=IDS).loss.backward()
+    actual, expected = (each.model.layers[0].input_layernorm.weight.grad for each in (ours, stock))
+    assert error(actual, expected) < (ROUNDED if low_bit else EXACT)
+
+
+@pytest.mark.parametrize(
+    "name", ["model", "model.layers.1", "model.layers.0.mlp.up_proj", "lm_head"]
+)
+@pytest.mark.filterwarnings("ignore::xpu_llm.SlowPathWarning")
+def test_hooks_take_effect_until_removed(name, runs):
+    ours, stock = pair(tiny())
+    plain = ours(IDS).logits
+
+    def double(module, args, output):
+        if isinstance(output, dict):
+            output.last_hidden_state = 2 * output.last_hidden_state
+            return output
+        return 2 * output
+
+    hooks = [each.get_submodule(name).register_forward_hook(double) for each in (ours, stock)]
+    assert error(ours(IDS).logits, stock(IDS).logits) < EXACT
+    hooks[0].remove()
+    runs.clear()
+    assert torch.equal(ours(IDS).logits, plain) and runs.fused == ["cpu"]
+
+
+def _replace_forward(model):
+    model.model.layers[0].mlp.forward = torch.sin
+
+
+def _wrap_linear(model):
+    mlp = model.model.layers[0].mlp
+    mlp.down_proj = nn.Sequential(mlp.down_proj, nn.Tanh()).eval()
+
+
+def _unknown_activation(model):
+    model.model.layers[1].mlp.act_fn = nn.Softsign().eval()
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (_replace_forward, "replaced"),
+        (_wrap_linear, "Sequential"),
+        (_unknown_activation, "Softsign"),
+    ],
+)
+def test_changes_that_the_plan_cannot_follow(change, reason):
+    ours, stock = pair(tiny())
+    change(ours), change(stock)
+    with steps_aside(reason):
+        assert error(ours(IDS).logits, stock(IDS).logits) < EXACT
+    assert not explain(ours).fused
+
+
+CHANGES = {
+    "in_place": lambda model: model.model.norm.weight.mul_(2),
+    "new_data": lambda model: setattr(model.model.norm.weight, "data", torch.ones(96)),
+    "new_parameter": lambda model: setattr(
+        model.model.norm, "weight", nn.Parameter(torch.ones(96))
+    ),
+    "new_bias": lambda model: setattr(model.lm_head, "bias", nn.Parameter(torch.arange(203.0))),
+    "attribute": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
+    "frequencies": lambda model: model.model.rotary_emb.inv_freq.mul_(3),
+    "state_dict": lambda model: model.load_state_dict(
+        {name: tensor * 1.5 for name, tensor in model.state_dict().items()}, assign=True
+    ),
+    "swapped_mlp": lambda model: setattr(model.model.layers[0], "mlp", model.model.layers[1].mlp),
+    "new_head": lambda model: model.set_output_embeddings(nn.Linear(96, 11).eval()),
+    "more_tokens": lambda model: model.resize_token_embeddings(240, mean_resizing=False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_changes_that_the_plan_follows(change, runs):
+    ours, stock = pair(tiny())
+    ours(IDS)
+    for model in (ours, stock):
+        torch.manual_seed(1)
+        change(model)
+    ours(IDS)
+    runs.clear()
+    assert error(ours(IDS).logits, stock(IDS).logits) < EXACT
+    assert runs.fused == ["cpu"]
+
+
+def _foreign_calls(config):
+    causal = torch.ones(7, 7, dtype=torch.bool).tril().expand(2, 1, 7, 7).clone()
+    causal[:, :, :3, :3] = True
+    packed = torch.tensor([[0, 1, 2, 0, 1, 2, 3]] * 2)
+    return {
+        "DynamicCache": {CACHE: transformers.DynamicCache()},
+        "StaticCache": {CACHE: transformers.StaticCache(config, 16)},
+        "attention_mask": {"attention_mask": causal},
+        "packs": {"position_ids": packed, "use_cache": False},
+        "is_causal": {"is_causal": False},
+    }
+
+
+@pytest.mark.parametrize("reason", _foreign_calls(tiny().config))
+def test_arguments_that_the_plan_cannot_serve(reason, backend):
+    ours, stock = pair(tiny(), backend=backend)
+    with steps_aside(reason):
+        actual = ours(IDS, **_foreign_calls(ours.config)[reason]).logits
+    assert error(actual, stock(IDS, **_foreign_calls(stock.config)[reason]).logits) < EXACT
+
+
+def _scaled(original, gain):
+    return lambda *args, **kwargs: original(*args, **kwargs) * gain
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "gain", "low_bit"),
+    [
+        (modeling_llama.LlamaMLP, "forward", 1.02, None),
+        (modeling_llama.LlamaMLP, "forward", 1.2, "sym_int4"),
+        (modeling_llama.LlamaRMSNorm, "forward", 1.1, "sym_int4"),
+        (modeling_llama, "rotate_half", -1, "sym_int4"),
+    ],
+)
+def test_the_self_check_notices_a_changed_transformers(
+    owner, name, gain, low_bit, monkeypatch, runs
+):
+    monkeypatch.setattr(owner, name, _scaled(getattr(owner, name), gain))
+    with steps_aside("self-check") as warnings:
+        ours, stock = pair(tiny(), low_bit)
+    runs.clear()
+    assert error(ours(IDS).logits, stock(IDS).logits) < (ROUNDED if low_bit else EXACT)
+    assert len(warnings) == 1 and not runs.fused and not explain(ours).fused
+
+
+def test_a_subclass_of_a_layer_is_not_trusted():
+    class Custom(modeling_llama.LlamaMLP):
+        pass
+
+    model = tiny()
+    model.model.layers[0].mlp.__class__ = Custom
+    with steps_aside("custom"):
+        assert not explain(optimize_model(model)).fused
