@@ -11,6 +11,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP)
+include(CheckCXXCompilerFlag)
 
 # The baseline files come first, so that the linker keeps their copy of any shared inline function.
 add_library(kernels STATIC csrc/cpu/dispatch.cpp csrc/cpu/team.cpp csrc/cpu/isa/portable.cpp)
@@ -29,6 +30,14 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_compile_definitions(kernels PRIVATE XPU_LLM_X86)
   add_isa(avx2 "-mavx2 -mfma -mf16c" "/arch:AVX2")
+  add_isa(avx512_vnni "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c"
+          "/arch:AVX512")
+  # GCC has known AVX-VNNI since version 11.
+  check_cxx_compiler_flag(-mavxvnni HAS_AVX_VNNI)
+  if(HAS_AVX_VNNI OR MSVC)
+    target_compile_definitions(kernels PRIVATE XPU_LLM_AVX_VNNI)
+    add_isa(avx_vnni "-mavx2 -mavxvnni -mfma -mf16c" "/arch:AVX2")
+  endif()
 endif()
 
 if(OpenMP_CXX_FOUND)

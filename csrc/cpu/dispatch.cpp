@@ -47,11 +47,27 @@ bool has_avx2() {
   return cpuid(0).eax >= 7 && has_all(cpuid(1).ecx, kFma | kOsXsave | kAvx | kF16c) &&
          has_all(saved_registers(), kYmmState) && has_all(cpuid(7).ebx, kAvx2);
 }
+
+[[maybe_unused]] bool has_avx_vnni() {
+  constexpr uint32_t kAvxVnni = 1 << 4;
+  return has_avx2() && cpuid(7).eax >= 1 && has_all(cpuid(7, 1).eax, kAvxVnni);
+}
+
+bool has_avx512_vnni() {
+  constexpr uint32_t kF = 1 << 16, kDq = 1 << 17, kBw = 1 << 30, kVl = 1u << 31;
+  constexpr uint32_t kVnni = 1 << 11, kZmmState = 0xE0;
+  return has_avx2() && has_all(saved_registers(), kZmmState) &&
+         has_all(cpuid(7).ebx, kF | kDq | kBw | kVl) && has_all(cpuid(7).ecx, kVnni);
+}
 #endif
 
 std::vector<Isa> detect() {
   std::vector<Isa> isas;
 #ifdef XPU_LLM_X86
+  if (has_avx512_vnni()) isas.push_back({"avx512_vnni", run_avx512_vnni});
+#ifdef XPU_LLM_AVX_VNNI
+  if (has_avx_vnni()) isas.push_back({"avx_vnni", run_avx_vnni});
+#endif
   if (has_avx2()) isas.push_back({"avx2", run_avx2});
 #endif
   isas.push_back({"portable", run_portable});

@@ -1,0 +1,23 @@
+#include "cpu/isa/zmm.h"
+
+namespace xpu_llm {
+namespace {
+
+constexpr int kTokensAtOnce = 8;
+constexpr int kByteZeroLeft = 128;
+
+using NibbleSums = Ints;
+
+XPU_LLM_INLINE void add_byte_products(Ints& sums, Codes codes, const int8_t* four) {
+  sums.all = _mm512_dpbusd_epi32(sums.all, codes.all, _mm512_set1_epi32(load_32(four)));
+}
+
+XPU_LLM_INLINE void add_nibble_products(NibbleSums& sums, Codes codes, const int8_t* four) {
+  add_byte_products(sums, codes, four);
+}
+
+}  // namespace
+}  // namespace xpu_llm
+
+#define XPU_LLM_ENTRY run_avx512_vnni
+#include "cpu/kernels/run.h"

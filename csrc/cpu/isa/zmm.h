@@ -1,0 +1,67 @@
+// Vectors as single 512-bit registers. portable.h says what each operation does.
+#pragma once
+
+#include "cpu/isa/x86.h"
+
+namespace xpu_llm {
+namespace {
+
+constexpr int kAccumulators = 12;
+constexpr float kE4m3Gain = 256.0f;
+
+struct Floats {
+  __m512 all;
+};
+struct Ints {
+  __m512i all;
+};
+struct Codes {
+  __m512i all;
+};
+
+XPU_LLM_INLINE Floats splat(float value) { return {_mm512_set1_ps(value)}; }
+XPU_LLM_INLINE Floats load(const float* from) { return {_mm512_loadu_ps(from)}; }
+XPU_LLM_INLINE Floats load(const Half* from) { return {_mm512_cvtph_ps(load_256(from))}; }
+XPU_LLM_INLINE Floats load(const Bf16* from) {
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(from)), 16))};
+}
+XPU_LLM_INLINE Floats load(const E4m3* from) { return {_mm512_cvtph_ps(e4m3_as_halves(from))}; }
+XPU_LLM_INLINE void store(float* to, Floats a) { _mm512_storeu_ps(to, a.all); }
+
+XPU_LLM_INLINE Floats operator+(Floats a, Floats b) { return {_mm512_add_ps(a.all, b.all)}; }
+XPU_LLM_INLINE Floats operator-(Floats a, Floats b) { return {_mm512_sub_ps(a.all, b.all)}; }
+XPU_LLM_INLINE Floats operator*(Floats a, Floats b) { return {_mm512_mul_ps(a.all, b.all)}; }
+XPU_LLM_INLINE Floats operator/(Floats a, Floats b) { return {_mm512_div_ps(a.all, b.all)}; }
+XPU_LLM_INLINE Floats mul_add(Floats a, Floats b, Floats c) {
+  return {_mm512_fmadd_ps(a.all, b.all, c.all)};
+}
+XPU_LLM_INLINE Floats if_less(Floats a, Floats b, Floats then, Floats otherwise) {
+  const __mmask16 less = _mm512_cmp_ps_mask(a.all, b.all, _CMP_LT_OQ);
+  return {_mm512_mask_blend_ps(less, otherwise.all, then.all)};
+}
+XPU_LLM_INLINE Floats maximum(Floats a, Floats b) { return {_mm512_max_ps(a.all, b.all)}; }
+XPU_LLM_INLINE Floats shift_into_exponent(Floats a) {
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a.all), 23))};
+}
+
+XPU_LLM_INLINE __m256 low_half(Floats a) { return _mm512_castps512_ps256(a.all); }
+XPU_LLM_INLINE __m256 high_half(Floats a) { return _mm512_extractf32x8_ps(a.all, 1); }
+XPU_LLM_INLINE Floats join(__m256 low, __m256 high) {
+  return {_mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1)};
+}
+
+XPU_LLM_INLINE Codes load_codes(const uint8_t* from) { return {_mm512_loadu_si512(from)}; }
+XPU_LLM_INLINE Codes low_nibbles(Codes codes) {
+  return {_mm512_and_si512(codes.all, _mm512_set1_epi8(15))};
+}
+XPU_LLM_INLINE Codes high_nibbles(Codes codes) {
+  return low_nibbles({_mm512_srli_epi16(codes.all, 4)});
+}
+XPU_LLM_INLINE Floats to_floats(Ints sums, int32_t offset) {
+  return {_mm512_cvtepi32_ps(_mm512_add_epi32(sums.all, _mm512_set1_epi32(offset)))};
+}
+
+}  // namespace
+}  // namespace xpu_llm
+
+#include "cpu/isa/x86_across_lanes.h"
