@@ -1,0 +1,191 @@
+"""Times xpu_llm at sym_int4 beside llama.cpp at Q4_0 and stock Transformers, in alternating runs.
+
+pip install ".[benchmark]" && python benchmarks/compare.py
+"""
+
+import argparse
+import json
+import platform
+import re
+import sys
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from bandwidth import Bandwidth
+from engines import LlamaCpp, Ours, Stock, Work, in_own_process
+
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+GGUF_FOLDER = Path(__file__).resolve().parents[1] / ".cache"
+DECODE = Work(new=64)
+SHORT_CONTEXT, LONG_CONTEXT = 1024, 4352
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    work: Work
+    not_for: str | None = None
+    """The default model that this row leaves out."""
+    peer: Work | None = None
+    """Other work of our own to compare with, in place of llama.cpp."""
+    with_stock: bool = False
+
+    @property
+    def length(self):
+        is_short = self.work.context + self.work.prompt + self.work.new <= SHORT_CONTEXT
+        return SHORT_CONTEXT if is_short else LONG_CONTEXT
+
+
+_LONG_DECODE = replace(DECODE, context=4096)
+# Peak memory is read after the first two.
+ROWS = {
+    "decode": Row("Decode", DECODE, with_stock=True),
+    "prefill": Row("Prefill of 512", Work(prompt=512), with_stock=True),
+    "sampled": Row("Decode, sampled", replace(DECODE, sampled=True), LARGE),
+    "batch": Row("Decode of 8, to our 1", replace(DECODE, batch=8), SMALL, peer=DECODE),
+    "long-decode": Row("Decode after 4,096", _LONG_DECODE, LARGE),
+    "long-decode-fp8": Row("Decode after 4,096, FP8", replace(_LONG_DECODE, kv_cache="fp8"), LARGE),
+    "long-prefill": Row("Prefill of 4,096", Work(prompt=4096), LARGE),
+}
+
+
+def alternate(runs, contestants):
+    """Each contestant's median, over runs that take turns, after one that warms up."""
+    results = [{name: run() for name, run in contestants.items()} for _ in range(runs + 1)]
+    return {name: median(each[name] for each in results[1:]) for name in contestants}
+
+
+class Comparison:
+    """One model, in every engine."""
+
+    def __init__(self, model, options, stack):
+        self.model, self.options, self._stack = model, options, stack
+        self._engines = {}
+        self.gguf = GGUF_FOLDER / (re.sub(r"\W+", "-", model) + "-Q4_0.gguf")
+        if "llama.cpp" in options.peers and not self.gguf.exists():
+            from to_gguf import write_gguf
+
+            GGUF_FOLDER.mkdir(exist_ok=True)
+            write_gguf(model, self.gguf)
+        self.ours = self.engine(Ours, model)
+        self.weight_bytes, self.backend = self.ours("describe")
+        self.memory = {"weights": self.weight_bytes, "load": self.ours("memory_growth")}
+
+    def engine(self, kind, path, **extra):
+        key = kind, path, *extra.values()
+        if key not in self._engines:
+            arguments = path, self.options.threads, self.options.device
+            call = self._stack.enter_context(in_own_process(kind, *arguments, **extra))
+            call("load")
+            self._engines[key] = call
+        return self._engines[key]
+
+    def engines_for(self, row):
+        engines = {"ours": self.ours}
+        if "llama.cpp" in self.options.peers and row.peer is None:
+            # Its flash attention helps some work and hurts other, so it gets the better of both.
+            for name, flash in (("peer", False), ("peer, flash", True)):
+                engines[name] = self.engine(LlamaCpp, self.gguf, length=row.length, flash=flash)
+        if "stock" in self.options.peers and row.with_stock:
+            engines["stock"] = self.engine(Stock, self.model)
+        return engines
+
+    def measure(self, row):
+        engines = self.engines_for(row)
+        jobs = {name: (call, row.work) for name, call in engines.items()}
+        if row.peer is not None:
+            jobs["peer"] = self.ours, row.peer
+        if row.work == DECODE:
+            jobs["bandwidth"] = self.engine(Bandwidth, ""), None
+        runs = {name: lambda job=job: job[0]("rate", job[1]) for name, job in jobs.items()}
+        result = alternate(self.options.runs, runs)
+        if "peer, flash" in result:
+            result["peer"] = max(result["peer"], result.pop("peer, flash"))
+        if row.with_stock:
+            self.memory |= {name: call("memory_growth") for name, call in engines.items()}
+        return result
+
+    def time_loading(self):
+        with tempfile.TemporaryDirectory() as folder:
+            self.ours("save", folder)
+            engines = self.engines_for(replace(ROWS["decode"], with_stock=False))
+            engines.pop("peer, flash", None)
+            engines["ours"] = self.engine(Ours, folder)
+            runs = {name: lambda c=call: c("time_to_first_token") for name, call in engines.items()}
+            return alternate(self.options.runs, runs)
+
+
+def print_row(title, result, digits=1):
+    cells = [
+        f"{result[key]:,.{digits}f}" if key in result else "" for key in ("ours", "peer", "stock")
+    ]
+    ratio = f"{result['ours'] / result['peer']:.2f}x" if "peer" in result else ""
+    print(f"| {title:<26} | {' | '.join(f'{cell:>9}' for cell in [*cells, ratio])} |", flush=True)
+
+
+def report(model, options):
+    with ExitStack() as stack:
+        comparison, results = Comparison(model, options, stack), {}
+        print(f"\n{model}, on {comparison.backend}\n")
+        print(f"| {'tokens/s':<26} |   xpu_llm | llama.cpp |     stock |     ratio |")
+        print(f"|{'-' * 28}|{'----------:|' * 4}")
+        for name, row in ROWS.items():
+            if name in options.rows and model != row.not_for:
+                results[name] = comparison.measure(row)
+                print_row(row.title, results[name])
+        if "load" in options.rows and model != SMALL:
+            results["load"] = comparison.time_loading()
+            print_row("Load to first token, s", results["load"], digits=2)
+        results["memory"] = memory = comparison.memory
+
+    if "ours" in memory:
+        print_row("Peak memory, MB", {name: size / 1e6 for name, size in memory.items()}, digits=0)
+    weights = memory["weights"]
+    print(
+        f"\nWeights: {weights / 1e6:,.0f} MB. Quantizing while loading raised peak memory", end=""
+    )
+    print(f" by {memory['load'] / weights:.2f}x that.")
+    if decode := results.get("decode"):
+        streamed, ceiling = decode["ours"] * weights, decode["bandwidth"]
+        print(f"Decode reads them at {streamed / 1e9:.1f} GB/s:", end=" ")
+        print(f"{streamed / ceiling:.0%} of the {ceiling / 1e9:.1f} GB/s that memory streams at.")
+    return results
+
+
+def processor():
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor() or platform.machine()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    rows, peers = [*ROWS, "load"], ["llama.cpp", "stock"]
+    parser.add_argument("--models", nargs="+", default=[SMALL, LARGE], help="hub names or folders")
+    parser.add_argument("--rows", nargs="+", default=rows, choices=rows)
+    parser.add_argument("--peers", nargs="*", default=peers, choices=peers)
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
+    parser.add_argument("--device", default="cpu", help="cpu, xpu or xpu:N")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    options = parser.parse_args()
+
+    packages = ["torch", "transformers", *["llama-cpp-python"] * ("llama.cpp" in options.peers)]
+    try:
+        versions = ", ".join(f"{name} {version(name)}" for name in packages)
+    except ImportError as error:
+        sys.exit(f'{error}. Run: pip install ".[benchmark]"')
+    print(f"{processor()}, {options.threads} threads; {versions}; medians of {options.runs} runs")
+    results = {model: report(model, options) for model in options.models}
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

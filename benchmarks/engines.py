@@ -1,0 +1,186 @@
+"""The programs that are compared. Each lives in a process of its own, with its own threads."""
+
+import copy
+import multiprocessing
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Work:
+    """Run `prompt` tokens after `context` cached ones, and then generate `new` tokens."""
+
+    prompt: int = 1
+    new: int = 1
+    context: int = 0
+    batch: int = 1
+    sampled: bool = False
+    kv_cache: str = "normal"
+
+    @property
+    def tokens(self):
+        """Those that count towards the rate."""
+        return self.batch * (self.prompt if self.new == 1 else self.new)
+
+
+def token_ids(count):
+    return [100 + index * 7919 % 30000 for index in range(count)]
+
+
+def peak_memory():
+    """The most that this process has had resident, in bytes."""
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return psutil.Process().memory_info().peak_wset
+    line = next(line for line in status.read_text().splitlines() if line.startswith("VmHWM"))
+    return 1024 * int(line.split()[1])
+
+
+class Engine:
+    def __init__(self, path, threads, device):
+        self.path, self.threads, self.device = str(path), threads, device
+        self._prefixes = {}
+        self._before = psutil.Process().memory_info().rss
+
+    def memory_growth(self):
+        """How far peak memory has risen since the imports."""
+        return peak_memory() - self._before
+
+    def time_to_first_token(self):
+        self.model = None
+        start = time.perf_counter()
+        self.load()
+        self.rate(Work(prompt=8))
+        return time.perf_counter() - start
+
+
+class Stock(Engine):
+    """Transformers, in the checkpoint's dtype, timed around the whole of `generate`."""
+
+    def __init__(self, path, threads, device):
+        import torch
+        import transformers
+        import transformers.models.llama.modeling_llama
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        torch.set_num_threads(threads)
+        self.torch, self.transformers = torch, transformers
+        super().__init__(path, threads, device)
+
+    def load(self):
+        auto = self.transformers.AutoModelForCausalLM
+        self.model = auto.from_pretrained(self.path, device_map=self.device)
+
+    def new_cache(self, work):
+        return self.transformers.DynamicCache(config=self.model.config)
+
+    def _generate(self, ids, new, **options):
+        mask = self.torch.ones_like(ids)
+        return self.model.generate(
+            ids, attention_mask=mask, max_new_tokens=new, eos_token_id=None, **options
+        ).cpu()
+
+    def rate(self, work):
+        ids = self.torch.tensor(token_ids(work.context + work.prompt), device=self.device)
+        ids, options = ids.repeat(work.batch, 1), {"do_sample": work.sampled}
+        if work.sampled:
+            options |= {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
+        if work.context:
+            if work not in self._prefixes:
+                self._prefixes[work] = cache = self.new_cache(work)
+                self._generate(ids[:, : work.context], 1, past_key_values=cache)
+            options["past_key_values"] = copy.deepcopy(self._prefixes[work])
+        start = time.perf_counter()
+        output = self._generate(ids, work.new, **options)
+        seconds = time.perf_counter() - start
+        assert output.shape[1] == ids.shape[1] + work.new
+        return work.tokens / seconds
+
+
+class Ours(Stock):
+    def __init__(self, path, threads, device):
+        import warnings
+
+        import xpu_llm
+
+        warnings.simplefilter("error", xpu_llm.SlowPathWarning)
+        self.xpu_llm = xpu_llm
+        super().__init__(path, threads, device)
+
+    def load(self):
+        auto = self.xpu_llm.AutoModelForCausalLM
+        self.model = auto.from_pretrained(self.path, load_in_4bit=True, device_map=self.device)
+
+    def new_cache(self, work):
+        return self.xpu_llm.kv.CACHES[work.kv_cache](config=self.model.config)
+
+    def describe(self):
+        told = self.xpu_llm.explain(self.model)
+        return told.weight_bytes, f"{told.backend} ({told.runs_on})"
+
+    def save(self, folder):
+        self.model.save_low_bit(folder)
+
+
+class LlamaCpp(Engine):
+    """llama-cpp-python's bare `eval`: no sampling, and no Python between the layers."""
+
+    def __init__(self, path, threads, device, length=1024, flash=False):
+        import llama_cpp
+
+        self.llama_cpp = llama_cpp
+        self.options = {"n_ctx": length, "flash_attn": flash, "verbose": False}
+        self.options |= {"n_threads": threads, "n_threads_batch": threads}
+        self.options["n_gpu_layers"] = 0 if device == "cpu" else -1
+        self._context = 0
+        super().__init__(path, threads, device)
+
+    def load(self):
+        self.model = self.llama_cpp.Llama(self.path, **self.options)
+        self._context = 0
+
+    def rate(self, work):
+        model, ids = self.model, token_ids(work.context + work.prompt + work.new - 1)
+        if self._context != work.context:
+            model.reset()
+            model.eval(ids[: work.context])
+        # This rewinds: `eval` drops whatever the cache holds past it.
+        model.n_tokens = self._context = work.context
+        end = work.context + work.prompt
+        start = time.perf_counter()
+        model.eval(ids[work.context : end])
+        for token in ids[end:]:
+            model.eval([token])
+        return work.tokens / (time.perf_counter() - start)
+
+
+_engine = None
+
+
+def _start(kind, arguments, options):
+    global _engine
+    _engine = kind(*arguments, **options)
+
+
+def _call(method, *arguments):
+    return getattr(_engine, method)(*arguments)
+
+
+@contextmanager
+def in_own_process(kind, *arguments, **options):
+    """Gives `call(method, *arguments)`."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.apply(_start, (kind, arguments, options))
+
+        def call(*message):
+            result = pool.apply(_call, message)
+            # OpenMP's threads spin for a while after their work, on the next engine's cores.
+            time.sleep(0.1)
+            return result
+
+        yield call
