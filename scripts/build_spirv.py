@@ -27,9 +27,10 @@ COMMON_FLAGS = [
     *("-Wall", "-Wextra", "-Werror"),
 ]
 # Any other extension would tie the files to newer drivers.
+SPIRV_EXTENSIONS = "+SPV_INTEL_subgroups"
 _SPIRV_FLAGS = [
     "-fno-sycl-instrument-device-code",
-    *("-Xspirv-translator", "--spirv-ext=-all,+SPV_INTEL_subgroups"),
+    *("-Xspirv-translator", f"--spirv-ext=-all,{SPIRV_EXTENSIONS}"),
 ]
 
 

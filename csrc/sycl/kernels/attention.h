@@ -21,9 +21,9 @@ class AttentionBody {
   static constexpr int kItems = Attention<>::kItems;
   static constexpr int kSubGroups = kItems / kSubGroup;
   static constexpr int kMaxDim = Aligned ? kMaxAlignedHeadDim : kMaxHeadDim;
-  static constexpr int kKeyRun = sizeof(T) == 1 && Aligned ? 16 : 8;
-  // Rows * kValueRun accumulators take half of a thread's registers at most.
-  static constexpr int kValueRun = Rows > 4 ? 4 : 8;
+  static constexpr int kKeyRun = sizeof(T) == 1 && Aligned && Rows <= 4 ? 16 : 8;
+  // Rows * kValueRun accumulators take a quarter of a thread's registers at most.
+  static constexpr int kValueRun = smaller(8, 16 / Rows);
   static constexpr bool kScaled = std::is_same_v<T, E4m3>;
   static constexpr uint32_t kHidden = 0xFFFFFFFF;
   // Finite, so that a row that has seen no key yet makes no NaN.
@@ -82,10 +82,8 @@ class AttentionBody {
   }
 
   // Scores this work-item's key, and leaves its weights and its value's offset in local memory.
-  // Lane r of `largest`, `total` and the result is about row r; the result shrinks what came
-  // before.
-  XPU_LLM_INLINE float weigh(int sequence, int key, bool shown, float& largest,
-                             float& total) const {
+  // Lane r of `largest` and of the result is about row r. The result shrinks what came before.
+  XPU_LLM_INLINE float weigh(int sequence, int key, bool shown, float& largest) const {
     const CacheShape& cache = args_.cache;
     float scores[Rows] = {};
     float key_scale = 1, value_scale = 1;
@@ -93,12 +91,12 @@ class AttentionBody {
     if (shown) {
       const Slot at = slot_of(args_.block_table, cache.table_width, cache.page_size, sequence,
                               key - cache.first);
+      score(cache.keys.offset(at, kv_head_), scores);
       value_offset = cache.values.offset(at, kv_head_);
       if constexpr (kScaled) {
         key_scale = args_.key_scales[cache.key_scales.offset(at, kv_head_)] * kE4m3Gain;
         value_scale = args_.value_scales[cache.value_scales.offset(at, kv_head_)] * kE4m3Gain;
       }
-      score(cache.keys.offset(at, kv_head_), scores);
     }
     XPU_LLM_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -114,12 +112,13 @@ class AttentionBody {
     for (int s = 0; s < kSubGroups; ++s)
       largest = sycl::fmax(largest, local_.tile_largest[item_.lane % Rows][s]);
     const float shrink = sycl::exp(before - largest);
-    total *= shrink;
     XPU_LLM_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const float weight = sycl::exp(scores[r] - sycl::group_broadcast(item_.sub, largest, r));
       const float sum = item_.sum_lanes(weight);
-      if (item_.lane == r) total += sum;
+      float& total = local_.totals[r][item_.sub_index];
+      const float factor = sycl::group_broadcast(item_.sub, shrink, r);
+      if (item_.lane == 0) total = sycl::fma(total, factor, sum);
       local_.weights[item_.index][r] = weight * value_scale;
     }
     local_.value_offsets[item_.index] = value_offset;
@@ -178,17 +177,17 @@ class AttentionBody {
     if (mask)
       mask += sequence.index * shape.mask_sequence_stride +
               (token_ - sequence.first_token) * shape.mask_query_stride;
+    if (item_.lane < Rows) local_.totals[item_.lane][item_.sub_index] = 0;
     stage_queries();
 
     const int row_items = ceil_div(dim_, kValueRun), parts = kItems / row_items;
     const int part = item_.index / row_items, channel = item_.index % row_items * kValueRun;
-    float largest = kLowest, total = 0;
+    float largest = kLowest;
     float sums[Rows][kValueRun] = {};
     XPU_LLM_NO_UNROLL
     for (int first = begin; first < end; first += kItems) {
       const int key = first + item_.index;
-      const float shrink =
-          weigh(sequence.index, key, key < end && (!mask || mask[key]), largest, total);
+      const float shrink = weigh(sequence.index, key, key < end && (!mask || mask[key]), largest);
       XPU_LLM_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const float factor = sycl::group_broadcast(item_.sub, shrink, r);
@@ -198,7 +197,6 @@ class AttentionBody {
       add_values(part, part < parts ? smaller(kItems, end - first) : 0, parts, channel, sums);
     }
 
-    if (item_.lane < Rows) local_.totals[item_.lane][item_.sub_index] = total;
     XPU_LLM_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const float row_largest = sycl::group_broadcast(item_.sub, largest, r);

@@ -18,10 +18,19 @@ struct Item {
         sub(item.get_sub_group()),
         group(static_cast<int>(item.get_group(0))),
         index(static_cast<int>(item.get_local_id(0))),
-        sub_index(static_cast<int>(sub.get_group_linear_id())),
+        sub_index(uniform(static_cast<int>(sub.get_group_linear_id()))),
         lane(static_cast<int>(sub.get_local_linear_id())) {}
 
-  XPU_LLM_INLINE void barrier() const { sycl::group_barrier(all); }
+  // Tells the compiler that all lanes hold the same value, so that it needs one scalar register.
+  XPU_LLM_INLINE int uniform(int value) const { return sycl::group_broadcast(sub, value, 0); }
+  // For local memory alone: sycl::group_barrier also empties the first-level cache.
+  XPU_LLM_INLINE void barrier() const {
+#ifdef __SYCL_DEVICE_ONLY__
+    using Memory = __spv::MemorySemanticsMask;
+    __spirv_ControlBarrier(__spv::Scope::Workgroup, __spv::Scope::Workgroup,
+                           Memory::AcquireRelease | Memory::WorkgroupMemory);
+#endif
+  }
   XPU_LLM_INLINE float sum_lanes(float value) const {
     return sycl::reduce_over_group(sub, value, sycl::plus<>());
   }
@@ -58,31 +67,43 @@ XPU_LLM_INLINE float widen(E4m3 value) {
   return half_to_float(static_cast<uint32_t>(static_cast<int8_t>(value.bits)) << 7 & 0xBF80);
 }
 
-// Loads whole words, since a GPU gathers narrower types one element at a time.
+// The 4 / sizeof(T) values of a word.
+template <class T>
+XPU_LLM_INLINE void widen_word(uint32_t word, float* to) {
+  if constexpr (std::is_same_v<T, float>) {
+    to[0] = from_bits(word);
+  } else if constexpr (std::is_same_v<T, Bf16>) {
+    to[0] = from_bits(word << 16);
+    to[1] = from_bits(word & 0xFFFF0000);
+  } else if constexpr (std::is_same_v<T, Half>) {
+    to[0] = half_to_float(word);
+    to[1] = half_to_float(word >> 16);
+  } else {
+    XPU_LLM_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      const uint32_t high_bytes = odd ? word : word << 8;
+      const uint32_t halves = (high_bytes >> 1 & 0x3F803F80) | (high_bytes & 0x80008000);
+      to[odd] = half_to_float(halves);
+      to[odd + 2] = half_to_float(halves >> 16);
+    }
+  }
+}
+
+// Loads whole words where it can, since a GPU gathers narrower types one element at a time.
 template <int N, class T>
 XPU_LLM_INLINE Pack<float, N> load_aligned(const T* from) {
   constexpr int kPerWord = 4 / sizeof(T);
   constexpr int kWords = N / kPerWord < 4 ? N / kPerWord : 4;
   Pack<float, N> out;
-  XPU_LLM_UNROLL
-  for (int first = 0; first < N; first += kWords * kPerWord) {
-    const auto words = *reinterpret_cast<const sycl::vec<uint32_t, kWords>*>(from + first);
+  if constexpr (kWords == 0) {
     XPU_LLM_UNROLL
-    for (int w = 0; w < kWords; ++w) {
-      float* to = out.at + first + w * kPerWord;
-      const uint32_t word = words[w];
-      if constexpr (std::is_same_v<T, float>) {
-        to[0] = from_bits(word);
-      } else if constexpr (std::is_same_v<T, Bf16>) {
-        to[0] = from_bits(word << 16);
-        to[1] = from_bits(word & 0xFFFF0000);
-      } else if constexpr (std::is_same_v<T, Half>) {
-        to[0] = half_to_float(word);
-        to[1] = half_to_float(word >> 16);
-      } else {
-        XPU_LLM_UNROLL
-        for (int i = 0; i < 4; ++i) to[i] = widen(E4m3{static_cast<uint8_t>(word >> 8 * i)});
-      }
+    for (int i = 0; i < N; ++i) out.at[i] = widen(from[i]);
+  } else {
+    XPU_LLM_UNROLL
+    for (int first = 0; first < N; first += kWords * kPerWord) {
+      const auto words = *reinterpret_cast<const sycl::vec<uint32_t, kWords>*>(from + first);
+      XPU_LLM_UNROLL
+      for (int w = 0; w < kWords; ++w) widen_word<T>(words[w], out.at + first + w * kPerWord);
     }
   }
   return out;

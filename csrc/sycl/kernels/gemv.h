@@ -82,45 +82,44 @@ class GemvBody {
     return args_.input + row_offset(first_token_ + smaller(token, tokens_ - 1), shape_.width);
   }
 
-  // The input as the segment's columns `first` to `first + 8` meet it, and zeros past the last.
-  XPU_LLM_INLINE Run input_run(const Source& from, int token, int first) const {
-    const int count = shape_.width - first;
-    Run x{};
-    if (count <= 0) return x;
-    const bool whole = shape_.aligned && !from.permutation;
-    const auto gather = [&](const auto* vector) {
-      if (whole) return load_aligned<kStagedRun>(vector + first);
-      Run out;
+  // N neighbouring columns of the input, as a segment meets them. Without a permutation, `source`
+  // is `column`.
+  template <int N>
+  XPU_LLM_INLINE Pack<float, N> input_at(const Source& from, int token, uint32_t source,
+                                         uint32_t column) const {
+    const auto load = [&](const auto* vector) { return load_aligned<N>(vector + source); };
+    Pack<float, N> x = load(input_row(token));
+    const auto apply = [&](const Pack<float, N>& other, auto merge) {
       XPU_LLM_UNROLL
-      for (int i = 0; i < kStagedRun; ++i) {
-        const int column = first + smaller(i, count - 1);
-        out.at[i] = widen(vector[from.permutation ? from.permutation[column] : column]);
-      }
-      return out;
+      for (int i = 0; i < N; ++i) x.at[i] = merge(x.at[i], other.at[i]);
     };
-    const auto apply = [&](const Run& other, auto merge) {
-      XPU_LLM_UNROLL
-      for (int i = 0; i < kStagedRun; ++i) x.at[i] = merge(x.at[i], other.at[i]);
-    };
-    x = gather(input_row(token));
     if (shape_.norm.kind != NormKind::none) {
       const RowStatistics row = local_.statistics[token];
       apply(x, [&](float value, float) { return (value - row.mean) * row.gain; });
       if (args_.norm_weight)
-        apply(with_floats(args_.norm_weight, shape_.norm.weight_dtype, gather),
-              sycl::multiplies<>());
+        apply(with_floats(args_.norm_weight, shape_.norm.weight_dtype, load), sycl::multiplies<>());
       if (args_.norm_bias)
-        apply(with_floats(args_.norm_bias, shape_.norm.bias_dtype, gather), sycl::plus<>());
+        apply(with_floats(args_.norm_bias, shape_.norm.bias_dtype, load), sycl::plus<>());
     }
-    if (from.column_scale) {
-      const float* scales = from.column_scale + first;
-      apply(shape_.aligned ? load_aligned<kStagedRun>(scales)
-                           : load_unaligned<kStagedRun>(scales, count),
-            sycl::multiplies<>());
-    }
-    if (!shape_.aligned) {
+    if (from.column_scale) apply(load_aligned<N>(from.column_scale + column), sycl::multiplies<>());
+    return x;
+  }
+
+  // Columns `first` to `first + 8`, and zeros past the last.
+  XPU_LLM_INLINE Run input_run(const Source& from, int token, int first) const {
+    Run x{};
+    if (first >= shape_.width) return x;
+    if (shape_.aligned && !from.permutation) return input_at<kStagedRun>(from, token, first, first);
+    // One at a time, shifted in: eight 64-bit addresses at once would take a quarter of the
+    // registers.
+    XPU_LLM_NO_UNROLL
+    for (int column = first; column < first + kStagedRun; ++column) {
       XPU_LLM_UNROLL
-      for (int i = 0; i < kStagedRun; ++i) x.at[i] = i < count ? x.at[i] : 0.0f;
+      for (int i = 1; i < kStagedRun; ++i) x.at[i - 1] = x.at[i];
+      x.at[kStagedRun - 1] = 0;
+      if (column >= shape_.width) continue;
+      const int source = from.permutation ? from.permutation[column] : column;
+      x.at[kStagedRun - 1] = input_at<1>(from, token, source, column).at[0];
     }
     return x;
   }

@@ -2,8 +2,6 @@
 // A lane owns one row of the tile, so the input is the same for all lanes and no sum crosses them.
 #pragma once
 
-#include <sycl/ext/oneapi/dot_product.hpp>
-
 #include "sycl/kernels/common.h"
 
 namespace xpu_llm {
@@ -88,9 +86,15 @@ struct QuantizedProduct {
   }
 
  private:
-  // Four unsigned codes by four signed ones: one dp4a.
+  // Four unsigned codes by four signed ones: one dp4a. With sycl::ext::oneapi::dot_acc, twelve
+  // more instructions take both words apart and put them together again.
   static XPU_LLM_INLINE int32_t dot(uint32_t codes, uint32_t x, int32_t sum) {
-    return sycl::ext::oneapi::dot_acc(codes, static_cast<int32_t>(x), sum);
+    using Codes = uint8_t __attribute__((ext_vector_type(4)));
+    using Inputs = int8_t __attribute__((ext_vector_type(4)));
+    using Ints = int32_t __attribute__((ext_vector_type(4)));
+    const Ints products = __builtin_convertvector(__builtin_bit_cast(Codes, codes), Ints) *
+                          __builtin_convertvector(__builtin_bit_cast(Inputs, x), Ints);
+    return products[0] + products[1] + products[2] + products[3] + sum;
   }
 };
 
