@@ -113,9 +113,7 @@ def compile_kernel(path, dpcpp):
 
 def print_loops(assemblies):
     """Returns how many times over an A770's arithmetic could keep up with each loop's memory."""
-    print(
-        "| Kernel | Loop over | Instructions | Loads, in bytes | Instructions a byte | A770 estimate |"
-    )
+    print("| Kernel | Loop over | Instructions | Loads, in bytes | For each byte | A770 estimate |")
     print("|---|---|--:|---|--:|--:|")
     headroom = {}
     for kernel in HOT_KERNELS:

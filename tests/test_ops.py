@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import outside_queue
 from op_cases import CASES, CPU, Machine
 from support import needs_sycl
 from xpu_llm.backends import get_backend
@@ -38,7 +39,7 @@ def test_cpu_on_other_thread_counts(threads):
 @pytest.mark.parametrize("sub_groups", [4, 4096], ids=["small_device", "large_device"])
 @each_case
 def test_sycl_kernels(case, sub_groups, monkeypatch):
-    kernels = get_backend("sycl", CPU).kernels
+    kernels = outside_queue.backend().kernels
     monkeypatch.setattr(kernels, "sub_groups", sub_groups)
     before = kernels.launches
     case(Machine(lambda ops: KernelPlan(ops, kernels), lambda tokens: True))
@@ -48,5 +49,5 @@ def test_sycl_kernels(case, sub_groups, monkeypatch):
 @needs_sycl
 @each_case
 def test_sycl_with_its_prefill_route(case, runs):
-    case(Machine(get_backend("sycl", CPU).plan, lambda tokens: tokens <= MOST_GEMV_TOKENS))
+    case(Machine(outside_queue.backend().plan, lambda tokens: tokens <= MOST_GEMV_TOKENS))
     assert "torch" not in runs.backends

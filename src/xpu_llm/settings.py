@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -53,6 +54,12 @@ class Record:
 
 def record_of(model: nn.Module) -> Record | None:
     return vars(model).get("_xpu_llm")
+
+
+def settings_of(model: Any) -> Settings:
+    record = record_of(model)
+    assert record is not None
+    return record.settings
 
 
 def set_record(model: nn.Module, record: Record) -> None:

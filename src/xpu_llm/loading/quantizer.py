@@ -38,12 +38,14 @@ class LowBitQuantizer(HfQuantizer):
         self._targets: dict[str, Target] = {}
         self._saved: SavedCheckpoint | None = None
         self._error: Exception | None = None
+        self._is_placed = False
 
     def is_serializable(self) -> bool:
         return True
 
     def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
-        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+        self._is_placed = isinstance(device_map, dict)
+        places = set(map(str, device_map.values())) if self._is_placed else set()
         if "disk" in places or ("cpu" in places and len(places) > 1):
             raise NotImplementedError(
                 "Low-bit weights cannot be offloaded. Load the model on one device, or in a "
@@ -93,6 +95,10 @@ class LowBitQuantizer(HfQuantizer):
         return param_name in self._formats
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if self._is_placed:
+            # Sizes now serve only to warm the allocator with one block as large as the model,
+            # and an Arc A770 allows 4 GB.
+            return 0
         if param_name in self._formats and param.ndim == 2:
             return self._formats[param_name].bytes_per_weight
         return param.element_size()

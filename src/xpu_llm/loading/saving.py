@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..quant.convert import packed_weights
-from ..settings import record_of
+from ..settings import settings_of
 from .config import FORMAT_VERSION, METHOD
 from .files import hashes_of
 
@@ -27,9 +27,7 @@ def rope_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _describe(model: nn.Module, hashes: dict[str, str]) -> dict[str, Any]:
-    record = record_of(model)
-    assert record is not None
-    settings = asdict(record.settings)
+    settings = asdict(settings_of(model))
     # The machine that loads the checkpoint chooses its own.
     del settings["backend"]
     segments = {

@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import GenerationMixin, PreTrainedConfig
 
 from ..mixins import extend
 from ..settings import Settings
@@ -12,6 +12,7 @@ from . import attention
 from .decoder import FusedDecoder
 from .families import FAMILIES, family_of
 from .fusion import Fusion
+from .generation import GeneratingModel
 from .merged import merge_linears
 from .model import PatchedModel
 
@@ -48,7 +49,8 @@ def patch(model: Any, settings: Settings) -> list[str]:
             extend(module, FusedDecoder)
             module.fusion = Fusion(settings.backend, settings.kv_cache)
     extend(model, PatchedModel)
-    model.kv_cache_choice = settings.kv_cache
+    if isinstance(model, GenerationMixin):
+        extend(model, GeneratingModel)
 
     decoders = fused_decoders(model)
     if not decoders:

@@ -11,14 +11,24 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from .. import internals
 from ..kv import CACHES, cache_name
 from ..mixins import ForwardMixin
-from .arguments import CACHE_ARGUMENTS, by_name, cache_of, tokens_of
+from ..settings import settings_of
+from .arguments import by_name, tokens_of
 from .decoder import FusedDecoder, as_output
+
+
+def our_cache(model: Any, cache: Any, device: torch.device, sequences: int) -> Any:
+    """Convert a cache that Transformers has just made. Special kinds stay as they are."""
+    if type(cache) is EncoderDecoderCache:
+        cache.self_attention_cache = our_cache(model, cache.self_attention_cache, device, sequences)
+    if type(cache) is not DynamicCache or cache.offloading:
+        return cache
+    name = cache_name(settings_of(model).kv_cache, device, sequences)
+    return CACHES[name].from_legacy_cache(cache)
 
 
 class PatchedModel(ForwardMixin, nn.Module):
     base_model: Any
     config: Any
-    kv_cache_choice: str
 
     def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         decoder = self.base_model
@@ -50,15 +60,6 @@ class PatchedModel(ForwardMixin, nn.Module):
             None if logits is None else as_output(self, CausalLMOutputWithPast, call, logits=logits)
         )
 
-    def _our_cache(self, cache: Any, device: torch.device, sequences: int) -> Any:
-        """Convert a cache that Transformers has just made. Special kinds stay as they are."""
-        if type(cache) is EncoderDecoderCache:
-            inner = cache.self_attention_cache
-            cache.self_attention_cache = self._our_cache(inner, device, sequences)
-        if type(cache) is not DynamicCache or cache.offloading:
-            return cache
-        return CACHES[cache_name(self.kv_cache_choice, device, sequences)].from_legacy_cache(cache)
-
     def _with_our_cache(self, output: Any, given: list[Any]) -> Any:
         """Models choose and build their caches in many ways, so ours takes over afterwards."""
         if not isinstance(output, dict | tuple):
@@ -67,20 +68,7 @@ class PatchedModel(ForwardMixin, nn.Module):
         first = next((value for value in items.values() if getattr(value, "ndim", 0)), None)
         for key, value in items.items():
             if isinstance(value, Cache) and first is not None and id(value) not in map(id, given):
-                items[key] = self._our_cache(value, first.device, len(first))
+                items[key] = our_cache(self, value, first.device, len(first))
                 if isinstance(output, dict):
                     output[key] = items[key]
         return output if isinstance(output, dict) else tuple(items.values())
-
-    def _prepare_cache_for_generation(
-        self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        is_users = cache_of(model_kwargs) is not None
-        stock = super()._prepare_cache_for_generation  # type: ignore[misc]
-        result = stock(generation_config, model_kwargs, *args, **kwargs)
-        batch = kwargs["batch_size"] if "batch_size" in kwargs else args[1]
-        sequences = batch * max(generation_config.num_beams, generation_config.num_return_sequences)
-        for name in CACHE_ARGUMENTS:
-            if not is_users and name in model_kwargs:
-                model_kwargs[name] = self._our_cache(model_kwargs[name], self.device, sequences)  # type: ignore[arg-type]
-        return result

@@ -1,6 +1,5 @@
 """Tests each kernel on the user's device before its first use, and remembers the verdict."""
 
-import dataclasses
 import hashlib
 import threading
 from collections.abc import Callable, Mapping
@@ -13,12 +12,11 @@ from torch import Tensor
 
 from .. import ops, pages
 from ..base import Plan
-from ..step import Batch, KvTable, Step
 from ..torch_backend import TorchPlan
 from .kernels import KernelPlan, KernelSet, spirv_of
 from .launcher import Launcher, SyclError
 from .runtime import cache_folder, launcher_key
-from .trials import Trial, Trials
+from .trials import Trial, Trials, copied_to
 
 _PASSED = "passed"
 # Launch geometry for a tiny device and for a large one, beside the real one's.
@@ -30,27 +28,11 @@ class _PoisonedKernels(KernelSet):
         return super().new_workspace(floats).fill_(torch.nan)
 
 
-def copied_to(value: Any, device: torch.device) -> Any:
-    """A copy of a tensor, or of a structure of tensors."""
-    if isinstance(value, Tensor):
-        return pages.raw(value).to(device, copy=True).view(value.dtype)
-    if isinstance(value, dict):
-        return {key: copied_to(each, device) for key, each in value.items()}
-    if isinstance(value, tuple):
-        return tuple(copied_to(each, device) for each in value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **copied_to(vars(value), device))
-    return value
-
-
 def _results(trial: Trial, device: torch.device, make_plan: Callable[[Any], Plan]) -> list[Tensor]:
     trial = copied_to(trial, device)
     op, kv, plan = trial.op, trial.kv, make_plan([trial.op])
-    buffers = plan.allocate(trial.sequences * trial.queries, trial.inputs)
-    for buffer in buffers.keys() - trial.inputs.keys():
-        buffers[buffer].fill_(torch.nan)
-    batch = Batch.dense(trial.sequences, trial.queries, trial.length)
-    plan.run(Step(batch, buffers, KvTable([kv] if kv else []), trial.ids, mask=trial.mask))
+    plan.run(step := trial.step(plan))
+    buffers = step.buffers
     if not isinstance(op, ops.RopeAppend):
         return [buffers[op.output].cpu()]
     kv, held = copied_to(kv, torch.device("cpu")), (slice(None), slice(None), slice(trial.length))

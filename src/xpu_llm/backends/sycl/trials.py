@@ -1,16 +1,18 @@
 """For each kernel, small problems that reach it and spread over many work-groups."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import ops, pages
+from ..base import Plan
 from ..ops import Buffer, Heads
-from ..step import KvPages
+from ..step import Batch, KvPages, KvTable, Step
 
-_CACHE_DTYPES = {
+CACHE_DTYPES = {
     "fp32": torch.float32,
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
@@ -32,6 +34,27 @@ class Trial:
     kv: KvPages | None = None
     ids: Tensor | None = None
     mask: Tensor | None = None
+
+    def step(self, plan: Plan) -> Step:
+        """Every buffer but the inputs starts as NaN."""
+        buffers = plan.allocate(self.sequences * self.queries, self.inputs)
+        for buffer in buffers.keys() - self.inputs.keys():
+            buffers[buffer].fill_(torch.nan)
+        batch = Batch.dense(self.sequences, self.queries, self.length)
+        return Step(batch, buffers, KvTable([self.kv] if self.kv else []), self.ids, mask=self.mask)
+
+
+def copied_to(value: Any, device: torch.device) -> Any:
+    """A copy of a tensor, or of a structure of tensors."""
+    if isinstance(value, Tensor):
+        return pages.raw(value).to(device, copy=True).view(value.dtype)
+    if isinstance(value, dict):
+        return {key: copied_to(each, device) for key, each in value.items()}
+    if isinstance(value, tuple):
+        return tuple(copied_to(each, device) for each in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **copied_to(vars(value), device))
+    return value
 
 
 class Trials:
@@ -90,13 +113,13 @@ class Trials:
         for queries, length in ((1, 900), (5, 100)):
             op = ops.Attention(q, out, heads, 0, 2 * heads.dim**-0.5, window=800)
             inputs = {q: self._random(2 * queries, q.width)}
-            kv = self._cache(_CACHE_DTYPES[dtype], heads, length)
+            kv = self._cache(CACHE_DTYPES[dtype], heads, length)
             yield Trial(op, inputs, 2, queries, length, kv=kv, mask=self._random(2, 1, length) < 1)
 
     def _rope_append(self) -> Iterator[Trial]:
         heads = Heads(8, 4, 80)
         qkv, angles = Buffer("qkv", heads.qkv_width), Buffer("angles", 64)
-        for dtype in _CACHE_DTYPES.values():
+        for dtype in CACHE_DTYPES.values():
             inputs = {buffer: self._random(2 * 20, buffer.width) for buffer in (qkv, angles)}
             kv = self._cache(dtype, heads, 30)
             yield Trial(ops.RopeAppend(qkv, angles, heads, 0), inputs, 2, 20, 35, _ROUNDED, kv)

@@ -1,0 +1,80 @@
+import json
+
+import pytest
+
+from support import needs_sycl, run_python
+from xpu_llm.backends.sycl import runtime, self_test
+from xpu_llm.backends.sycl.kernels import kernel_names
+from xpu_llm.backends.sycl.workloads import Workloads
+from xpu_llm.cli import main
+from xpu_llm.doctor import _FORMATS, system
+
+FEW = ["doctor", "--device", "cpu", "--kernels"]
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(system, "_DRM", tmp_path)
+    monkeypatch.setattr(system.torch.xpu, "is_available", lambda: False)
+    monkeypatch.setattr(system.torch.version, "xpu", None)
+
+
+@needs_sycl
+def test_the_json_report(capsys):
+    assert main([*FEW, "gemv_sym_int4_1", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["versions"]["torch"] and report["sycl"]["driver"] and not report["problems"]
+    kernel = report["kernels"]["gemv_sym_int4_1"]
+    assert kernel["passed"]
+    assert kernel["share_of_copy"] == pytest.approx(kernel["gb_per_s"] / report["copy_gb_per_s"])
+
+
+def test_every_kernel_that_runs_by_itself_has_a_workload():
+    workloads = Workloads(_FORMATS, 1 << 16)
+    assert [name for name in kernel_names() if not workloads.for_timing(name)] == ["join_spans"]
+
+
+@needs_sycl
+def test_a_failed_kernel_is_a_problem(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(self_test, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(self_test.SelfTest, "_judge", lambda _, name, formats: f"{name} is wrong.")
+    assert main([*FEW, "normalize"]) == 1
+    assert "FAILED" in (text := capsys.readouterr().out) and "Problem: The kernel normalize" in text
+
+
+def test_a_gpu_that_pytorch_cannot_reach(monkeypatch, tmp_path, capsys):
+    (tmp_path / "renderD128/device").mkdir(parents=True)
+    (tmp_path / "renderD128/device/vendor").write_text("0x8086\n")
+    monkeypatch.setattr(system, "_RENDER_NODES", tmp_path / "absent")
+    monkeypatch.setattr(system.ctypes.util, "find_library", lambda name: None)
+    assert main(["doctor", "--device", "xpu:7"]) == 1
+    text = capsys.readouterr().out
+    assert all(each in text for each in ("whl/xpu", "usermod", "libze_intel_gpu", "no xpu:7"))
+
+
+@pytest.mark.parametrize("arguments", [["--device", "cuda"], ["--kernels", "nothing"]])
+def test_bad_arguments(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["doctor", *arguments])
+    assert arguments[1] in capsys.readouterr().err
+
+
+def test_a_mismatched_ipex_is_reported_and_never_imported(tmp_path):
+    name = "intel_extension_for_pytorch"
+    (tmp_path / f"{name}.py").write_text("import os; os._exit(127)")
+    (tmp_path / f"{name}-2.1.0.dist-info").mkdir()
+    (tmp_path / f"{name}-2.1.0.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 2.1.0\n")
+    script = """
+import sys; sys.path.insert(0, sys.argv[1])
+import support, xpu_llm.cli
+support.greedy(xpu_llm.optimize_model(support.tiny()), support.ids_of(1, 3))
+xpu_llm.cli.main(["doctor", "--device", "xpu:7"])
+"""
+    assert "2.1.0 does not match torch" in run_python("-c", script, tmp_path)
+
+
+def test_the_msvc_command_names_the_runtimes_headers_and_library(tmp_path):
+    found = runtime.Runtime(tmp_path, tmp_path / "lib/sycl.lib")
+    command = runtime.build_command(found, tmp_path / "a.cpp", tmp_path / "a.dll", msvc=True)
+    assert command[0] == "cl" and command[-2:] == ["/link", str(found.library)]
+    assert f"/I{tmp_path / 'include'}" in command

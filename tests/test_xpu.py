@@ -1,0 +1,257 @@
+"""The `xpu` path, on simulated devices. Nothing here runs on an Intel GPU."""
+
+import json
+import math
+import struct
+
+import pytest
+import torch
+import transformers
+from torch._subclasses import FakeTensorMode
+
+from simulated_xpu import SimulatedXpu, needs_simulation
+from support import (
+    CACHE,
+    FAMILIES,
+    ROUNDED,
+    VOCABULARY,
+    cache_of,
+    error,
+    greedy,
+    ids_of,
+    left_padded,
+    needs_sycl,
+    pair,
+    tiny,
+)
+from xpu_llm import AutoModelForCausalLM, explain, optimize_model
+from xpu_llm.backends import boundary, get_backend
+from xpu_llm.backends.sycl.kernels import KernelSet
+from xpu_llm.kv import CACHES, DynamicFp8Cache
+from xpu_llm.loading.quantizer import LowBitQuantizer
+from xpu_llm.patches import fusion
+
+pytestmark = [needs_sycl, needs_simulation]
+IDS = ids_of(2, 9)
+A770_ALLOCATION_LIMIT = 4e9
+
+
+@pytest.fixture(autouse=True)
+def xpu(monkeypatch):
+    return SimulatedXpu(monkeypatch)
+
+
+def test_the_simulation_is_as_strict_as_a_gpu(xpu):
+    x = torch.ones(3, device="xpu")
+    for other in ("cpu", "xpu:1"):
+        with pytest.raises(RuntimeError, match=r"mixes|same device"):
+            x + torch.ones(3, device=other)
+    assert xpu.host_reads == 0
+    assert (x[0].item(), x.tolist(), x.cpu().sum()) == (1, [1, 1, 1], 3)
+    assert xpu.host_reads == 3
+
+
+def _loaded(model, folder, **options):
+    model.save_pretrained(folder)
+    return AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True, **options)
+
+
+WAYS = {
+    "optimize_then_move": lambda model, to, _: optimize_model(model).to(to),
+    "move_then_optimize": lambda model, to, _: optimize_model(model.to(to)),
+    "device_map": lambda model, to, folder: _loaded(model, folder, device_map=to),
+    "low_bit_checkpoint": lambda model, to, folder: _loaded(
+        optimize_model(model), folder, device_map=to
+    ),
+    "named_backend": lambda model, to, _: optimize_model(model.to(to), backend="sycl"),
+    "from_another_gpu": lambda model, to, _: optimize_model(model.to("xpu:1")).to(to),
+}
+
+
+@pytest.mark.parametrize(
+    ("way", "device"), [*((way, "xpu") for way in WAYS), ("device_map", "xpu:1")]
+)
+def test_ways_onto_the_device(way, device, tmp_path, xpu, runs):
+    expected = pair(tiny(), "sym_int4")[1](IDS).logits
+    model, ids = WAYS[way](tiny(), device, tmp_path), IDS.to(device)
+    assert explain(model).fused and explain(model).backend == "sycl"
+    runs.clear(), xpu.reset()
+    logits = model(ids).logits
+    assert logits.device == model.device == ids.device and runs.fused == ["sycl"]
+    assert set(xpu.streams_asked_of) == {ids.device}
+    assert error(logits.cpu(), expected) < ROUNDED
+    assert error(model.cpu()(IDS).logits, expected) < ROUNDED
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "mistral"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("kv_cache", ["normal", "fp8"])
+def test_prefill_and_decode_match_stock(family, dtype, kv_cache, runs):
+    ours, stock = pair(tiny(family), "sym_int4")
+    ids, mask = left_padded([50, 71])
+
+    def logits(model, device):
+        options = {CACHE: CACHES[kv_cache]()}
+        model(ids[:, :-1].to(device), attention_mask=mask[:, :-1].to(device), **options)
+        return model(ids[:, -1:].to(device), attention_mask=mask.to(device), **options).logits.cpu()
+
+    exact = logits(stock, "cpu")
+    runs.clear()
+    actual = logits(ours.to(dtype).to("xpu"), "xpu")
+    assert actual.dtype == dtype and runs.backends == {"sycl"}
+    assert error(actual, exact) < ROUNDED + error(logits(stock.to(dtype), "cpu"), exact)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 3}], ids=str
+)
+def test_generate(options, runs):
+    ours, stock = pair(tiny())
+    ids = ids_of(1, 4).repeat(1, 3)
+    actual = greedy(ours.to("xpu"), ids.to("xpu"), **options)
+    assert "sycl" in runs.fused and torch.equal(actual.cpu(), greedy(stock, ids, **options))
+
+
+def test_large_batches_get_the_fp8_cache():
+    model = optimize_model(tiny()).to("xpu")
+    assert type(cache_of(model(ids_of(8, 2).to("xpu")))) is DynamicFp8Cache
+
+
+@pytest.mark.parametrize("way", ["move", "device_map"])
+def test_cpu_embedding(way, tmp_path, runs):
+    expected = pair(tiny(), "sym_int4")[1](IDS).logits
+    if way == "move":
+        model = optimize_model(tiny(), cpu_embedding=True).half().to("xpu")
+    else:
+        model = _loaded(tiny(), tmp_path, cpu_embedding=True, device_map="xpu")
+    assert model.get_input_embeddings().weight.packed.is_cpu and model.device.type == "xpu"
+    assert error(model(IDS.to("xpu")).logits.cpu(), expected) < ROUNDED
+    runs.clear()
+    greedy(model, IDS.to("xpu"), 3)
+    assert runs.fused == ["sycl"] * 3
+
+
+def test_saving_from_the_device(tmp_path):
+    model = optimize_model(tiny(tie_word_embeddings=True))
+    expected = model(IDS).logits
+    model.to("xpu").save_low_bit(tmp_path)
+    assert torch.equal(AutoModelForCausalLM.load_low_bit(tmp_path)(IDS).logits, expected)
+
+
+def test_loading_never_holds_the_float_model(tmp_path, xpu):
+    model = tiny(num_hidden_layers=24)
+    floats, before = explain(model).weight_bytes, xpu.live_bytes
+    _loaded(tiny(), tmp_path / "so that the self-test is done", device_map="xpu")
+    xpu.reset()
+    _loaded(model, tmp_path / "model", device_map="xpu", optimize_llm=False)
+    assert floats / 8 < xpu.peak_bytes - before < floats / 3
+
+
+def _write_hollow_checkpoint(config, folder):
+    """Weights of the right shapes, in a sparse file that takes no disk."""
+    with torch.device("meta"):
+        state = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    header, end = {}, 0
+    for name, tensor in state.items():
+        start, end = end, end + 2 * math.prod(tensor.shape)
+        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    config.save_pretrained(folder)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(8 + len(text) + end)
+
+
+def test_no_allocation_for_an_8b_model_passes_the_a770_limit(tmp_path, xpu, monkeypatch):
+    sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    _write_hollow_checkpoint(transformers.LlamaConfig(dtype="bfloat16", **sizes), tmp_path)
+    quantize = LowBitQuantizer.quantize
+
+    class Enough(BaseException):
+        pass
+
+    def until_the_largest_tensor(self, model, name, tensor):
+        quantize(self, model, name, tensor)
+        if len(tensor) == sizes["vocab_size"]:
+            raise Enough
+
+    monkeypatch.setattr(LowBitQuantizer, "quantize", until_the_largest_tensor)
+    with pytest.raises(Enough):
+        AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True, device_map="xpu")
+    assert 1e9 < xpu.largest_allocation < A770_ALLOCATION_LIMIT
+
+
+@pytest.mark.parametrize("kv_cache", ["normal", "fp8"])
+@pytest.mark.parametrize(("context", "launches_a_layer"), [(10, 6), (300, 7)])
+@pytest.mark.parametrize("batch", [1, 8])
+def test_a_decode_step_is_one_call_that_never_waits(
+    kv_cache, context, launches_a_layer, batch, xpu, monkeypatch
+):
+    model = optimize_model(tiny(num_hidden_layers=3), kv_cache=kv_cache).half().to("xpu")
+    kernels = xpu.kernels()
+    monkeypatch.setattr(kernels, "sub_groups", 4096)
+    ids = ids_of(batch, context + 2).to("xpu")
+    cache = cache_of(model(ids[:, :context]))
+    for length in (context + 1, context + 2):
+        options = {"attention_mask": torch.ones_like(ids[:, :length]), CACHE: cache}
+        options["position_ids"] = torch.full_like(ids[:, :1], length - 1)
+        xpu.reset()
+        before = kernels.launches
+        model(ids[:, length - 1 : length], **options)
+    assert xpu.host_reads == 0 and xpu.launcher_calls == ["run"]
+    # Beside the layers: the embedding, the rope table, the last norm and the head.
+    assert kernels.launches - before == 3 * launches_a_layer + 4
+
+
+def test_a_bad_id_is_clamped_and_raised_at_the_next_call():
+    model = optimize_model(tiny()).to("xpu")
+    good, bad = (torch.tensor([[token]], device="xpu") for token in (5, VOCABULARY))
+    assert model(bad).logits.isnan().all()
+    with pytest.raises(IndexError, match=f"{VOCABULARY} is outside"):
+        model(good)
+    assert model(good).logits.isfinite().all()
+    with pytest.raises(IndexError, match=f"{VOCABULARY} is outside"):
+        greedy(model, bad, 1)
+
+
+@pytest.fixture
+def fake_model(monkeypatch):
+    """A model of fake tensors on xpu:0. Its launches are recorded, as they have no memory."""
+    model, launched = optimize_model(tiny()).half(), []
+    get_backend("auto", torch.device("xpu:0"))
+    monkeypatch.setattr(boundary, "address_of", lambda tensor: 64)
+    monkeypatch.setattr(KernelSet, "_submit", lambda self, name, *_: launched.append(name))
+    # These two read values.
+    monkeypatch.setattr(fusion, "self_check", lambda *_: None)
+    monkeypatch.setattr("xpu_llm.patches.runner.check_ids", lambda *_: None)
+    # PyTorch has only the math version of SDPA for a device that it was not built for.
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "scaled_dot_product_attention",
+        lambda *args, **kwargs: torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0],
+    )
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
+        yield model.to("xpu:0"), launched
+
+
+def test_fake_tensors_run_prefill_and_decode(fake_model):
+    model, launched = fake_model
+    ids = torch.zeros(1, 100, dtype=torch.int64, device="xpu:0")
+    prefill = model(ids)
+    assert {"run", "decode"} <= set(launched)
+    launched.clear()
+    logits = model(ids[:, :1], **{CACHE: cache_of(prefill)}).logits
+    assert launched == ["run"]
+    assert (logits.device, logits.shape) == (torch.device("xpu:0"), (1, 1, VOCABULARY))
+
+
+def test_a_host_tensor_never_reaches_a_kernel(fake_model):
+    model, launched = fake_model
+    cache = DynamicFp8Cache()
+    for layer in range(2):
+        cache.update(torch.zeros(1, 2, 3, 16), torch.zeros(1, 2, 3, 16), layer)
+    with pytest.raises(ValueError, match=r"on cpu, where they need .* on xpu:0"):
+        model(torch.zeros(1, 1, dtype=torch.int64, device="xpu:0"), **{CACHE: cache})
+    assert not launched
