@@ -2,18 +2,21 @@
 
 #include <cstdint>
 
-#ifdef XPU_LLM_X86
+#ifdef XPU_LLM_AVX2
 #ifdef _MSC_VER
 #include <intrin.h>
 #else
 #include <cpuid.h>
 #endif
 #endif
+#if defined(XPU_LLM_NEON_DOT) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 namespace xpu_llm {
 namespace {
 
-#ifdef XPU_LLM_X86
+#ifdef XPU_LLM_AVX2
 struct CpuId {
   uint32_t eax, ebx, ecx, edx;
 };
@@ -53,7 +56,7 @@ bool has_avx2() {
   return has_avx2() && cpuid(7).eax >= 1 && has_all(cpuid(7, 1).eax, kAvxVnni);
 }
 
-bool has_avx512_vnni() {
+[[maybe_unused]] bool has_avx512_vnni() {
   constexpr uint32_t kF = 1 << 16, kDq = 1 << 17, kBw = 1 << 30, kVl = 1u << 31;
   constexpr uint32_t kVnni = 1 << 11, kZmmState = 0xE0;
   return has_avx2() && has_all(saved_registers(), kZmmState) &&
@@ -61,14 +64,32 @@ bool has_avx512_vnni() {
 }
 #endif
 
+#ifdef XPU_LLM_NEON_DOT
+bool has_neon_dot() {
+#if defined(__linux__)
+  constexpr unsigned long kDotProduct = 1 << 20;
+  return getauxval(AT_HWCAP) & kDotProduct;
+#elif defined(__APPLE__)
+  return true;
+#else
+  return false;
+#endif
+}
+#endif
+
 std::vector<Isa> detect() {
   std::vector<Isa> isas;
-#ifdef XPU_LLM_X86
+#ifdef XPU_LLM_AVX512_VNNI
   if (has_avx512_vnni()) isas.push_back({"avx512_vnni", run_avx512_vnni});
+#endif
 #ifdef XPU_LLM_AVX_VNNI
   if (has_avx_vnni()) isas.push_back({"avx_vnni", run_avx_vnni});
 #endif
+#ifdef XPU_LLM_AVX2
   if (has_avx2()) isas.push_back({"avx2", run_avx2});
+#endif
+#ifdef XPU_LLM_NEON_DOT
+  if (has_neon_dot()) isas.push_back({"neon_dot", run_neon_dot});
 #endif
   isas.push_back({"portable", run_portable});
   return isas;

@@ -1,0 +1,45 @@
+# The kernels, as a static library that knows nothing of Python.
+option(XPU_LLM_WERROR "Treat compiler warnings as errors" OFF)
+include(CheckCXXCompilerFlag)
+find_package(OpenMP)
+
+# The baseline files come first, so that the linker keeps their copy of any shared inline function.
+add_library(kernels STATIC dispatch.cpp team.cpp isa/portable.cpp)
+target_include_directories(kernels PUBLIC ..)
+target_compile_features(kernels PUBLIC cxx_std_17)
+
+# Adds an instruction set, if the compiler is new enough for it.
+function(add_isa name gcc_flags msvc_flags)
+  if(MSVC)
+    set(flags "${msvc_flags}")
+  else()
+    set(flags "${gcc_flags}")
+  endif()
+  check_cxx_compiler_flag("${flags}" compiles_${name})
+  if(compiles_${name})
+    string(TOUPPER ${name} macro)
+    target_compile_definitions(kernels PRIVATE XPU_LLM_${macro})
+    target_sources(kernels PRIVATE isa/${name}.cpp)
+    set_source_files_properties(isa/${name}.cpp PROPERTIES COMPILE_FLAGS "${flags}")
+  endif()
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_isa(avx2 "-mavx2 -mfma -mf16c" "/arch:AVX2")
+  add_isa(avx_vnni "-mavx2 -mfma -mf16c -mavxvnni" "/arch:AVX2")
+  add_isa(avx512_vnni "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c"
+          "/arch:AVX512")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$" AND NOT WIN32)
+  add_isa(neon_dot "-march=armv8.2-a+dotprod" "")
+endif()
+
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(kernels PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+if(NOT MSVC)
+  # Scratch memory is reused as several types. No kernel reads errno or the exception flags, and
+  # saying so lets the compiler vectorize loops that select between floats.
+  target_compile_options(kernels PRIVATE -fno-strict-aliasing -fno-math-errno -fno-trapping-math)
+  target_compile_options(kernels PUBLIC -Wall -Wextra $<$<BOOL:${XPU_LLM_WERROR}>:-Werror>)
+endif()

@@ -1,0 +1,164 @@
+// Vectors as four 128-bit registers. portable.h says what each operation does.
+#include <arm_neon.h>
+
+#include <cstring>
+
+#include "cpu/compiler.h"
+#include "scalars.h"
+
+namespace xpu_llm {
+namespace {
+
+constexpr int kAccumulators = 6;
+constexpr int kTokensAtOnce = 4;
+constexpr float kE4m3Gain = 256.0f;
+constexpr int kByteZeroLeft = 0;
+
+struct Floats {
+  float32x4_t part[4];
+};
+struct Ints {
+  int32x4_t part[4];
+};
+struct Codes {
+  uint8x16_t part[4];
+};
+using NibbleSums = Ints;
+
+template <class Vector = Floats, class Part>
+XPU_LLM_INLINE Vector each(Part part) {
+  return {{part(0), part(1), part(2), part(3)}};
+}
+
+XPU_LLM_INLINE float32x4_t widen_halves(uint16x4_t bits) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(bits));
+}
+
+XPU_LLM_INLINE Floats splat(float value) {
+  return each([&](int) { return vdupq_n_f32(value); });
+}
+XPU_LLM_INLINE Floats load(const float* from) {
+  return each([&](int i) { return vld1q_f32(from + 4 * i); });
+}
+XPU_LLM_INLINE Floats load(const Half* from) {
+  return each([&](int i) { return widen_halves(vld1_u16(&from[4 * i].bits)); });
+}
+XPU_LLM_INLINE Floats load(const Bf16* from) {
+  return each(
+      [&](int i) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&from[4 * i].bits), 16)); });
+}
+// E4M3's bits, put in a half's fields, are the value divided by 256, subnormals included.
+XPU_LLM_INLINE Floats load(const E4m3* from) {
+  return each([&](int i) {
+    const int16x8_t shifted = vshll_n_s8(vreinterpret_s8_u8(vld1_u8(&from[i / 2 * 8].bits)), 7);
+    const uint16x8_t halves = vandq_u16(vreinterpretq_u16_s16(shifted), vdupq_n_u16(0xBF80));
+    return widen_halves(i % 2 ? vget_high_u16(halves) : vget_low_u16(halves));
+  });
+}
+XPU_LLM_INLINE void store(float* to, Floats a) {
+  XPU_LLM_UNROLL
+  for (int i = 0; i < 4; ++i) vst1q_f32(to + 4 * i, a.part[i]);
+}
+
+XPU_LLM_INLINE Floats operator+(Floats a, Floats b) {
+  return each([&](int i) { return vaddq_f32(a.part[i], b.part[i]); });
+}
+XPU_LLM_INLINE Floats operator-(Floats a, Floats b) {
+  return each([&](int i) { return vsubq_f32(a.part[i], b.part[i]); });
+}
+XPU_LLM_INLINE Floats operator*(Floats a, Floats b) {
+  return each([&](int i) { return vmulq_f32(a.part[i], b.part[i]); });
+}
+XPU_LLM_INLINE Floats operator/(Floats a, Floats b) {
+  return each([&](int i) { return vdivq_f32(a.part[i], b.part[i]); });
+}
+XPU_LLM_INLINE Floats mul_add(Floats a, Floats b, Floats c) {
+  return each([&](int i) { return vfmaq_f32(c.part[i], a.part[i], b.part[i]); });
+}
+XPU_LLM_INLINE Floats if_less(Floats a, Floats b, Floats then, Floats otherwise) {
+  return each([&](int i) {
+    return vbslq_f32(vcltq_f32(a.part[i], b.part[i]), then.part[i], otherwise.part[i]);
+  });
+}
+XPU_LLM_INLINE Floats maximum(Floats a, Floats b) {
+  return each([&](int i) { return vmaxq_f32(a.part[i], b.part[i]); });
+}
+XPU_LLM_INLINE Floats shift_into_exponent(Floats a) {
+  return each([&](int i) {
+    return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(a.part[i]), 23));
+  });
+}
+
+XPU_LLM_INLINE float32x4_t add_parts(Floats a) {
+  return vaddq_f32(vaddq_f32(a.part[0], a.part[1]), vaddq_f32(a.part[2], a.part[3]));
+}
+XPU_LLM_INLINE float sum_lanes(Floats a) { return vaddvq_f32(add_parts(a)); }
+XPU_LLM_INLINE float max_lane(Floats a) {
+  return vmaxvq_f32(vmaxq_f32(vmaxq_f32(a.part[0], a.part[1]), vmaxq_f32(a.part[2], a.part[3])));
+}
+XPU_LLM_INLINE float largest_magnitude(Floats a, Floats b) {
+  return max_lane(
+      each([&](int i) { return vmaxq_f32(vabsq_f32(a.part[i]), vabsq_f32(b.part[i])); }));
+}
+XPU_LLM_INLINE Floats sum_each(const Floats* vectors) {
+  const auto pair = [&](int i) {
+    return vpaddq_f32(add_parts(vectors[i]), add_parts(vectors[i + 1]));
+  };
+  return each([&](int i) { return vpaddq_f32(pair(4 * i), pair(4 * i + 2)); });
+}
+XPU_LLM_INLINE void store_transposed(float* to, const Floats* vectors) {
+  for (int row = 0; row < 16; row += 4) {
+    for (int part = 0; part < 4; ++part) {
+      const float32x4x2_t even = vzipq_f32(vectors[row].part[part], vectors[row + 2].part[part]);
+      const float32x4x2_t odd = vzipq_f32(vectors[row + 1].part[part], vectors[row + 3].part[part]);
+      XPU_LLM_UNROLL
+      for (int i = 0; i < 4; ++i)
+        vst1q_f32(to + 16 * (4 * part + i) + row,
+                  vzipq_f32(even.val[i / 2], odd.val[i / 2]).val[i % 2]);
+    }
+  }
+}
+
+XPU_LLM_INLINE int32_t store_rounded(int8_t* to, Floats a, Floats b) {
+  const auto bytes = [](Floats x) {
+    const auto shorts = [&](int i) { return vqmovn_s32(vcvtnq_s32_f32(x.part[i])); };
+    return vcombine_s8(vqmovn_s16(vcombine_s16(shorts(0), shorts(1))),
+                       vqmovn_s16(vcombine_s16(shorts(2), shorts(3))));
+  };
+  const int8x16_t low = bytes(a), high = bytes(b);
+  vst1q_s8(to, low);
+  vst1q_s8(to + 16, high);
+  return vaddlvq_s8(low) + vaddlvq_s8(high);
+}
+
+XPU_LLM_INLINE Codes load_codes(const uint8_t* from) {
+  return each<Codes>([&](int i) { return vld1q_u8(from + 16 * i); });
+}
+XPU_LLM_INLINE Codes low_nibbles(Codes codes) {
+  return each<Codes>([&](int i) { return vandq_u8(codes.part[i], vdupq_n_u8(15)); });
+}
+XPU_LLM_INLINE Codes high_nibbles(Codes codes) {
+  return each<Codes>([&](int i) { return vshrq_n_u8(codes.part[i], 4); });
+}
+
+XPU_LLM_INLINE void add_nibble_products(NibbleSums& sums, Codes codes, const int8_t* four) {
+  int32_t word;
+  std::memcpy(&word, four, sizeof word);
+  const int8x16_t x = vreinterpretq_s8_s32(vdupq_n_s32(word));
+  sums = each<Ints>(
+      [&](int i) { return vdotq_s32(sums.part[i], vreinterpretq_s8_u8(codes.part[i]), x); });
+}
+// The instruction takes signed bytes only, so center the codes.
+XPU_LLM_INLINE void add_byte_products(Ints& sums, Codes codes, const int8_t* four) {
+  add_nibble_products(
+      sums, each<Codes>([&](int i) { return veorq_u8(codes.part[i], vdupq_n_u8(128)); }), four);
+}
+XPU_LLM_INLINE Floats to_floats(Ints sums, int32_t offset) {
+  return each([&](int i) { return vcvtq_f32_s32(vaddq_s32(sums.part[i], vdupq_n_s32(offset))); });
+}
+
+}  // namespace
+}  // namespace xpu_llm
+
+#define XPU_LLM_ENTRY run_neon_dot
+#include "cpu/kernels/run.h"

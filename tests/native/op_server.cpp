@@ -1,0 +1,37 @@
+// Runs the CPU kernels for tests/check_cpu_builds.py, in a process that may be sanitized or
+// emulated. It prints its instruction sets, and then answers requests of five 64-bit words.
+#include <cstdio>
+#include <cstdlib>
+
+#include "cpu/dispatch.h"
+
+using namespace xpu_llm;
+
+enum Request : int64_t { kAllocate, kWrite, kRead, kRelease, kRun };
+constexpr int kThreads = 3;
+
+int main() {
+  std::vector<Isa> isas = supported_isas();
+#ifdef EMULATES_AVX_VNNI
+  isas.push_back({"emulated_avx_vnni", run_avx_vnni});
+#endif
+  for (const Isa& isa : isas) std::printf("%s ", isa.name);
+  std::printf("\n");
+
+  struct {
+    Request request;
+    void* address;
+    size_t size;
+    const Step* step;
+    size_t isa;
+  } in;
+  while (std::fflush(stdout) == 0 && std::fread(&in, sizeof in, 1, stdin) == 1) {
+    if (in.request == kAllocate) in.address = std::malloc(in.size);
+    if (in.request == kWrite && std::fread(in.address, in.size, 1, stdin) != 1) return 1;
+    if (in.request == kRead) std::fwrite(in.address, in.size, 1, stdout);
+    if (in.request == kRun)
+      isas.at(in.isa).run(static_cast<const Op*>(in.address), in.size, *in.step, kThreads);
+    std::fwrite(&in.address, sizeof in.address, 1, stdout);
+    if (in.request == kRelease) std::free(in.address);
+  }
+}
