@@ -21,7 +21,8 @@ from xpu_llm.backends.sycl.runtime import cache_folder
 _SOURCE = Path(__file__).parent / "native/simulated_xpu.cpp"
 _MEMORY = 16 * 2**30
 needs_simulation = pytest.mark.skipif(
-    bool(torch.version.xpu), reason="this PyTorch has an xpu device of its own"
+    bool(torch.version.xpu) or torch.__version__ < "2.13",
+    reason="the simulation needs PyTorch 2.13 or later, without an xpu device of its own",
 )
 
 

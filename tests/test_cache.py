@@ -34,6 +34,7 @@ _OPERATIONS = st.lists(
 @each_kind
 @given(operations=_OPERATIONS)
 def test_any_operations_leave_what_a_stock_cache_holds(kind, operations):
+    torch.manual_seed(0)
     ours, stock = kind(), DynamicCache()
     for name, number in [("add", 3), *operations]:
         batch = len(stock.layers[0].keys) if stock.layers else 2

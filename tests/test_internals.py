@@ -20,6 +20,24 @@ from xpu_llm import internals
         (nn.Module, "_save_to_state_dict", ["destination", "prefix", "keep_vars"]),
         (nn.Module, "_load_from_state_dict", ["state_dict", "prefix"]),
         (transformers.PreTrainedModel, "_get_dtype_plan", ["dtype"]),
+        (
+            transformers.GenerationMixin,
+            "_prefill",
+            ["input_ids", "generation_config", "model_kwargs", "is_first_iteration"],
+        ),
+        (
+            transformers.GenerationMixin,
+            "_sample",
+            [
+                "input_ids",
+                "logits_processor",
+                "stopping_criteria",
+                "generation_config",
+                "synced_gpus",
+                "streamer",
+            ],
+        ),
+        (transformers.GenerationMixin, "_update_model_kwargs_for_generation", ["outputs"]),
         (HfQuantizer, "_process_model_before_weight_loading", ["model"]),
         (
             transformers.GenerationMixin,

@@ -28,6 +28,7 @@ def through_floats(module, x):
 @pytest.mark.parametrize("name", ["sym_int4", "sym_int8"])
 @given(rows=st.integers(1, 40), columns=st.integers(1, 100), size=st.sampled_from([0, 0.1, 1, 1e4]))
 def test_rounding_is_within_a_step_and_the_layout_is_as_documented(name, rows, columns, size):
+    torch.manual_seed(0)
     format, weight = FORMATS[name], torch.randn(rows, columns) * size
     data = format.encode(weight)
     decoded = format.decode(data, columns)[:rows]

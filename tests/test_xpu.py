@@ -211,8 +211,9 @@ def test_a_bad_id_is_clamped_and_raised_at_the_next_call():
     with pytest.raises(IndexError, match=f"{VOCABULARY} is outside"):
         model(good)
     assert model(good).logits.isfinite().all()
-    with pytest.raises(IndexError, match=f"{VOCABULARY} is outside"):
-        greedy(model, bad, 1)
+    for beams in (1, 2):
+        with pytest.raises(IndexError, match=f"{VOCABULARY} is outside"):
+            greedy(model, bad, 1, num_beams=beams)
 
 
 @pytest.fixture
@@ -229,7 +230,9 @@ def fake_model(monkeypatch):
     monkeypatch.setattr(
         torch.nn.functional,
         "scaled_dot_product_attention",
-        lambda *args, **kwargs: torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0],
+        lambda *args, **kwargs: torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[
+            0
+        ],
     )
     with FakeTensorMode(allow_non_fake_inputs=True):
         monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
@@ -255,3 +258,14 @@ def test_a_host_tensor_never_reaches_a_kernel(fake_model):
     with pytest.raises(ValueError, match=r"on cpu, where they need .* on xpu:0"):
         model(torch.zeros(1, 1, dtype=torch.int64, device="xpu:0"), **{CACHE: cache})
     assert not launched
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_p": 0.9}], ids=str)
+def test_generate_waits_for_the_device_once_a_token(options, xpu):
+    model, reads = optimize_model(tiny()).to("xpu"), []
+    ids, mask = (each.to("xpu") for each in left_padded([3, 5]))
+    for new_tokens in (4, 4, 14):
+        xpu.reset()
+        model.generate(ids, attention_mask=mask, max_new_tokens=new_tokens, **options)
+        reads.append(xpu.host_reads)
+    assert reads[2] - reads[1] == 10

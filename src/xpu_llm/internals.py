@@ -10,12 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
 from torch.utils import _pytree
+from transformers import GenerationMixin
 
 T = TypeVar("T", bound=Tensor)
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 TO_COPY = torch.ops.aten._to_copy.default
 map_only: Callable[..., Any] = _pytree.tree_map_only
+STOCK_SAMPLE = GenerationMixin._sample
+# Through these, a model decides what each step of generation is given.
+STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
 def make_wrapper(
@@ -99,6 +103,15 @@ def fp32_modules(model: nn.Module) -> list[str]:
 
 def unsaved_keys(model: nn.Module) -> list[str]:
     return list(getattr(model, "_keys_to_ignore_on_save", None) or ())
+
+
+def prefill(model: Any, ids: Tensor, config: Any, arguments: dict[str, Any]) -> Any:
+    """The first forward of `generate`, over what the cache does not hold yet."""
+    return model._prefill(ids, config, arguments, is_first_iteration=not config.is_assistant)
+
+
+def pad_token_of(generation_config: Any) -> Tensor:
+    return generation_config._pad_token_tensor
 
 
 def load_without_cast(model: Any, patterns: Sequence[str]) -> None:

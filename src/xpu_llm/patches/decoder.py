@@ -11,7 +11,7 @@ from ..kv import CACHES, DynamicNormalCache, cache_name
 from ..mixins import ForwardMixin
 from .arguments import by_name, cache_argument, cache_of, obstacle, setting, tokens_of
 from .fusion import Built, Fusion
-from .runner import Inputs
+from .runner import Inputs, Runner
 
 
 class FusedDecoder(ForwardMixin, nn.Module):
@@ -54,10 +54,10 @@ class FusedDecoder(ForwardMixin, nn.Module):
             return "gradients are on; use torch.no_grad() for inference"
         return built
 
-    def run_fused(
+    def runner_for(
         self, call: dict[str, Any], tokens: Tensor, owner: nn.Module | None = None
-    ) -> Tensor | None:
-        """The last hidden states, or `owner`'s logits. None if the call has to go elsewhere."""
+    ) -> Runner | None:
+        """What can serve the call, up to `owner`'s logits. None if it has to go elsewhere."""
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return None
         built = obstacle(call, tokens, self.config) or self.ready(owner, tokens.requires_grad)
@@ -69,17 +69,24 @@ class FusedDecoder(ForwardMixin, nn.Module):
         if owner is not None and not built.serves_head():
             return None
         cache = cache_of(call)
-        if cache is None:
-            cache = DynamicNormalCache()
-        if not cache.fits(runner.windows):
+        if cache is not None and not cache.fits(runner.windows):
             self.fusion.step_aside("the cache's layers differ from the model's, or in length")
             return None
+        return runner
 
-        def on_device(tensor: Any) -> Any:
-            return None if tensor is None else tensor.to(runner.like.device)
-
-        mask, positions = on_device(call.get("attention_mask")), on_device(call.get("position_ids"))
-        return runner(Inputs(on_device(tokens), cache, mask, positions), logits=owner is not None)
+    def run_fused(
+        self, call: dict[str, Any], tokens: Tensor, owner: nn.Module | None = None
+    ) -> Tensor | None:
+        """The last hidden states, or `owner`'s logits. None if the call has to go elsewhere."""
+        runner = self.runner_for(call, tokens, owner)
+        if runner is None:
+            return None
+        cache = cache_of(call)
+        if cache is None:
+            cache = DynamicNormalCache()
+            cache.fits(runner.windows)
+        inputs = Inputs(tokens, cache, call.get("attention_mask"), call.get("position_ids"))
+        return runner(inputs, logits=owner is not None)
 
 
 def as_output(model: Any, kind: Any, call: dict[str, Any], **fields: Tensor) -> Any:

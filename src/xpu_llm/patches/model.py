@@ -14,6 +14,7 @@ from ..mixins import ForwardMixin
 from ..settings import settings_of
 from .arguments import by_name, tokens_of
 from .decoder import FusedDecoder, as_output
+from .runner import Runner
 
 
 def our_cache(model: Any, cache: Any, device: torch.device, sequences: int) -> Any:
@@ -24,6 +25,10 @@ def our_cache(model: Any, cache: Any, device: torch.device, sequences: int) -> A
         return cache
     name = cache_name(settings_of(model).kv_cache, device, sequences)
     return CACHES[name].from_legacy_cache(cache)
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    return any(internals.forward_hooks_of(module)) or "forward" in vars(module)
 
 
 class PatchedModel(ForwardMixin, nn.Module):
@@ -51,14 +56,19 @@ class PatchedModel(ForwardMixin, nn.Module):
             if not decoder.fusion.has_plan and not decoder.training:
                 decoder.fusion.current(decoder, self)
             return None
-        is_wrapped = any(internals.forward_hooks_of(decoder)) or "forward" in vars(decoder)
-        if is_wrapped or call.pop("labels", None) is not None:
+        if _is_wrapped(decoder) or call.pop("labels", None) is not None:
             return None
         decoder.add_cache(call, tokens)
         logits = decoder.run_fused(call, tokens, owner=self)
         return (
             None if logits is None else as_output(self, CausalLMOutputWithPast, call, logits=logits)
         )
+
+    def direct_runner(self, call: dict[str, Any]) -> Runner | None:
+        """The runner, if running it is all that calling the model on one token would do."""
+        if _is_wrapped(self) or _is_wrapped(self.base_model):
+            return None
+        return self.base_model.runner_for(call, call["input_ids"], owner=self)
 
     def _with_our_cache(self, output: Any, given: list[Any]) -> Any:
         """Models choose and build their caches in many ways, so ours takes over afterwards."""

@@ -27,6 +27,10 @@ class Inputs:
     mask: Tensor | None = None
     positions: Tensor | None = None
 
+    def to(self, device: torch.device) -> "Inputs":
+        mask, positions = (None if t is None else t.to(device) for t in (self.mask, self.positions))
+        return Inputs(self.tokens.to(device), self.cache, mask, positions)
+
 
 class Runner:
     def __init__(self, spec: DecoderSpec, head: nn.Module | None, backend: Backend) -> None:
@@ -41,7 +45,7 @@ class Runner:
 
     def __call__(self, inputs: Inputs, logits: bool = False) -> Tensor:
         """The last hidden states, or the logits, as [batch, length, width]."""
-        lowered = self.lowered
+        lowered, inputs = self.lowered, inputs.to(self.like.device)
         tokens, cache = inputs.tokens, inputs.cache
         sequences, length = tokens.shape[:2]
         if tokens.ndim == 2 and not lowered.embeds:

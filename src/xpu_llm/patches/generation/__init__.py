@@ -4,11 +4,13 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from ..backends import get_backend
-from ..mixins import Mixin
-from ..settings import settings_of
-from .arguments import CACHE_ARGUMENTS, cache_of
-from .model import our_cache
+from ... import internals
+from ...backends import get_backend
+from ...mixins import Mixin
+from ...settings import settings_of
+from ..arguments import CACHE_ARGUMENTS, cache_of
+from ..model import our_cache
+from . import loop
 
 
 class GeneratingModel(Mixin):
@@ -27,6 +29,23 @@ class GeneratingModel(Mixin):
             return output
 
         return {"generate": generate}
+
+    def _sample(
+        self,
+        input_ids: Any,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        common = input_ids, logits_processor, stopping_criteria, generation_config
+        stock = super()._sample  # type: ignore[misc]
+        is_own_loop = stock.__func__ is not internals.STOCK_SAMPLE
+        if synced_gpus or is_own_loop or not loop.is_served(self, generation_config, model_kwargs):
+            return stock(*common, synced_gpus=synced_gpus, streamer=streamer, **model_kwargs)
+        return loop.decode(self, *common, streamer, model_kwargs)
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any

@@ -1,0 +1,193 @@
+"""Our loop against Transformers' own, on the same optimized model."""
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support import CACHE, cache_of, greedy, ids_of, left_padded, pair, tiny
+from xpu_llm import SlowPathWarning, optimize_model
+from xpu_llm.patches.generation import choice, loop
+
+IDS, MASK = left_padded([2, 6, 4])
+
+
+@pytest.fixture
+def both_loops(monkeypatch):
+    """Gives what `generate` returns from our loop, and from the stock one."""
+    decode, calls = loop.decode, []
+    monkeypatch.setattr(loop, "decode", lambda *args: calls.append(1) or decode(*args))
+
+    def run(generate, is_ours=True):
+        calls.clear()
+        torch.manual_seed(0)
+        ours = generate()
+        assert bool(calls) == is_ours
+        with monkeypatch.context() as patch:
+            patch.setattr(loop, "is_served", lambda *args: False)
+            torch.manual_seed(0)
+            return ours, generate()
+
+    return run
+
+
+class Recorder:
+    """A streamer, a logits processor and a stopping criterion, which notes all that it is given."""
+
+    def __init__(self):
+        self.seen = []
+
+    def put(self, tokens):
+        self.seen.append(("put", tokens.dtype, tokens.tolist()))
+
+    def end(self):
+        self.seen.append("end")
+
+    def process(self, ids, scores):
+        self.seen.append(("process", ids.tolist(), scores.tolist()))
+        return scores.roll(1, -1)
+
+    def should_stop(self, ids, scores, **kwargs):
+        self.seen.append(("stop", ids.tolist(), scores and len(scores)))
+        return ids[:, -1] % 5 == 0
+
+
+OPTIONS = {
+    "plain": {},
+    "end_tokens": {"eos_token_id": list(range(1, 50)), "pad_token_id": 7},
+    "penalties": {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "min_new_tokens": 3},
+    "sampled": {"do_sample": True, "top_k": 20, "top_p": 0.8, "num_return_sequences": 2},
+    "chunked": {"prefill_chunk_size": 4},
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_everything_that_is_returned(options, dtype, both_loops):
+    model = optimize_model(tiny().to(dtype))
+    options = options | dict.fromkeys(
+        ["return_dict_in_generate", "output_scores", "output_logits"], True
+    )
+    ours, stock = both_loops(
+        lambda: model.generate(IDS, attention_mask=MASK, max_new_tokens=9, **options)
+    )
+    assert type(ours) is type(stock) and ours.keys() == stock.keys()
+    assert torch.equal(ours.sequences, stock.sequences)
+    for name in ("scores", "logits"):
+        assert type(ours[name]) is tuple
+        assert torch.equal(torch.stack(ours[name]), torch.stack(stock[name]))
+    assert torch.equal(cache_of(ours).layers[1].keys, cache_of(stock).layers[1].keys)
+
+
+@pytest.mark.parametrize("options", [{}, {"eos_token_id": 1}], ids=str)
+def test_streamers_processors_and_criteria_see_the_same(options, both_loops):
+    model = optimize_model(tiny())
+
+    def generate():
+        recorder = Recorder()
+        plugins = {
+            "logits_processor": [recorder.process],
+            "stopping_criteria": [recorder.should_stop],
+        }
+        tokens = greedy(model, IDS, attention_mask=MASK, streamer=recorder, **plugins, **options)
+        return tokens.tolist(), recorder.seen
+
+    ours, stock = both_loops(generate)
+    assert ours == stock
+
+
+def test_a_prompt_of_embeddings(both_loops):
+    model, embeddings = optimize_model(tiny()), torch.randn(2, 3, 96)
+    assert torch.equal(
+        *both_loops(lambda: model.generate(inputs_embeds=embeddings, max_new_tokens=6))
+    )
+
+
+@pytest.mark.parametrize("name", ["", "model", "lm_head"])
+def test_hooks_see_every_step(name):
+    model, calls = optimize_model(tiny()), []
+    model.get_submodule(name).register_forward_hook(lambda *args: calls.append(1))
+    greedy(model, ids_of(1, 3), 6)
+    assert len(calls) == 6
+
+
+def test_a_processor_may_change_the_model_between_steps():
+    def steered(model):
+        def steer(ids, scores):
+            if ids.shape[1] == 7:
+                model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: -out)
+            return scores
+
+        return greedy(model, ids_of(1, 3), logits_processor=[steer])
+
+    ours, stock = pair(tiny())
+    with pytest.warns(SlowPathWarning, match="hook"):
+        assert torch.equal(steered(ours), steered(stock))
+
+
+@pytest.mark.filterwarnings("ignore::xpu_llm.SlowPathWarning")
+@pytest.mark.parametrize("name", ["no_cache", "stock_cache", "hidden_states", "own_inputs"])
+def test_anything_else_goes_to_the_stock_loop(name, both_loops):
+    model = optimize_model(tiny())
+    if name == "own_inputs":
+        prepare = model.prepare_inputs_for_generation
+        model.prepare_inputs_for_generation = lambda *args, **kwargs: prepare(*args, **kwargs)
+
+    def generate():
+        options = {
+            "no_cache": {"use_cache": False},
+            "stock_cache": {CACHE: transformers.DynamicCache()},
+            "hidden_states": {"output_hidden_states": True},
+        }
+        return greedy(model, ids_of(1, 3), 4, **options.get(name, {}))
+
+    assert torch.equal(*both_loops(generate, is_ours=False))
+
+
+@given(
+    k=st.integers(1, 80),
+    p=st.floats(0.1, 0.99),
+    levels=st.sampled_from([0.01, 1, 30, 1e6]),
+    allowed=st.sampled_from([3, 1000]),
+)
+def test_the_shortlist_gives_each_token_its_stock_probability(k, p, levels, allowed):
+    """Which of several equal scores top-p drops is arbitrary, so those are counted together."""
+    torch.manual_seed(k)
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(1.3),
+            transformers.TemperatureLogitsWarper(0.7),
+            transformers.TopKLogitsWarper(k),
+            transformers.TopPLogitsWarper(p),
+            transformers.MinPLogitsWarper(0.01),
+        ]
+    )
+    logits = (torch.randn(3, 1000) * levels).round() / levels
+    logits[:, allowed:] = -torch.inf
+    expected = processors(IDS, logits).softmax(-1)
+
+    actual = torch.zeros_like(expected)
+    chooser = choice.Chooser(processors, samples=True, keeps_scores=False)
+    with pytest.MonkeyPatch.context() as patch:
+        chances = chooser(IDS, logits)[1].softmax(-1)
+        for index in chances.any(0).nonzero():
+            patch.setattr(torch, "multinomial", lambda *args, index=index: index.expand(3, 1))
+            actual[torch.arange(3), chooser(IDS, logits)[0]] = chances[:, int(index)]
+            if chances.shape[1] == 1000:
+                break
+    assert chances.shape[1] < 1000 or levels <= 1
+    level = processors[0](IDS, logits).unique(return_inverse=True)[1]
+    both = chances if chances.shape[1] == 1000 else actual, expected
+    torch.testing.assert_close(*(torch.zeros(3, 3000).scatter_add(1, level, each) for each in both))
+
+
+def test_sampled_tokens_have_the_stock_distribution(both_loops):
+    model, ids, draws = optimize_model(tiny()), ids_of(1, 3), 4000
+    options = {"do_sample": True, "top_k": 12, "top_p": 0.9, "repetition_penalty": 1.2}
+    options |= {"max_new_tokens": 1, "attention_mask": torch.ones_like(ids)}
+    tokens = both_loops(lambda: model.generate(ids, num_return_sequences=draws, **options))[0]
+    stock = model.generate(ids, return_dict_in_generate=True, output_scores=True, **options)
+    expected = stock.scores[0][0].softmax(-1) * draws
+    counts = tokens[:, -1].bincount(minlength=len(expected))
+    assert ((counts - expected).abs() <= 4 * expected.sqrt()).all()
