@@ -8,6 +8,7 @@
 // Unrolled first, a short loop vectorizes worse and compiles far more slowly.
 #define XPU_LLM_KEEP_LOOP _Pragma("GCC unroll 4")
 #define XPU_LLM_PREFETCH(address) __builtin_prefetch(address)
+#define XPU_LLM_PREFETCH_FAR(address) __builtin_prefetch(address, 0, 2)
 #else
 #include <intrin.h>
 #define XPU_LLM_INLINE __forceinline
@@ -16,8 +17,10 @@
 #define XPU_LLM_KEEP_LOOP
 #ifdef _M_X64
 #define XPU_LLM_PREFETCH(address) _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0)
+#define XPU_LLM_PREFETCH_FAR(address) _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1)
 #else
 #define XPU_LLM_PREFETCH(address) __prefetch(address)
+#define XPU_LLM_PREFETCH_FAR(address) __prefetch(address)
 #endif
 #endif
 

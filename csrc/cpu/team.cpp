@@ -41,11 +41,15 @@ struct TeamState {
   Counter arrivals;
 };
 
-int64_t Worker::claim(int owner, int64_t length) {
+// An atomic addition stalls the reads behind it, so take much at first and little near the end.
+Worker::Claim Worker::claim(int owner, int64_t length) {
   auto& cursor = team_.cursors[2 * owner + phase_ % 2].value;
   // Reading first spares a finished share's cache line a write from every helper.
-  if (cursor.load(std::memory_order_relaxed) >= length) return length;
-  return cursor.fetch_add(1, std::memory_order_relaxed);
+  const int64_t left = length - cursor.load(std::memory_order_relaxed);
+  if (left <= 0) return {length, length};
+  const int64_t count = ceil_div<int64_t>(left, 4);
+  const int64_t first = cursor.fetch_add(count, std::memory_order_relaxed);
+  return {first, smaller(first + count, length)};
 }
 
 // OpenMP's own barrier makes a system call, which is as long as a small op.

@@ -22,7 +22,8 @@ class Worker {
       const int owner = (index_ + helped) % size_;
       const int64_t begin = count * owner / size_;
       const int64_t length = count * (owner + 1) / size_ - begin;
-      for (int64_t i; (i = claim(owner, length)) < length;) body(begin + i);
+      for (Claim run; (run = claim(owner, length)).first < length;)
+        for (int64_t i = run.first; i < run.end; ++i) body(begin + i);
     }
     barrier();
   }
@@ -32,7 +33,12 @@ class Worker {
   std::byte* const own;
 
  private:
-  int64_t claim(int owner, int64_t length);
+  struct Claim {
+    int64_t first;
+    int64_t end;
+  };
+
+  Claim claim(int owner, int64_t length);
   void barrier();
 
   TeamState& team_;

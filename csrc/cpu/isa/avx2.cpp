@@ -4,6 +4,8 @@ namespace xpu_llm {
 namespace {
 
 constexpr int kTokensAtOnce = 4;
+constexpr int kTilesAtOnce = 1;
+constexpr bool kPrefetchesForOneToken = true;
 constexpr int kByteZeroLeft = 0;
 
 // Two int16 sums for each lane: 16 products of at most 15 * 127 cannot overflow one.

@@ -3,7 +3,10 @@
 namespace xpu_llm {
 namespace {
 
-constexpr int kTokensAtOnce = 8;
+constexpr int kTokensAtOnce = 6;
+constexpr int kTilesAtOnce = 2;
+// On Zen 4, it costs a tenth.
+constexpr bool kPrefetchesForOneToken = false;
 constexpr int kByteZeroLeft = 128;
 
 using NibbleSums = Ints;

@@ -4,6 +4,8 @@ namespace xpu_llm {
 namespace {
 
 constexpr int kTokensAtOnce = 5;
+constexpr int kTilesAtOnce = 1;
+constexpr bool kPrefetchesForOneToken = true;
 constexpr int kByteZeroLeft = 128;
 
 using NibbleSums = Ints;

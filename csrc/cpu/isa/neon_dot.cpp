@@ -11,6 +11,8 @@ namespace {
 
 constexpr int kAccumulators = 6;
 constexpr int kTokensAtOnce = 4;
+constexpr int kTilesAtOnce = 1;
+constexpr bool kPrefetchesForOneToken = true;
 constexpr float kE4m3Gain = 256.0f;
 constexpr int kByteZeroLeft = 0;
 

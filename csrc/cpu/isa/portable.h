@@ -12,8 +12,11 @@ namespace {
 
 // How many vectors of accumulators fit in registers beside their operands.
 constexpr int kAccumulators = 4;
-// How many tokens share one pass over a tile's codes.
+// How many tokens share each load of a tile's codes, and how many tiles each load of an input.
 constexpr int kTokensAtOnce = 4;
+constexpr int kTilesAtOnce = 1;
+// Whether one token's pass over the weights gains from prefetching them.
+constexpr bool kPrefetchesForOneToken = true;
 // load(const E4m3*) gives the values divided by this, where that is cheaper.
 constexpr float kE4m3Gain = 1.0f;
 // add_byte_products takes the zero point out of the codes, or leaves this much of it in.

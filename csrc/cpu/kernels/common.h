@@ -15,6 +15,18 @@ namespace {
 constexpr int kLanes = 16;
 
 template <class T>
+struct Matrix {
+  T* data;
+  int64_t stride;
+
+  T* row(int64_t index) const { return data + index * stride; }
+  Matrix at(int64_t first_row, int64_t first_column) const {
+    return {row(first_row) + first_column, stride};
+  }
+  operator Matrix<const T>() const { return {data, stride}; }
+};
+
+template <class T>
 struct Tag {
   using Type = T;
 };
@@ -62,8 +74,11 @@ XPU_LLM_INLINE void with_count(int count, Body body) {
 // Calls body(first, size) for groups of up to Most that cover `count`; size is a constant.
 template <int Most, class Body>
 XPU_LLM_INLINE void in_groups(int count, Body body) {
-  for (int first = 0; first < count; first += Most)
-    with_count<Most>(count - first, [&](auto size) { body(first, size); });
+  for (int first = 0, most = Most; first < count; first += most) {
+    // Two middling groups are quicker than a full one and a small one.
+    if (count - first > Most && count - first < 2 * Most) most = (count - first + 1) / 2;
+    with_count<Most>(smaller(most, count - first), [&](auto size) { body(first, size); });
+  }
 }
 
 template <class T>

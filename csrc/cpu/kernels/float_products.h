@@ -6,18 +6,6 @@
 namespace xpu_llm {
 namespace {
 
-template <class T>
-struct Matrix {
-  T* data;
-  int64_t stride;
-
-  T* row(int64_t index) const { return data + index * stride; }
-  Matrix at(int64_t first_row, int64_t first_column) const {
-    return {row(first_row) + first_column, stride};
-  }
-  operator Matrix<const T>() const { return {data, stride}; }
-};
-
 // Up to this many vectors, dot products beat transposing the matrix that they all meet.
 constexpr int kFewVectors = 4;
 

@@ -1,4 +1,4 @@
-// The linear op: prepare the input once, then multiply, finish and store a tile of rows at a time.
+// The linear op: prepare the input once, then multiply, finish and store a strip of rows at a time.
 #pragma once
 
 #include "cpu/kernels/activations.h"
@@ -9,11 +9,12 @@
 namespace xpu_llm {
 namespace {
 
-// Tokens that meet a tile together. Their inputs should stay in the second-level cache.
+// Tokens that meet a strip together. Their inputs should stay in the second-level cache.
 constexpr int kTokenBlock = 64;
 // Up to here each thread prepares the input for itself, which is quicker than a barrier.
 constexpr int kPrivateInputTokens = 2;
 constexpr int kFloatPanelWidth = 256;
+constexpr int kStripRows = kTilesAtOnce * kTileRows;
 
 // Where each segment finds the input in the form it needs. Segments share one where they can.
 struct PreparedInputs {
@@ -89,17 +90,16 @@ void prepare_token(const LinearOp& op, const PreparedInputs& inputs, const float
 
 template <class T>
 void add_float_products(Matrix<const T> rows, int count, int width, Matrix<const float> x,
-                        int tokens, Floats* out) {
+                        int tokens, Matrix<float> sums) {
   if (tokens <= kFewVectors) {
     alignas(64) float dots[kFewVectors][kLanes];
     with_count<kFewVectors>(tokens, [&](auto size) {
       dot_rows<size()>(rows, count, width, x, {dots[0], kLanes}, kWeightPrefetch);
     });
-    for (int t = 0; t < tokens; ++t) out[t] = out[t] + load(dots[t]);
+    for (int t = 0; t < tokens; ++t) store(sums.row(t), load(sums.row(t)) + load(dots[t]));
     return;
   }
   alignas(64) float panel[kFloatPanelWidth * kLanes];
-  const Matrix<float> sums{reinterpret_cast<float*>(out), kLanes};
   for (int column = 0; column < width; column += kFloatPanelWidth) {
     const int depth = smaller(kFloatPanelWidth, width - column);
     transpose_rows(rows.at(0, column), count, depth, panel);
@@ -110,26 +110,36 @@ void add_float_products(Matrix<const T> rows, int count, int width, Matrix<const
   }
 }
 
-// out[t] = bias + (the 16 rows from `row` on) . x[t]
-void multiply_tile(const Segment& segment, int row, int width, const std::byte* x, int tokens,
-                   Floats* out) {
-  const int count = smaller(kTileRows, segment.rows - row);
+// out[t] = bias + (the kStripRows rows from `row` on) . x[t]
+void multiply_strip(const Segment& segment, int row, int width, const std::byte* x, int tokens,
+                    TileSums* out) {
+  const int rows = smaller(kStripRows, segment.rows - row), tiles = ceil_div(rows, kTileRows);
   const int blocks = ceil_div(width, kBlock);
-  const Floats bias = segment.bias.data ? load_up_to(segment.bias, row, count) : splat(0);
-  for (int t = 0; t < tokens; ++t) out[t] = bias;
+  for (int r = 0; r < tiles; ++r) {
+    const int first = r * kTileRows;
+    const Floats bias =
+        segment.bias.data ? load_up_to(segment.bias, row + first, rows - first) : splat(0);
+    for (int t = 0; t < tokens; ++t) out[t].tile[r] = bias;
+  }
   with_format(
       segment.format,
       [&](auto tag) {
         using T = typename decltype(tag)::Type;
         const Matrix<const T> weights{static_cast<const T*>(segment.data), width};
-        add_float_products(weights.at(row, 0), count, width,
-                           {reinterpret_cast<const float*>(x), blocks * kBlock}, tokens, out);
+        const Matrix<float> sums{reinterpret_cast<float*>(out), kStripRows};
+        for (int first = 0; first < rows; first += kTileRows)
+          add_float_products(weights.at(row + first, 0), smaller(kTileRows, rows - first), width,
+                             {reinterpret_cast<const float*>(x), blocks * kBlock}, tokens,
+                             sums.at(0, first));
       },
       [&](auto tag) {
-        const auto* tiles =
-            static_cast<const StoredTile<typename decltype(tag)::Type>*>(segment.data);
-        add_quantized_products(tiles + int64_t{row / kTileRows} * blocks, blocks,
-                               reinterpret_cast<const InputBlock*>(x), tokens, out);
+        using Tile = typename decltype(tag)::Type;
+        const auto* first =
+            static_cast<const StoredTile<Tile>*>(segment.data) + int64_t{row / kTileRows} * blocks;
+        with_count<kTilesAtOnce>(tiles, [&](auto size) {
+          add_quantized_products<Tile, size()>(first, blocks,
+                                               reinterpret_cast<const InputBlock*>(x), tokens, out);
+        });
       });
 }
 
@@ -147,35 +157,37 @@ void run(const LinearOp& op, const Step& step, Worker& worker) {
     worker.share(step.tokens, prepare);
   }
 
-  int tiles = 0;
+  int strips = 0;
   for (int s = 0; s < (op.gated ? 1 : op.segment_count); ++s)
-    tiles += ceil_div(op.segments[s].rows, kTileRows);
+    strips += ceil_div(op.segments[s].rows, kStripRows);
 
-  worker.share(int64_t{tiles} * ceil_div(step.tokens, kTokenBlock), [&](int64_t item) {
-    const int first_token = static_cast<int>(item / tiles) * kTokenBlock;
+  worker.share(int64_t{strips} * ceil_div(step.tokens, kTokenBlock), [&](int64_t item) {
+    const int first_token = static_cast<int>(item / strips) * kTokenBlock;
     const int tokens = smaller(kTokenBlock, step.tokens - first_token);
-    int row = static_cast<int>(item % tiles) * kTileRows;
+    int row = static_cast<int>(item % strips) * kStripRows;
     int s = 0, column = 0;
     for (; row >= op.segments[s].rows; ++s) {
-      row -= round_up(op.segments[s].rows, kTileRows);
+      row -= round_up(op.segments[s].rows, kStripRows);
       column += op.segments[s].rows;
     }
-    const auto product = [&](int segment, Floats* out) {
-      multiply_tile(op.segments[segment], row, op.input.width,
-                    prepared + inputs.offset_of(segment, first_token), tokens, out);
+    const auto product = [&](int segment, TileSums* out) {
+      multiply_strip(op.segments[segment], row, op.input.width,
+                     prepared + inputs.offset_of(segment, first_token), tokens, out);
     };
-    Floats sums[kTokenBlock], ups[kTokenBlock];
+    TileSums sums[kTokenBlock], ups[kTokenBlock];
     product(s, sums);
     if (op.gated) product(1, ups);
 
-    const int count = op.segments[s].rows - row;
+    const int rows = smaller(kStripRows, op.segments[s].rows - row);
     for (int t = 0; t < tokens; ++t) {
       float* out = row_of(step, op.output, first_token + t) + column + row;
-      Floats y = activate(op.activation, sums[t]);
-      if (op.gated) y = y * ups[t];
-      if (op.combine == Combine::add) y = y + load_up_to(out, count);
-      if (op.combine == Combine::multiply) y = y * load_up_to(out, count);
-      store_up_to(out, y, count);
+      for (int r = 0, count = rows; count > 0; ++r, count -= kTileRows, out += kTileRows) {
+        Floats y = activate(op.activation, sums[t].tile[r]);
+        if (op.gated) y = y * ups[t].tile[r];
+        if (op.combine == Combine::add) y = y + load_up_to(out, count);
+        if (op.combine == Combine::multiply) y = y * load_up_to(out, count);
+        store_up_to(out, y, count);
+      }
     }
   });
 }

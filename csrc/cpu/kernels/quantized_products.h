@@ -17,6 +17,11 @@ constexpr size_t kWeightPrefetch = 2048;
 // Blocks in a panel, which must stay in the first-level cache while all tokens pass over it.
 constexpr int kPanelBlocks = 16;
 
+// One token's results for the tiles that are multiplied together.
+struct TileSums {
+  Floats tile[kTilesAtOnce];
+};
+
 template <class Tile>
 constexpr int kZeroLeft = Tile::kBits == 8 ? kByteZeroLeft : Tile::kZero;
 
@@ -45,10 +50,6 @@ struct StoredTile {
   XPU_LLM_INLINE Floats scales() const {
     return load(reinterpret_cast<const Half*>(bytes + Tile::kCodeBytes));
   }
-  XPU_LLM_INLINE void prefetch_ahead() const {
-    XPU_LLM_UNROLL
-    for (int i = 0; i < Tile::kBytes; i += 64) prefetch(bytes, kWeightPrefetch + i);
-  }
 };
 
 // A tile decoded once, for many tokens.
@@ -58,64 +59,108 @@ struct DecodedTile {
 
   XPU_LLM_INLINE Codes quad(int q) const { return quads[q]; }
   XPU_LLM_INLINE Floats scales() const { return row_scales; }
-  XPU_LLM_INLINE void prefetch_ahead() const {}
 };
 
-// out[t] += tiles . x[t], for Tokens tokens whose blocks are `x_stride` apart.
-template <class Tile, int Tokens, class Source>
-XPU_LLM_NOINLINE void add_tile_products(const Source* tiles, int blocks, const InputBlock* x,
-                                        int64_t x_stride, Floats* __restrict out) {
+// Asks for memory a few lines at a time, so that it arrives while the arithmetic goes on.
+// What is not needed soon stops at the second-level cache.
+template <bool Near>
+struct Prefetcher {
+  uintptr_t next;
+  int bytes_per_step;
+
+  XPU_LLM_INLINE void step() {
+    for (int i = 0; i < bytes_per_step; i += 64) {
+      const void* line = reinterpret_cast<const void*>(next + i);
+      Near ? XPU_LLM_PREFETCH(line) : XPU_LLM_PREFETCH_FAR(line);
+    }
+    next += bytes_per_step;
+  }
+};
+
+// out[t] += tiles . x[t], for Tiles rows of tiles and Tokens tokens.
+template <class Tile, int Tiles, int Tokens, class Source, bool Near>
+XPU_LLM_NOINLINE void add_tile_products(Matrix<const Source> tiles, int blocks,
+                                        Matrix<const InputBlock> x, Floats* __restrict out,
+                                        Prefetcher<Near>& shared_prefetcher) {
   using Sums = std::conditional_t<Tile::kBits == 8, Ints, NibbleSums>;
-  for (int b = 0; b < blocks; ++b, ++x) {
-    tiles[b].prefetch_ahead();
-    Sums sums[Tokens] = {};
+  Prefetcher<Near> prefetcher = shared_prefetcher;
+  for (int b = 0; b < blocks; ++b) {
+    prefetcher.step();
+    Sums sums[Tokens][Tiles] = {};
     XPU_LLM_UNROLL
     for (int q = 0; q < kBlock / 4; ++q) {
-      const Codes codes = tiles[b].quad(q);
+      Codes codes[Tiles];
+      XPU_LLM_UNROLL
+      for (int r = 0; r < Tiles; ++r) codes[r] = tiles.row(r)[b].quad(q);
       XPU_LLM_UNROLL
       for (int t = 0; t < Tokens; ++t) {
-        if constexpr (Tile::kBits == 8) {
-          add_byte_products(sums[t], codes, x[t * x_stride].codes + 4 * q);
-        } else {
-          add_nibble_products(sums[t], codes, x[t * x_stride].codes + 4 * q);
+        XPU_LLM_UNROLL
+        for (int r = 0; r < Tiles; ++r) {
+          if constexpr (Tile::kBits == 8) {
+            add_byte_products(sums[t][r], codes[r], x.row(t)[b].codes + 4 * q);
+          } else {
+            add_nibble_products(sums[t][r], codes[r], x.row(t)[b].codes + 4 * q);
+          }
         }
       }
     }
-    const Floats scales = tiles[b].scales();
+    Floats scales[Tiles];
+    XPU_LLM_UNROLL
+    for (int r = 0; r < Tiles; ++r) scales[r] = tiles.row(r)[b].scales();
     XPU_LLM_UNROLL
     for (int t = 0; t < Tokens; ++t) {
-      const InputBlock& block = x[t * x_stride];
-      out[t] = mul_add(to_floats(sums[t], block.offset), scales * splat(block.scale), out[t]);
+      const InputBlock& block = x.row(t)[b];
+      XPU_LLM_UNROLL
+      for (int r = 0; r < Tiles; ++r) {
+        Floats& total = out[t * kTilesAtOnce + r];
+        total = mul_add(to_floats(sums[t][r], block.offset), scales[r] * splat(block.scale), total);
+      }
     }
   }
+  shared_prefetcher = prefetcher;
 }
 
-// out[t] += (one row of tiles) . x[t], for any number of tokens.
-template <class Tile>
-void add_quantized_products(const StoredTile<Tile>* tiles, int blocks, const InputBlock* x,
-                            int tokens, Floats* out) {
-  const auto for_all_tokens = [&](const auto* source, int first_block, int count) {
+// out[t] += (Tiles rows of tiles) . x[t], for any number of tokens.
+template <class Tile, int Tiles>
+void add_quantized_products(const StoredTile<Tile>* first_tile, int blocks, const InputBlock* input,
+                            int tokens, TileSums* out) {
+  const Matrix<const StoredTile<Tile>> tiles{first_tile, blocks};
+  const Matrix<const InputBlock> x{input, blocks};
+  const auto address = reinterpret_cast<uintptr_t>(first_tile);
+  if (tokens == 1) {
+    Prefetcher<true> prefetcher{address + kWeightPrefetch, kPrefetchesForOneToken * Tile::kBytes};
+    for (int r = 0; r < Tiles; ++r)
+      add_tile_products<Tile, 1, 1>(tiles.at(r, 0), blocks, x, out->tile + r, prefetcher);
+    return;
+  }
+
+  // The rows that come next are fetched over all of the passes over these.
+  const int passes = ceil_div(tokens, kTokensAtOnce);
+  Prefetcher<false> prefetcher{address + size_t{Tiles} * blocks * Tile::kBytes,
+                               ceil_div(Tiles * Tile::kBytes, passes)};
+  const auto for_all_tokens = [&](auto source, int first_block, int count) {
     in_groups<kTokensAtOnce>(tokens, [&](int first, auto size) {
-      add_tile_products<Tile, size()>(source, count, x + int64_t{first} * blocks + first_block,
-                                      blocks, out + first);
+      add_tile_products<Tile, Tiles, size()>(source, count, x.at(first, first_block),
+                                             out[first].tile, prefetcher);
     });
   };
-  if (tokens <= kTokensAtOnce) return for_all_tokens(tiles, 0, blocks);
+  if (passes == 1) return for_all_tokens(tiles, 0, blocks);
   for (int first = 0; first < blocks; first += kPanelBlocks) {
     const int count = smaller(kPanelBlocks, blocks - first);
-    if (tokens <= 2 * kTokensAtOnce) {
-      for_all_tokens(tiles + first, first, count);
+    if (passes == 2) {
+      for_all_tokens(tiles.at(0, first), first, count);
       continue;
     }
-    DecodedTile panel[kPanelBlocks];
-    for (int b = 0; b < count; ++b) {
-      const StoredTile<Tile>& tile = tiles[first + b];
-      tile.prefetch_ahead();
-      XPU_LLM_UNROLL
-      for (int q = 0; q < kBlock / 4; ++q) panel[b].quads[q] = tile.quad(q);
-      panel[b].row_scales = tile.scales();
+    DecodedTile panel[Tiles][kPanelBlocks];
+    for (int r = 0; r < Tiles; ++r) {
+      for (int b = 0; b < count; ++b) {
+        const StoredTile<Tile>& tile = tiles.row(r)[first + b];
+        XPU_LLM_UNROLL
+        for (int q = 0; q < kBlock / 4; ++q) panel[r][b].quads[q] = tile.quad(q);
+        panel[r][b].row_scales = tile.scales();
+      }
     }
-    for_all_tokens(panel, first, count);
+    for_all_tokens(Matrix<const DecodedTile>{panel[0], kPanelBlocks}, first, count);
   }
 }
 

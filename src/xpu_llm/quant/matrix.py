@@ -10,6 +10,7 @@ from ..backends import Plan, get_backend, ops
 from ..backends.boundary import TILE_ALIGNMENT
 from ..backends.step import Batch, Step
 from ..backends.torch_backend import slabs
+from . import huge_pages
 from .formats import Format
 
 # Encoding this many weights at a time keeps the temporaries in the processor's cache.
@@ -45,7 +46,7 @@ class PackedMatrix:
         rows, columns = weight.shape
         with torch.inference_mode(False), torch.no_grad():
             shape = format.stored_shape(rows, columns)
-            data = torch.empty(shape, dtype=format.stored_dtype, device=weight.device)
+            data = huge_pages.empty(shape, format.stored_dtype, weight.device)
             matrix = cls(data, format, rows, columns, backend)
             if weight.is_meta:
                 return matrix
