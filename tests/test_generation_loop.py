@@ -97,6 +97,12 @@ def test_streamers_processors_and_criteria_see_the_same(options, both_loops):
     assert ours == stock
 
 
+def test_the_repetition_penalty_without_kept_scores(both_loops):
+    model = optimize_model(tiny())
+    ours, stock = both_loops(lambda: greedy(model, IDS, 40, repetition_penalty=1.3))
+    assert torch.equal(ours, stock) and not torch.equal(ours, greedy(model, IDS, 40))
+
+
 def test_a_prompt_of_embeddings(both_loops):
     model, embeddings = optimize_model(tiny()), torch.randn(2, 3, 96)
     assert torch.equal(
@@ -170,10 +176,10 @@ def test_the_shortlist_gives_each_token_its_stock_probability(k, p, levels, allo
     actual = torch.zeros_like(expected)
     chooser = choice.Chooser(processors, samples=True, keeps_scores=False)
     with pytest.MonkeyPatch.context() as patch:
-        chances = chooser(IDS, logits)[1].softmax(-1)
+        chances = chooser(IDS, logits.clone())[1].softmax(-1)
         for index in chances.any(0).nonzero():
             patch.setattr(torch, "multinomial", lambda *args, index=index: index.expand(3, 1))
-            actual[torch.arange(3), chooser(IDS, logits)[0]] = chances[:, int(index)]
+            actual[torch.arange(3), chooser(IDS, logits.clone())[0]] = chances[:, int(index)]
             if chances.shape[1] == 1000:
                 break
     assert chances.shape[1] < 1000 or levels <= 1

@@ -111,16 +111,17 @@ class SteppedCache(DynamicCache):
 
     def reserve(self, heads: Sequence[Heads], sequences: int, tokens: int, like: Tensor) -> KvTable:
         """Make room for `tokens` in every layer, and give the kernels' view of the cache."""
-        pages = []
-        for index, (layer, shape) in enumerate(zip(self.layers, heads, strict=False)):
-            if layer.pages is None:
-                empty = like.new_empty(sequences, shape.keys, 0, shape.dim)
-                layer.lazy_initialization(empty, empty)
-            pages.append(layer.reserve(tokens))
-            if self._table.layers[index : index + 1] != pages[-1:]:
-                # At once, or the old storage of all layers would outlive the growth of each.
-                self._table = _NO_TABLE
-        if len(self._table.layers) != len(pages):
+        used = self.layers[: len(heads)]
+        pages = [layer.pages for layer in used]
+        if pages != self._table.layers or not all(layer.has_room(tokens) for layer in used):
+            # First, or the old storage of all layers would outlive the growth of each.
+            self._table = _NO_TABLE
+            pages.clear()
+            for layer, shape in zip(used, heads, strict=True):
+                if layer.pages is None:
+                    empty = like.new_empty(sequences, shape.keys, 0, shape.dim)
+                    layer.lazy_initialization(empty, empty)
+                pages.append(layer.reserve(tokens))
             self._table = KvTable(pages)
         if (held := pages[0].keys.shape[0]) != sequences:
             raise ValueError(

@@ -44,6 +44,8 @@ class NormalLayer(DynamicLayer):
     def reset(self) -> None:
         self.pages: KvPages | None = None
         self.length = 0
+        # The length at which the storage is full.
+        self._end = 0
         self.is_initialized = False
         self._assigned: dict[int, Tensor] = {}
         # While gradients flow, what `update` last returned: the storage itself has no graph.
@@ -84,17 +86,19 @@ class NormalLayer(DynamicLayer):
             return new
 
         self.pages = _map(self.pages, moved, first)
+        self._end = first + capacity
+
+    def has_room(self, new_tokens: int) -> bool:
+        return self.length + new_tokens <= self._end and not self._assigned
 
     def reserve(self, new_tokens: int) -> KvPages:
         """Make room. Whoever fills it then calls `advance`."""
-        pages = self.pages
-        assert pages is not None
         if self._assigned:
             raise ValueError("This cache's keys and values differ in length. Assign both.")
-        if self.length + new_tokens > pages.first + pages.keys.shape[2]:
+        if not self.has_room(new_tokens):
             self._reallocate(new_tokens)
-            return self.reserve(new_tokens)
-        return pages
+        assert self.pages is not None
+        return self.pages
 
     def advance(self, new_tokens: int) -> None:
         self.length += new_tokens

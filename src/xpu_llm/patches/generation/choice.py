@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -33,13 +34,19 @@ def _shortlist_start(processors: Sequence[Any]) -> int:
 
 class Chooser:
     def __init__(self, processors: Sequence[Any], samples: bool, keeps_scores: bool) -> None:
+        """Unless it `keeps_scores`, it may overwrite the logits that it is given."""
         self._samples = samples
+        self._penalty = None
+        if not keeps_scores and processors and _is_plain_penalty(processors[0]):
+            self._penalty, processors = processors[0], processors[1:]
         start = _shortlist_start(processors) if samples and not keeps_scores else len(processors)
         self._first = transformers.LogitsProcessorList(processors[:start])
         self._warpers = processors[start:]
 
     def __call__(self, ids: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Each sequence's token, and the processed scores if those are to be kept."""
+        if self._penalty is not None:
+            logits = _penalize(self._penalty, ids, logits)
         scores = self._first(ids, logits)
         if not self._samples:
             return _argmax(scores), scores
@@ -60,10 +67,22 @@ class Chooser:
         if k + _ROOM_FOR_TIES >= scores.shape[1]:
             return None
         best, tokens = scores.topk(k + _ROOM_FOR_TIES)
-        last = best[:, -1]
-        if ((last == best[:, k - 1]) & (last > -torch.inf)).any():
-            return None
-        return tokens
+        return None if any(row[k - 1] == row[-1] > -torch.inf for row in best.tolist()) else tokens
+
+
+def _is_plain_penalty(processor: Any) -> bool:
+    is_stock = type(processor) is transformers.RepetitionPenaltyLogitsProcessor
+    return is_stock and processor.prompt_ignore_length is None
+
+
+def _penalize(processor: Any, ids: Tensor, logits: Tensor) -> Tensor:
+    """In place: the stock processor copies the whole vocabulary's scores twice."""
+    if not logits.is_cpu or ids.numpy().max(initial=0) >= logits.shape[1]:
+        return processor(ids, logits)
+    for row, seen in zip(logits.numpy(), ids.numpy(), strict=True):
+        scores = row[seen]
+        row[seen] = np.where(scores < 0, scores * processor.penalty, scores / processor.penalty)
+    return logits
 
 
 def _argmax(scores: Tensor) -> Tensor:

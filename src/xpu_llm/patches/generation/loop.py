@@ -83,7 +83,9 @@ def decode(
     as_dict = config.return_dict_in_generate
     scores: Any = () if as_dict and config.output_scores else None
     all_logits: Any = () if as_dict and config.output_logits else None
-    choose = Chooser(processors, config.do_sample, keeps_scores=scores is not None)
+    choose = Chooser(
+        processors, config.do_sample, keeps_scores=(scores, all_logits) != (None, None)
+    )
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     pad = internals.pad_token_of(config).to(ids.device) if pads else None
     finished = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
