@@ -1,6 +1,7 @@
 """The programs that are compared. Each lives in a process of its own, with its own threads."""
 
 import copy
+import inspect
 import multiprocessing
 import time
 from contextlib import contextmanager
@@ -91,10 +92,12 @@ class Stock(Engine):
         if work.sampled:
             options |= {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
         if work.context:
+            is_renamed = "cache" in inspect.signature(self.model.forward).parameters
+            name = "cache" if is_renamed else "past_key_values"
             if work not in self._prefixes:
                 self._prefixes[work] = cache = self.new_cache(work)
-                self._generate(ids[:, : work.context], 1, past_key_values=cache)
-            options["past_key_values"] = copy.deepcopy(self._prefixes[work])
+                self._generate(ids[:, : work.context], 1, **{name: cache})
+            options[name] = copy.deepcopy(self._prefixes[work])
         start = time.perf_counter()
         output = self._generate(ids, work.new, **options)
         seconds = time.perf_counter() - start

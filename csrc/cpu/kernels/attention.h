@@ -8,7 +8,6 @@ namespace {
 
 // Rows in a block: enough that converting a tile of keys is a small part of using it.
 constexpr int kBlockRows = 192;
-constexpr int kShortestSpan = 128;
 // Keys are split until there are this many pieces of work. It is not the number of threads, so
 // that results don't depend on that.
 constexpr int kWantedPieces = 96;
@@ -22,7 +21,9 @@ struct AttentionShape {
         partial_floats(op.heads.dim + 2) {
     const int keys = op.window ? smaller(op.window, step.max_length) : step.max_length;
     const int wanted = static_cast<int>(ceil_div<int64_t>(kWantedPieces, pieces));
-    spans = blocks > 1 ? 1 : larger(1, smaller(wanted, keys / kShortestSpan));
+    // Each span starts with cold reads, so more keys make for longer spans as well as more.
+    const int worthwhile = static_cast<int>(sqrtf(static_cast<float>(keys / kKeyTile)));
+    spans = blocks > 1 ? 1 : larger(1, smaller(wanted, worthwhile));
   }
 
   int group;
@@ -42,6 +43,11 @@ ScratchSize scratch_size(const AttentionOp& op, const Step& step) {
 
 void gather_scales(const Pages& pages, Slot at, int head, int count, float* out) {
   const float* scales = pages.scales + offset_of(pages.scale_strides, at, head);
+  if (count == kKeyTile && pages.scale_strides.slot == 1) {
+    for (int i = 0; i < kKeyTile; i += kLanes) store(out + i, load(scales + i) * splat(kE4m3Gain));
+    prefetch(scales, kKeyTile * sizeof(float));
+    return;
+  }
   for (int i = 0; i < count; ++i) out[i] = scales[i * pages.scale_strides.slot] * kE4m3Gain;
   for (int i = count; i < kKeyTile; ++i) out[i] = 0;
 }

@@ -78,19 +78,22 @@ class AttentionBlock {
 
   template <class T>
   void add_in_place(const KeyTile& tile, Matrix<const T> keys, Matrix<const T> values) {
+    // Fetching this tile's values and the next one's keys keeps memory busy all the time.
+    const size_t to_values =
+        reinterpret_cast<uintptr_t>(values.data) - reinterpret_cast<uintptr_t>(keys.data);
+    const size_t to_next_keys = kKeyTile * keys.stride * sizeof(T);
+    const auto look_ahead = [=](const T* key) {
+      prefetch_far(key, to_values);
+      prefetch_far(key, to_next_keys);
+    };
     in_groups<kFewVectors>(rows_, [&](int row, auto size) {
       constexpr int kRows = size();
       alignas(64) float weights[kRows][kKeyTile];
       const Matrix<float> scores{weights[0], kKeyTile};
-      for (int key = 0; key < tile.count; key += kLanes) {
-        // Fetching the values while the keys are in use keeps memory busy all the time.
-        const size_t ahead = kLanes * keys.stride * sizeof(T);
-        const int count = smaller(kLanes, tile.count - key);
-        for (int k = key; k < key + count; ++k)
-          for (size_t i = 0; i < dim_ * sizeof(T); i += 64) prefetch(values.row(k), i);
-        dot_rows<kRows>(keys.at(key, 0), count, dim_, queries_.at(row, 0), scores.at(0, key),
-                        ahead);
-      }
+      constexpr int kKeys = kAccumulators >= 4 * kRows ? 4 : kAccumulators >= 2 * kRows ? 2 : 1;
+      for (int key = 0; key < tile.count; key += kLanes)
+        dot_rows<kRows, kKeys>(keys.at(key, 0), smaller(kLanes, tile.count - key), dim_,
+                               queries_.at(row, 0), scores.at(0, key), look_ahead);
       for (int r = 0; r < kRows; ++r) weigh(tile, row + r, weights[r], tile.count);
       in_groups<larger(1, smaller(4, kAccumulators / kRows))>(
           dim_ / kLanes, [&](int vector, auto vectors) {

@@ -119,6 +119,11 @@ XPU_LLM_INLINE void prefetch(const void* base, size_t offset) {
   XPU_LLM_PREFETCH(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
 }
 
+// Into the second-level cache only, for what is not needed at once.
+XPU_LLM_INLINE void prefetch_far(const void* base, size_t offset) {
+  XPU_LLM_PREFETCH_FAR(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+}
+
 XPU_LLM_INLINE float* row_of(const Step& step, Buffer buffer, int64_t token) {
   return step.buffers[buffer.index] + token * buffer.width;
 }

@@ -10,28 +10,41 @@ namespace {
 constexpr int kFewVectors = 4;
 
 // out[n][r] = x[n] . rows[r], for N vectors and up to 16 rows. x is padded with zeros to 16s.
-// Each read prefetches `ahead` bytes further on.
-template <int N, class T>
+// Together rows share each load of x. look_ahead gets each address that is read.
+template <int N, int Together, class T, class LookAhead>
 XPU_LLM_NOINLINE void dot_rows(Matrix<const T> rows, int count, int width, Matrix<const float> x,
-                               Matrix<float> out, size_t ahead) {
+                               Matrix<float> out, LookAhead look_ahead) {
   Floats partial[N][kLanes];
   const int whole = width / kLanes * kLanes;
-  for (int r = 0; r < count; ++r) {
-    const T* row = rows.row(r);
-    Floats sums[N];
+  for (int first = 0; first < count; first += Together) {
+    const T* row[Together];
+    Floats sums[N][Together];
     XPU_LLM_UNROLL
-    for (int n = 0; n < N; ++n) sums[n] = splat(0);
-    const auto add = [&](int i, Floats w) {
+    for (int r = 0; r < Together; ++r) {
+      row[r] = rows.row(smaller(first + r, count - 1));
       XPU_LLM_UNROLL
-      for (int n = 0; n < N; ++n) sums[n] = mul_add(w, load(x.row(n) + i), sums[n]);
+      for (int n = 0; n < N; ++n) sums[n][r] = splat(0);
+    }
+    const auto add = [&](int i, auto load_row) {
+      XPU_LLM_UNROLL
+      for (int r = 0; r < Together; ++r) {
+        const Floats w = load_row(row[r] + i);
+        XPU_LLM_UNROLL
+        for (int n = 0; n < N; ++n) sums[n][r] = mul_add(w, load(x.row(n) + i), sums[n][r]);
+      }
     };
     for (int i = 0; i < whole; i += kLanes) {
-      prefetch(row + i, ahead);
-      add(i, load(row + i));
+      add(i, [&](const T* from) {
+        look_ahead(from);
+        return load(from);
+      });
     }
-    if (whole < width) add(whole, load_few(row + whole, width - whole));
+    if (whole < width) add(whole, [&](const T* from) { return load_few(from, width - whole); });
     XPU_LLM_UNROLL
-    for (int n = 0; n < N; ++n) partial[n][r] = sums[n];
+    for (int r = 0; r < Together; ++r) {
+      XPU_LLM_UNROLL
+      for (int n = 0; n < N; ++n) partial[n][first + r] = sums[n][r];
+    }
   }
   for (int n = 0; n < N; ++n) {
     for (int r = count; r < kLanes; ++r) partial[n][r] = splat(0);

@@ -94,7 +94,8 @@ void add_float_products(Matrix<const T> rows, int count, int width, Matrix<const
   if (tokens <= kFewVectors) {
     alignas(64) float dots[kFewVectors][kLanes];
     with_count<kFewVectors>(tokens, [&](auto size) {
-      dot_rows<size()>(rows, count, width, x, {dots[0], kLanes}, kWeightPrefetch);
+      dot_rows<size(), 1>(rows, count, width, x, {dots[0], kLanes},
+                          [](const T* from) { prefetch(from, kWeightPrefetch); });
     });
     for (int t = 0; t < tokens; ++t) store(sums.row(t), load(sums.row(t)) + load(dots[t]));
     return;

@@ -62,18 +62,16 @@ struct DecodedTile {
 };
 
 // Asks for memory a few lines at a time, so that it arrives while the arithmetic goes on.
-// What is not needed soon stops at the second-level cache.
 template <bool Near>
 struct Prefetcher {
-  uintptr_t next;
+  const void* base;
+  size_t offset;
   int bytes_per_step;
 
   XPU_LLM_INLINE void step() {
-    for (int i = 0; i < bytes_per_step; i += 64) {
-      const void* line = reinterpret_cast<const void*>(next + i);
-      Near ? XPU_LLM_PREFETCH(line) : XPU_LLM_PREFETCH_FAR(line);
-    }
-    next += bytes_per_step;
+    for (int i = 0; i < bytes_per_step; i += 64)
+      Near ? prefetch(base, offset + i) : prefetch_far(base, offset + i);
+    offset += bytes_per_step;
   }
 };
 
@@ -126,9 +124,8 @@ void add_quantized_products(const StoredTile<Tile>* first_tile, int blocks, cons
                             int tokens, TileSums* out) {
   const Matrix<const StoredTile<Tile>> tiles{first_tile, blocks};
   const Matrix<const InputBlock> x{input, blocks};
-  const auto address = reinterpret_cast<uintptr_t>(first_tile);
   if (tokens == 1) {
-    Prefetcher<true> prefetcher{address + kWeightPrefetch, kPrefetchesForOneToken * Tile::kBytes};
+    Prefetcher<true> prefetcher{first_tile, kWeightPrefetch, kPrefetchesForOneToken * Tile::kBytes};
     for (int r = 0; r < Tiles; ++r)
       add_tile_products<Tile, 1, 1>(tiles.at(r, 0), blocks, x, out->tile + r, prefetcher);
     return;
@@ -136,7 +133,7 @@ void add_quantized_products(const StoredTile<Tile>* first_tile, int blocks, cons
 
   // The rows that come next are fetched over all of the passes over these.
   const int passes = ceil_div(tokens, kTokensAtOnce);
-  Prefetcher<false> prefetcher{address + size_t{Tiles} * blocks * Tile::kBytes,
+  Prefetcher<false> prefetcher{first_tile, size_t{Tiles} * blocks * Tile::kBytes,
                                ceil_div(Tiles * Tile::kBytes, passes)};
   const auto for_all_tokens = [&](auto source, int first_block, int count) {
     in_groups<kTokensAtOnce>(tokens, [&](int first, auto size) {
