@@ -43,12 +43,16 @@ class Row:
 
 
 _LONG_DECODE = replace(DECODE, context=4096)
+_FORWARD = Work(context=128, method="forward_milliseconds")
+_COPYING = replace(DECODE, method="copying_rate")
 # Peak memory is read after the first two.
 ROWS = {
     "decode": Row("Decode", DECODE, with_stock=True),
     "prefill": Row("Prefill of 512", Work(prompt=512), with_stock=True),
     "sampled": Row("Decode, sampled", replace(DECODE, sampled=True), LARGE),
     "batch": Row("Decode of 8, to our 1", replace(DECODE, batch=8), SMALL, peer=DECODE),
+    "verify": Row("4 drafts, to 1 token, ms", replace(_FORWARD, prompt=5), peer=_FORWARD),
+    "lookup": Row("Prompt lookup, to none", replace(_COPYING, drafts=4), SMALL, peer=_COPYING),
     "long-decode": Row("Decode after 4,096", _LONG_DECODE, LARGE),
     "long-decode-fp8": Row("Decode after 4,096, FP8", replace(_LONG_DECODE, kv_cache="fp8"), LARGE),
     "long-prefill": Row("Prefill of 4,096", Work(prompt=4096), LARGE),
@@ -102,8 +106,8 @@ class Comparison:
         if row.peer is not None:
             jobs["peer"] = self.ours, row.peer
         if row.work == DECODE:
-            jobs["bandwidth"] = self.engine(Bandwidth, ""), None
-        runs = {name: lambda job=job: job[0]("rate", job[1]) for name, job in jobs.items()}
+            jobs["bandwidth"] = self.engine(Bandwidth, ""), row.work
+        runs = {name: lambda job=job: job[0](job[1].method, job[1]) for name, job in jobs.items()}
         result = alternate(self.options.runs, runs)
         if "peer, flash" in result:
             result["peer"] = max(result["peer"], result.pop("peer, flash"))
@@ -133,7 +137,7 @@ def report(model, options):
     with ExitStack() as stack:
         comparison, results = Comparison(model, options, stack), {}
         print(f"\n{model}, on {comparison.backend}\n")
-        print(f"| {'tokens/s':<26} |   xpu_llm | llama.cpp |     stock |     ratio |")
+        print(f"| {'tokens/s':<26} |   xpu_llm |      peer |     stock |     ratio |")
         print(f"|{'-' * 28}|{'----------:|' * 4}")
         for name, row in ROWS.items():
             if name in options.rows and model != row.not_for:
@@ -182,6 +186,7 @@ def main():
     except ImportError as error:
         sys.exit(f'{error}. Run: pip install ".[benchmark]"')
     print(f"{processor()}, {options.threads} threads; {versions}; medians of {options.runs} runs")
+    print("The peer is llama.cpp, unless the row names other work of our own.")
     results = {model: report(model, options) for model in options.models}
     if options.json:
         options.json.write_text(json.dumps(results, indent=2) + "\n")

@@ -7,8 +7,16 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import psutil
+
+PASSAGE = (
+    "The lighthouse keeper climbed the stairs at dusk, trimmed the wick, and wrote the weather in "
+    "his book. A fishing boat came round the point with its lamps already lit, and two gulls "
+    "followed it into the harbour. By midnight the wind had turned to the north, rain beat on the "
+    "glass, and he made a second pot of tea to see him through until the morning ferry."
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,9 @@ class Work:
     batch: int = 1
     sampled: bool = False
     kv_cache: str = "normal"
+    method: str = "rate"
+    """The engine's method that times it."""
+    drafts: int | None = None
 
     @property
     def tokens(self):
@@ -86,23 +97,32 @@ class Stock(Engine):
             ids, attention_mask=mask, max_new_tokens=new, eos_token_id=None, **options
         ).cpu()
 
-    def rate(self, work):
-        ids = self.torch.tensor(token_ids(work.context + work.prompt), device=self.device)
-        ids, options = ids.repeat(work.batch, 1), {"do_sample": work.sampled}
-        if work.sampled:
-            options |= {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
-        if work.context:
-            is_renamed = "cache" in inspect.signature(self.model.forward).parameters
-            name = "cache" if is_renamed else "past_key_values"
-            if work not in self._prefixes:
-                self._prefixes[work] = cache = self.new_cache(work)
-                self._generate(ids[:, : work.context], 1, **{name: cache})
-            options[name] = copy.deepcopy(self._prefixes[work])
+    def _cached(self, work, ids):
+        """The keyword that gives `generate` or a forward a cache of `ids`."""
+        is_renamed = "cache" in inspect.signature(self.model.forward).parameters
+        name = "cache" if is_renamed else "past_key_values"
+        if work not in self._prefixes:
+            self._prefixes[work] = cache = self.new_cache(work)
+            self._generate(ids, 1, **{name: cache})
+        return {name: copy.deepcopy(self._prefixes[work])}
+
+    def _time(self, work, ids, **options):
         start = time.perf_counter()
-        output = self._generate(ids, work.new, **options)
+        self.output = self._generate(ids, work.new, do_sample=work.sampled, **options)
         seconds = time.perf_counter() - start
-        assert output.shape[1] == ids.shape[1] + work.new
+        assert self.output.shape[1] == ids.shape[1] + work.new
         return work.tokens / seconds
+
+    def _ids(self, work):
+        ids = self.torch.tensor(token_ids(work.context + work.prompt), device=self.device)
+        return ids.repeat(work.batch, 1)
+
+    def rate(self, work):
+        ids = self._ids(work)
+        options = {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1} if work.sampled else {}
+        if work.context:
+            options |= self._cached(work, ids[:, : work.context])
+        return self._time(work, ids, **options)
 
 
 class Ours(Stock):
@@ -121,6 +141,30 @@ class Ours(Stock):
 
     def new_cache(self, work):
         return self.xpu_llm.kv.CACHES[work.kv_cache](config=self.model.config)
+
+    def forward_milliseconds(self, work):
+        """What assisted decoding pays to check its drafts: one forward, with all their logits."""
+        context, new = self._ids(work).split([work.context, work.prompt], 1)
+        seconds = []
+        for cache in [self._cached(work, context) for _ in range(9)]:
+            start = time.perf_counter()
+            with self.torch.no_grad():
+                self.model(new, **cache).logits.cpu()
+            seconds.append(time.perf_counter() - start)
+        return 1000 * median(seconds)
+
+    def copying_rate(self, work):
+        """Decoding an answer that repeats its prompt, which must not depend on the drafts."""
+        tokenizer = self.transformers.AutoTokenizer.from_pretrained(self.path)
+        chat = [{"role": "user", "content": f"Repeat this text exactly:\n\n{PASSAGE}"}]
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = inputs["input_ids"].to(self.device)
+        options = self._cached(work, ids[:, :-1]) | {"prompt_lookup_num_tokens": work.drafts}
+        rate = self._time(work, ids, **options)
+        assert self._prefixes.setdefault("answer", self.output).equal(self.output)
+        return rate
 
     def describe(self):
         told = self.xpu_llm.explain(self.model)

@@ -12,6 +12,7 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from .. import internals
+from ..quant import huge_pages
 from ..quant.convert import Target, pack, select, weight_name
 from ..quant.formats import Format, get_format
 from ..quant.modules import install
@@ -133,7 +134,8 @@ class LowBitQuantizer(HfQuantizer):
             packed = isinstance(parameter, PackedWeight)
             data = parameter.packed if packed else parameter.detach()
             if self._mapped.holds(data):
-                parameter.data = parameter.with_data(data.clone()) if packed else data.clone()
+                own = huge_pages.empty(data.shape, data.dtype, data.device).copy_(data)
+                parameter.data = parameter.with_data(own) if packed else own
                 self._mapped.release(data)
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
