@@ -115,6 +115,11 @@ class Comparison:
             self.memory |= {name: call("memory_growth") for name, call in engines.items()}
         return result
 
+    def prefill_memory(self):
+        with in_own_process(Ours, self.model, self.options.threads, self.options.device) as call:
+            call("load")
+            return call("prefill_memory", [2048, 4096, 8192])
+
     def time_loading(self):
         with tempfile.TemporaryDirectory() as folder:
             self.ours("save", folder)
@@ -146,6 +151,9 @@ def report(model, options):
         if "load" in options.rows and model != SMALL:
             results["load"] = comparison.time_loading()
             print_row("Load to first token, s", results["load"], digits=2)
+        if "long-prefill" in results and sys.platform == "linux" and options.device == "cpu":
+            for length, size in comparison.prefill_memory().items():
+                print_row(f"Prefill of {length:,}, MB", {"ours": size / 1e6}, digits=0)
         results["memory"] = memory = comparison.memory
 
     if "ours" in memory:

@@ -161,10 +161,20 @@ class Ours(Stock):
             chat, add_generation_prompt=True, return_tensors="pt"
         )
         ids = inputs["input_ids"].to(self.device)
-        options = self._cached(work, ids[:, :-1]) | {"prompt_lookup_num_tokens": work.drafts}
-        rate = self._time(work, ids, **options)
-        assert self._prefixes.setdefault("answer", self.output).equal(self.output)
-        return rate
+        prefill = ids.shape[1] / self._time(Work(prompt=ids.shape[1]), ids)
+        seconds = work.new / self._time(work, ids, prompt_lookup_num_tokens=work.drafts)
+        if not self._prefixes.setdefault("answer", self.output).equal(self.output):
+            raise RuntimeError("Prompt lookup changed the greedy answer.")
+        return (work.new - 1) / (seconds - prefill)
+
+    def prefill_memory(self, lengths):
+        """How far each prompt takes peak memory above that of the loaded model. Linux only."""
+        Path("/proc/self/clear_refs").write_text("5")
+        loaded, growth = peak_memory(), {}
+        for length in lengths:
+            self.rate(Work(prompt=length))
+            growth[length] = peak_memory() - loaded
+        return growth
 
     def describe(self):
         told = self.xpu_llm.explain(self.model)

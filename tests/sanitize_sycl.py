@@ -25,7 +25,7 @@ import build_spirv
 
 
 def build(dpcpp, library):
-    sanitize = ["-g", "-Xarch_device", "-fsanitize=address", "-DXPU_LLM_LINKED_KERNELS"]
+    sanitize = ["-Xarch_device", "-fsanitize=address", "-DXPU_LLM_LINKED_KERNELS"]
     sources = [build_spirv.ENTRY, "csrc/sycl/launcher/exports.cpp"]
     command = [dpcpp / "bin/icpx", *build_spirv.COMMON_FLAGS, *sanitize, *sources, "-o", library]
     subprocess.run(command, cwd=build_spirv.ROOT, check=True)

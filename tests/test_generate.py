@@ -72,6 +72,16 @@ def test_assisted_decoding_gives_the_greedy_tokens(window, drafts, runs):
     assert runs.fused
 
 
+@pytest.mark.parametrize("window", [None, 6])
+def test_prompt_lookup_on_a_reused_cache(window):
+    ours, stock = pair(tiny("starcoder2", sliding_window=window))
+    cache = DynamicNormalCache(config=ours.config)
+    history = torch.cat([greedy(ours, ids_of(1, 9, seed=1), **{CACHE: cache}), REPEATING], 1)
+    actual = greedy(ours, history, prompt_lookup_num_tokens=4, **{CACHE: cache})
+    assert torch.equal(actual, greedy(stock, history))
+    assert cache.get_seq_length() == actual.shape[1] - 1
+
+
 def test_prompt_lookup_stops_at_any_end_token():
     ours, stock = pair(tiny())
     prompt = greedy(stock, REPEATING, 10)

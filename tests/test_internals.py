@@ -38,6 +38,7 @@ from xpu_llm import internals
             ],
         ),
         (transformers.GenerationMixin, "_update_model_kwargs_for_generation", ["outputs"]),
+        (transformers.GenerationMixin, internals.ASSISTED_DECODING, ["input_ids"]),
         (HfQuantizer, "_process_model_before_weight_loading", ["model"]),
         (
             transformers.GenerationMixin,

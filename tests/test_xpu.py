@@ -147,6 +147,16 @@ def test_loading_never_holds_the_float_model(tmp_path, xpu):
     assert floats / 8 < xpu.peak_bytes - before < floats / 3
 
 
+def test_prefill_memory_grows_linearly(xpu):
+    model, peaks = optimize_model(tiny()).to("xpu"), []
+    for length in (100, 2048, 4096, 8192):
+        xpu.reset()
+        before = xpu.live_bytes
+        model(ids_of(1, length).to("xpu"), logits_to_keep=1)
+        peaks.append(xpu.peak_bytes - before)
+    assert peaks[3] < 2.2 * peaks[2] < 2.2**2 * peaks[1]
+
+
 def _write_hollow_checkpoint(config, folder):
     """Weights of the right shapes, in a sparse file that takes no disk."""
     with torch.device("meta"):

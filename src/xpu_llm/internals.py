@@ -18,6 +18,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 TO_COPY = torch.ops.aten._to_copy.default
 map_only: Callable[..., Any] = _pytree.tree_map_only
 STOCK_SAMPLE = GenerationMixin._sample
+ASSISTED_DECODING = "_assisted_decoding"
 # Through these, a model decides what each step of generation is given.
 STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 

@@ -1,11 +1,11 @@
 """What a model that can generate gains."""
 
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from ... import internals
 from ...backends import get_backend
+from ...kv import SteppedCache
 from ...mixins import Mixin
 from ...settings import settings_of
 from ..arguments import CACHE_ARGUMENTS, cache_of
@@ -13,22 +13,34 @@ from ..model import our_cache
 from . import loop
 
 
+def _forget_repeated_prefix(ids: Any, arguments: dict[str, Any]) -> None:
+    """Assisted decoding feeds the whole prompt, so a reused cache would hold its start twice."""
+    cache, positions = cache_of(arguments), arguments.get("position_ids")
+    is_whole = positions is not None and positions.shape[-1] == ids.shape[1]
+    if isinstance(cache, SteppedCache) and is_whole and 0 < cache.get_seq_length() < ids.shape[1]:
+        cache.crop(-cache.get_seq_length())
+
+
 class GeneratingModel(Mixin):
     device: Any
 
     @classmethod
     def specialize(cls, base: Any) -> dict[str, Any]:
-        stock: Callable[..., Any] = base.generate
-
-        @wraps(stock)
+        # Both keep their stock signature, which callers inspect.
+        @wraps(base.generate)
         def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-            output = stock(self, *args, **kwargs)
+            output = base.generate(self, *args, **kwargs)
             if self.device.type == "xpu":
                 # Generation has read its tokens, so whatever the kernels found is known by now.
                 get_backend(settings_of(self).backend, self.device).raise_pending()
             return output
 
-        return {"generate": generate}
+        @wraps(stock_assisted := getattr(base, internals.ASSISTED_DECODING))
+        def assisted(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+            _forget_repeated_prefix(input_ids, kwargs)
+            return stock_assisted(self, input_ids, *args, **kwargs)
+
+        return {"generate": generate, internals.ASSISTED_DECODING: assisted}
 
     def _sample(
         self,
