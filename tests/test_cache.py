@@ -124,8 +124,38 @@ def test_contents_come_back_as_plain_floats(kind):
         assert_holds(actual, expected, kind)
 
 
+def _pickled(cache):
+    return pickle.loads(pickle.dumps(cache))
+
+
+def _shallow(cache):
+    twin = copy.copy(cache)
+    twin.layers = [copy.copy(layer) for layer in cache.layers]
+    return twin
+
+
 @each_kind
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_keys_that_were_read_survive_a_crop(kind):
+    cache, keys = kind(), states(6)
+    cache.update(keys, keys, 0)
+    snapshot = cache.layers[0].keys
+    cache.crop(-2)
+    cache.update(states(2), states(2), 0)
+    assert_holds(snapshot, keys, kind)
+
+
+def test_a_cache_that_moves_to_shared_memory():
+    ours, stock = pair(tiny())
+    ids, cache = ids_of(1, 5), DynamicNormalCache()
+    for token in range(5):
+        if token == 4:
+            cache.layers[0].keys.share_memory_()
+        ours(ids[:, token : token + 1], **{CACHE: cache})
+    assert error(cache.layers[0].keys, cache_of(stock(ids)).layers[0].keys) < EXACT
+
+
+@each_kind
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, _pickled, _shallow])
 def test_a_copy_is_independent(kind, duplicate):
     ours, _ = pair(tiny())
     cache = kind()

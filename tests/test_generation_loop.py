@@ -1,5 +1,7 @@
 """Our loop against Transformers' own, on the same optimized model."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -116,6 +118,23 @@ def test_hooks_see_every_step(name):
     model.get_submodule(name).register_forward_hook(lambda *args: calls.append(1))
     greedy(model, ids_of(1, 3), 6)
     assert len(calls) == 6
+
+
+@pytest.mark.filterwarnings("ignore::xpu_llm.SlowPathWarning")
+@pytest.mark.parametrize("stock_class", [False, True])
+def test_a_patch_of_the_class_sees_every_step(stock_class, monkeypatch):
+    model = optimize_model(tiny())
+    cls = transformers.LlamaForCausalLM if stock_class else type(model)
+    forward = cls.forward
+
+    @functools.wraps(forward)
+    def favouring_seven(*args, **kwargs):
+        output = forward(*args, **kwargs)
+        output.logits[..., 7] += 100
+        return output
+
+    monkeypatch.setattr(cls, "forward", favouring_seven)
+    assert greedy(model, ids_of(1, 3), 5)[0, 3:].tolist() == [7] * 5
 
 
 def test_a_processor_may_change_the_model_between_steps():

@@ -154,6 +154,18 @@ def test_a_copy_outlives_the_original(duplicate, runs):
     assert twin.lm_head.weight is twin.model.embed_tokens.weight
 
 
+@pytest.mark.parametrize("optimize_llm", [True, False])
+def test_weights_that_move_to_shared_memory(optimize_llm, backend):
+    """Sending a tensor to another process does this, and frees its old memory."""
+    model = optimize_model(tiny(), optimize_llm=optimize_llm, backend=backend)
+    expected = model(IDS).logits
+    for tensor in model.state_dict().values():
+        tensor.share_memory_()
+    assert torch.equal(model(IDS).logits, expected)
+    model.state_dict()["lm_head.weight"].zero_()
+    assert not model(IDS).logits.any()
+
+
 def test_deleting_a_model_frees_its_weights_at_once():
     model = optimize_model(tiny())
     model(IDS)

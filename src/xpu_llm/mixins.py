@@ -72,6 +72,11 @@ def original_class(module: nn.Module) -> type:
     return _recipe(type(module))[0]
 
 
+def is_our_forward(forward: Any) -> bool:
+    """False once something has been assigned over the one that `ForwardMixin` made."""
+    return getattr(forward, "__globals__", None) is globals()
+
+
 def set_class(module: nn.Module, cls: type) -> None:
     old_forward = type(module).forward
     module.__class__ = cls

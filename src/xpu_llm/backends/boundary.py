@@ -5,8 +5,8 @@ device have been checked.
 """
 
 import ctypes
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
@@ -32,9 +32,29 @@ def _require(condition: bool, problem: str) -> None:
         raise ValueError(f"The kernels cannot run this: {problem}.")
 
 
+class Addresses:
+    """Notices when a tensor's memory moves, as it does on being sent to another process."""
+
+    def __init__(self, holders: Iterable[Any]) -> None:
+        self._tensors = [each for each in _tensors_in(tuple(holders)) if type(each) is Tensor]
+        self._known = list(map(Tensor.data_ptr, self._tensors))
+
+    def have_moved(self) -> bool:
+        return list(map(Tensor.data_ptr, self._tensors)) != self._known
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value.detach() if isinstance(value, torch.nn.Parameter) else value
+    elif isinstance(value, tuple) or is_dataclass(value):
+        for each in value if isinstance(value, tuple) else vars(value).values():
+            yield from _tensors_in(each)
+
+
 @dataclass(frozen=True)
 class _EncodedKv:
     owner: object
+    addresses: Addresses
     layers: Any
     fewest_pages: int
     last_first: int
@@ -51,6 +71,7 @@ class Encoder:
         self._heads: dict[int, ops.Heads] = {}
         self._queries_are_keys = False
         self._identity = object()
+        self.addresses = Addresses(plan_ops)
         self.ops = (structs.Op * len(plan_ops))(*map(self._op, plan_ops))
         _require(len(self._buffers) <= structs.MAX_BUFFERS, "the plan has too many buffers")
 
@@ -218,7 +239,7 @@ class Encoder:
 
     def _kv(self, table: KvTable, batch: Batch) -> _EncodedKv:
         encoded = table.memo
-        if encoded is None or encoded.owner is not self._identity:
+        if encoded is None or encoded.owner is not self._identity or encoded.addresses.have_moved():
             _require(max(self._heads) < len(table.layers), "the cache has too few layers")
             layers = (structs.KvLayer * len(table.layers))()
             for index, heads in self._heads.items():
@@ -226,6 +247,7 @@ class Encoder:
             used = [table.layers[index] for index in self._heads]
             encoded = table.memo = _EncodedKv(
                 self._identity,
+                Addresses(used),
                 layers,
                 min(pages.keys.shape[0] for pages in used),
                 max(pages.first for pages in used),

@@ -26,14 +26,17 @@ class NativePlan(Plan):
         if not indices or step.batch.tokens == 0:
             return
         uses_kv = any(index in indices for index in self._kv_ops)
-        encoded = self._encoder.step(step, self.buffers(start, stop), uses_kv)
+        encoder = self._encoder
+        if encoder.addresses.have_moved():
+            encoder = self._encoder = Encoder(self.ops, self.device)
+        encoded = encoder.step(step, self.buffers(start, stop), uses_kv)
         for index, rows in self._lookups:
             if index in indices:
                 if step.ids is None:
                     raise ValueError("An embedding lookup needs the step's ids.")
                 if self.checks_ids_on_host:
                     check_ids(step.ids, rows)
-        self._launch(self._encoder.op_address(indices.start), len(indices), encoded)
+        self._launch(encoder.op_address(indices.start), len(indices), encoded)
 
     @abstractmethod
     def _launch(self, ops_address: int, count: int, step: Any) -> None:

@@ -46,10 +46,20 @@ class NormalLayer(DynamicLayer):
         self.length = 0
         # The length at which the storage is full.
         self._end = 0
+        # Whether `keys` or `values` has given out a view of the storage.
+        self._is_lent = False
         self.is_initialized = False
         self._assigned: dict[int, Tensor] = {}
         # While gradients flow, what `update` last returned: the storage itself has no graph.
         self._graph: tuple[Tensor, Tensor] | None = None
+
+    def __copy__(self) -> "NormalLayer":
+        """With storage of its own, since both would append to the same spare room."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self), _assigned=dict(self._assigned))
+        if self.pages is not None:
+            twin.pages = _map(self.pages, Tensor.clone, self.pages.first)
+        return twin
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.dtype, self.device = key_states.dtype, key_states.device
@@ -86,7 +96,7 @@ class NormalLayer(DynamicLayer):
             return new
 
         self.pages = _map(self.pages, moved, first)
-        self._end = first + capacity
+        self._end, self._is_lent = first + capacity, False
 
     def has_room(self, new_tokens: int) -> bool:
         return self.length + new_tokens <= self._end and not self._assigned
@@ -173,7 +183,10 @@ class NormalLayer(DynamicLayer):
         """Replace the contents with the last keys and values of a sequence of `length` tokens."""
         dropped = length - keys.shape[2]
         if dropped > self._window_start(length):
-            raise ValueError(f"{keys.shape[2]} keys are too few for a cache of {length} tokens.")
+            raise ValueError(
+                f"{keys.shape[2]} keys are too few for a sliding layer of {length} tokens. To drop "
+                "the last tokens, use crop()."
+            )
         self.reset()
         self.lazy_initialization(keys, values)
         assert self.pages is not None
@@ -202,6 +215,7 @@ class NormalLayer(DynamicLayer):
     def _visible(self, which: int) -> Tensor | None:
         if which in self._assigned or self.pages is None:
             return self._assigned.get(which)
+        self._is_lent = True
         return self._states(self._oldest_needed(), self.length)[which]
 
     def _replace(self, which: int, states: Tensor) -> None:
@@ -239,8 +253,11 @@ class NormalLayer(DynamicLayer):
         self.length = self.length_after_crop(tokens_to_remove)
         self._graph = None
         if self.length == 0:
-            self.reset()
-        elif self.is_sliding:
+            return self.reset()
+        if self._is_lent:
+            # The next tokens would overwrite the end of someone's view.
+            self._reallocate(0)
+        if self.is_sliding:
             recording, self.record_past = self.record_past, False
             self._release_past()
             self.record_past = recording

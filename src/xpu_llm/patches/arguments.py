@@ -20,8 +20,10 @@ _SERVED = {
     "use_cache",
     "return_dict",
 }
-# The loss reads this one, and the decoder ignores it.
-_IGNORED = {"num_items_in_batch", *CACHE_ARGUMENTS}
+# `generate` hands these on to the forward, which ignores them.
+GENERATION_EXTRAS = ("tokenizer", "assistant_tokenizer")
+# The first is for the loss.
+_IGNORED = {"num_items_in_batch", *GENERATION_EXTRAS, *CACHE_ARGUMENTS}
 _RECORDED_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 

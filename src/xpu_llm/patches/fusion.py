@@ -91,8 +91,10 @@ class Fusion:
         # A rotary module that the plan calls is free to change its own frequencies.
         called = runner and not runner.lowered.makes_angles and runner.spec.rotary
         inner = [module for module in decoder.modules() if module not in (decoder, called)]
-        watch = Watch(inner, [vars(decoder.config)], parents=[decoder])
-        head_watch = None if owner is None else Watch([] if head is None else head.modules())
+        watch = Watch(inner, [vars(decoder.config)], [decoder], [original_class(decoder)])
+        head_watch = None
+        if owner is not None:
+            head_watch = Watch(head.modules() if head else [], classes=[original_class(owner)])
         return Built(watch, runner, "" if runner else reason, head, head_watch)
 
     def _checked_runner(self, decoder: Any, root: Any, head: nn.Module | None) -> Runner:

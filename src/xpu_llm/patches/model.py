@@ -10,7 +10,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .. import internals
 from ..kv import CACHES, cache_name
-from ..mixins import ForwardMixin
+from ..mixins import ForwardMixin, is_our_forward
 from ..settings import settings_of
 from .arguments import by_name, tokens_of
 from .decoder import FusedDecoder, as_output
@@ -28,7 +28,8 @@ def our_cache(model: Any, cache: Any, device: torch.device, sequences: int) -> A
 
 
 def _is_wrapped(module: nn.Module) -> bool:
-    return any(internals.forward_hooks_of(module)) or "forward" in vars(module)
+    is_replaced = "forward" in vars(module) or not is_our_forward(type(module).forward)
+    return is_replaced or any(internals.forward_hooks_of(module))
 
 
 class PatchedModel(ForwardMixin, nn.Module):

@@ -22,6 +22,7 @@ class Watch:
         modules: Iterable[nn.Module],
         others: Iterable[dict[str, Any]] = (),
         parents: Iterable[nn.Module] = (),
+        classes: Iterable[type] = (),
     ) -> None:
         """Of `parents`, only the children are watched: holding one would be a reference cycle."""
         modules = list(modules)
@@ -36,7 +37,7 @@ class Watch:
         self._tensors = list(map(dict.get, self._holders, self._names))
         self._packed = [tensor for tensor in tensors if isinstance(tensor, PackedWeight)]
         self._plain = [tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter)]
-        self._classes = list({type(module) for module in modules})
+        self._classes = [*{type(module) for module in modules}, *classes]
         self._facts = self._read_facts()
 
         children = filter(None, map(internals.children_of, [*modules, *parents]))

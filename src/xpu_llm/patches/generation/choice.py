@@ -8,7 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
-# These ignore the ids and the order of the scores, and treat a missing score as a filtered one.
+# These ignore the ids, and treat a missing score as a filtered one. Order matters only in which
+# of several equal scores top-p drops, and Transformers leaves that to an unstable sort.
 _SHORTLIST_WARPERS = (
     transformers.TopKLogitsWarper,
     transformers.TopPLogitsWarper,

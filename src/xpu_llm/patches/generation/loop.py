@@ -10,7 +10,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from ... import internals
 from ...backends.base import check_ids
 from ...kv import SteppedCache
-from ..arguments import CACHE_ARGUMENTS, cache_argument, cache_of
+from ..arguments import CACHE_ARGUMENTS, GENERATION_EXTRAS, cache_argument, cache_of
 from ..decoder import FusedDecoder
 from ..runner import Inputs
 from .choice import Chooser
@@ -18,6 +18,7 @@ from .choice import Chooser
 _KNOWN_ARGUMENTS = {
     *("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"),
     *CACHE_ARGUMENTS,
+    *GENERATION_EXTRAS,
 }
 
 
