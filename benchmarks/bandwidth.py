@@ -5,6 +5,7 @@ import time
 from engines import Engine
 
 _BYTES = 1 << 30
+_PASSES = 20
 
 
 class Bandwidth(Engine):
@@ -12,13 +13,11 @@ class Bandwidth(Engine):
         import torch
 
         torch.set_num_threads(self.threads)
-        self.matrix = torch.ones(_BYTES // 4 // 4096, 4096, device=self.device)
+        self.values = torch.rand(_BYTES // 4, device=self.device)
 
     def rate(self, work):
-        """Bytes a second, by the quickest of three ways to read a gigabyte."""
-        matrix, seconds = self.matrix, []
-        for read in (matrix.sum, lambda: (matrix @ matrix[0])[0], lambda: matrix.sum(1)[0]):
-            start = time.perf_counter()
-            read().item()
-            seconds.append(time.perf_counter() - start)
-        return _BYTES / min(seconds)
+        """Bytes a second that PyTorch sums."""
+        start = time.perf_counter()
+        for _ in range(_PASSES):
+            self.values.sum().item()
+        return _PASSES * _BYTES / (time.perf_counter() - start)

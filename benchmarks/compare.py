@@ -35,6 +35,8 @@ class Row:
     peer: Work | None = None
     """Other work of our own to compare with, in place of llama.cpp."""
     with_stock: bool = False
+    runs: int = 5
+    """Quick work gets more, since a neighbour's burst can cover the whole of one run."""
 
     @property
     def length(self):
@@ -43,19 +45,21 @@ class Row:
 
 
 _LONG_DECODE = replace(DECODE, context=4096)
+_LONG_FP8 = replace(_LONG_DECODE, kv_cache="fp8")
 _FORWARD = Work(context=128, method="forward_milliseconds")
 _COPYING = replace(DECODE, method="copying_rate")
 # Peak memory is read after the first two.
 ROWS = {
-    "decode": Row("Decode", DECODE, with_stock=True),
-    "prefill": Row("Prefill of 512", Work(prompt=512), with_stock=True),
-    "sampled": Row("Decode, sampled", replace(DECODE, sampled=True), LARGE),
+    "decode": Row("Decode", DECODE, with_stock=True, runs=9),
+    "prefill": Row("Prefill of 512", Work(prompt=512), with_stock=True, runs=3),
+    "sampled": Row("Decode, sampled", replace(DECODE, sampled=True), LARGE, runs=15),
     "batch": Row("Decode of 8, to our 1", replace(DECODE, batch=8), SMALL, peer=DECODE),
-    "verify": Row("4 drafts, to 1 token, ms", replace(_FORWARD, prompt=5), peer=_FORWARD),
+    "verify": Row("4 drafts, to 1 token, ms", replace(_FORWARD, prompt=5), peer=_FORWARD, runs=9),
     "lookup": Row("Prompt lookup, to none", replace(_COPYING, drafts=4), SMALL, peer=_COPYING),
     "long-decode": Row("Decode after 4,096", _LONG_DECODE, LARGE),
-    "long-decode-fp8": Row("Decode after 4,096, FP8", replace(_LONG_DECODE, kv_cache="fp8"), LARGE),
-    "long-prefill": Row("Prefill of 4,096", Work(prompt=4096), LARGE),
+    "long-decode-fp8": Row("Decode after 4,096, FP8", _LONG_FP8, LARGE),
+    "fp8-gain": Row("FP8 cache, to the normal", _LONG_FP8, LARGE, peer=_LONG_DECODE, runs=15),
+    "long-prefill": Row("Prefill of 4,096", Work(prompt=4096), LARGE, runs=3),
 }
 
 
@@ -103,12 +107,15 @@ class Comparison:
     def measure(self, row):
         engines = self.engines_for(row)
         jobs = {name: (call, row.work) for name, call in engines.items()}
+        if "stock" in jobs and row.work.new > 1:
+            # It is ten times slower, and its rate does not depend on the count.
+            jobs["stock"] = engines["stock"], replace(row.work, new=8)
         if row.peer is not None:
             jobs["peer"] = self.ours, row.peer
         if row.work == DECODE:
             jobs["bandwidth"] = self.engine(Bandwidth, ""), row.work
         runs = {name: lambda job=job: job[0](job[1].method, job[1]) for name, job in jobs.items()}
-        result = alternate(self.options.runs, runs)
+        result = alternate(self.options.runs or row.runs, runs)
         if "peer, flash" in result:
             result["peer"] = max(result["peer"], result.pop("peer, flash"))
         if row.with_stock:
@@ -127,7 +134,7 @@ class Comparison:
             engines.pop("peer, flash", None)
             engines["ours"] = self.engine(Ours, folder)
             runs = {name: lambda c=call: c("time_to_first_token") for name, call in engines.items()}
-            return alternate(self.options.runs, runs)
+            return alternate(self.options.runs or Row.runs, runs)
 
 
 def print_row(title, result, digits=1):
@@ -182,7 +189,7 @@ def main():
     parser.add_argument("--models", nargs="+", default=[SMALL, LARGE], help="hub names or folders")
     parser.add_argument("--rows", nargs="+", default=rows, choices=rows)
     parser.add_argument("--peers", nargs="*", default=peers, choices=peers)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, help="for each row; by default, 3 to 15")
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--device", default="cpu", help="cpu, xpu or xpu:N")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
@@ -193,7 +200,7 @@ def main():
         versions = ", ".join(f"{name} {version(name)}" for name in packages)
     except ImportError as error:
         sys.exit(f'{error}. Run: pip install ".[benchmark]"')
-    print(f"{processor()}, {options.threads} threads; {versions}; medians of {options.runs} runs")
+    print(f"{processor()}, {options.threads} threads; {versions}; medians")
     print("The peer is llama.cpp, unless the row names other work of our own.")
     results = {model: report(model, options) for model in options.models}
     if options.json:

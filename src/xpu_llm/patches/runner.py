@@ -61,6 +61,10 @@ class Runner:
             # Before any chunk changes the cache. A prompt can afford the wait for the device.
             check_ids(tokens, self.spec.embedding.weight.shape[0])
 
+        if length > columns and not any(self.windows):
+            # At once: growing chunk by chunk would leave the heap full of holes.
+            cache.reserve(self.heads, sequences, length, self.like)
+
         outputs = []
         for first in range(0, length, columns):
             part = slice(first, first + columns)

@@ -50,6 +50,9 @@ class _Steps:
         self._cache = cache_of(arguments)
         self._mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
         self._positions = None if positions is None else positions[:, -1:]
+        if positions is not None and positions.is_cpu:
+            is_default = (self._positions == self._cache.get_seq_length() - 1).all()
+            self._positions = None if is_default else self._positions
         self._runner = None
 
     def logits(self, tokens: Tensor) -> Tensor:
@@ -87,7 +90,8 @@ def decode(
     choose = Chooser(
         processors, config.do_sample, keeps_scores=(scores, all_logits) != (None, None)
     )
-    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+    # A lone sequence ends the loop when it finishes, so it is never padded.
+    pads = len(ids) > 1 and any(hasattr(criterion, "eos_token_id") for criterion in criteria)
     pad = internals.pad_token_of(config).to(ids.device) if pads else None
     finished = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
 
@@ -108,12 +112,15 @@ def decode(
         finished = finished | criteria(ids, scores)
 
         # The one wait for the device.
-        on_host = torch.stack([tokens, finished]).cpu()
-        if streamer is not None:
+        if streamer is None:
+            flags = finished.tolist()
+        else:
+            on_host = torch.stack([tokens, finished]).cpu()
             streamer.put(on_host[0])
-        if on_host[1].all():
+            flags = on_host[1].tolist()
+        if all(flags):
             break
-        output = steps.logits(tokens[:, None])
+        output = steps.logits(ids[:, -1:])
 
     if streamer is not None:
         streamer.end()
