@@ -1,4 +1,4 @@
-// Operations across lanes, on 256-bit halves. Include it after Floats, low_half, high_half, join.
+// Operations across lanes, on 256-bit halves. Include it after Floats, low_half and high_half.
 #pragma once
 
 namespace xpu_llm {
@@ -31,21 +31,6 @@ XPU_LLM_INLINE float largest_magnitude(Floats a, Floats b) {
   return _mm_cvtss_f32(fold(_mm256_castsi256_ps(eight), [](__m128 x, __m128 y) {
     return _mm_castsi128_ps(_mm_max_epi32(_mm_castps_si128(x), _mm_castps_si128(y)));
   }));
-}
-
-XPU_LLM_INLINE __m256 sum_eight(const Floats* v) {
-  const auto pair = [](__m256 a, __m256 b) {
-    return _mm256_add_ps(_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xDD));
-  };
-  const auto four = [&](const Floats* w) {
-    return pair(pair(add_halves(w[0]), add_halves(w[1])), pair(add_halves(w[2]), add_halves(w[3])));
-  };
-  const __m256 a = four(v), b = four(v + 4);
-  return _mm256_add_ps(_mm256_blend_ps(a, b, 0xF0), _mm256_permute2f128_ps(a, b, 0x21));
-}
-
-XPU_LLM_INLINE Floats sum_each(const Floats* vectors) {
-  return join(sum_eight(vectors), sum_eight(vectors + 8));
 }
 
 // Both matrices have rows of 16 floats. Loading in halves saves the shuffles across lanes.

@@ -75,7 +75,22 @@ XPU_LLM_INLINE Floats shift_into_exponent(Floats a) {
 
 XPU_LLM_INLINE __m256 low_half(Floats a) { return a.low; }
 XPU_LLM_INLINE __m256 high_half(Floats a) { return a.high; }
-XPU_LLM_INLINE Floats join(__m256 low, __m256 high) { return {low, high}; }
+
+XPU_LLM_INLINE __m256 sum_eight(const Floats* v) {
+  const auto add_halves = [](Floats a) { return _mm256_add_ps(a.low, a.high); };
+  const auto pair = [](__m256 a, __m256 b) {
+    return _mm256_add_ps(_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xDD));
+  };
+  const auto four = [&](const Floats* w) {
+    return pair(pair(add_halves(w[0]), add_halves(w[1])), pair(add_halves(w[2]), add_halves(w[3])));
+  };
+  const __m256 a = four(v), b = four(v + 4);
+  return _mm256_add_ps(_mm256_blend_ps(a, b, 0xF0), _mm256_permute2f128_ps(a, b, 0x21));
+}
+
+XPU_LLM_INLINE Floats sum_each(const Floats* vectors) {
+  return {sum_eight(vectors), sum_eight(vectors + 8)};
+}
 
 XPU_LLM_INLINE Codes load_codes(const uint8_t* from) {
   return {load_256(from), load_256(from + 32)};

@@ -46,8 +46,18 @@ XPU_LLM_INLINE Floats shift_into_exponent(Floats a) {
 
 XPU_LLM_INLINE __m256 low_half(Floats a) { return _mm512_castps512_ps256(a.all); }
 XPU_LLM_INLINE __m256 high_half(Floats a) { return _mm512_extractf32x8_ps(a.all, 1); }
-XPU_LLM_INLINE Floats join(__m256 low, __m256 high) {
-  return {_mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1)};
+
+XPU_LLM_INLINE Floats sum_each(const Floats* v) {
+  const auto pair = [](__m512 a, __m512 b) {
+    return _mm512_add_ps(_mm512_shuffle_ps(a, b, 0x88), _mm512_shuffle_ps(a, b, 0xDD));
+  };
+  const auto four = [&](int i) {
+    return pair(pair(v[i].all, v[i + 1].all), pair(v[i + 2].all, v[i + 3].all));
+  };
+  const auto quarters = [](__m512 a, __m512 b) {
+    return _mm512_add_ps(_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xDD));
+  };
+  return {quarters(quarters(four(0), four(4)), quarters(four(8), four(12)))};
 }
 
 XPU_LLM_INLINE Codes load_codes(const uint8_t* from) { return {_mm512_loadu_si512(from)}; }

@@ -44,8 +44,10 @@ ScratchSize scratch_size(const AttentionOp& op, const Step& step) {
 void gather_scales(const Pages& pages, Slot at, int head, int count, float* out) {
   const float* scales = pages.scales + offset_of(pages.scale_strides, at, head);
   if (count == kKeyTile && pages.scale_strides.slot == 1) {
-    for (int i = 0; i < kKeyTile; i += kLanes) store(out + i, load(scales + i) * splat(kE4m3Gain));
-    prefetch(scales, kKeyTile * sizeof(float));
+    for (int i = 0; i < kKeyTile; i += kLanes) {
+      prefetch(scales + i, kKeyTile * sizeof(float));
+      store(out + i, load(scales + i) * splat(kE4m3Gain));
+    }
     return;
   }
   for (int i = 0; i < count; ++i) out[i] = scales[i * pages.scale_strides.slot] * kE4m3Gain;

@@ -10,7 +10,7 @@ namespace {
 constexpr int kFewVectors = 4;
 
 // out[n][r] = x[n] . rows[r], for N vectors and up to 16 rows. x is padded with zeros to 16s.
-// Together rows share each load of x. look_ahead gets each address that is read.
+// Together rows share each load of x. look_ahead gets each cache line that is read.
 template <int N, int Together, class T, class LookAhead>
 XPU_LLM_NOINLINE void dot_rows(Matrix<const T> rows, int count, int width, Matrix<const float> x,
                                Matrix<float> out, LookAhead look_ahead) {
@@ -33,11 +33,13 @@ XPU_LLM_NOINLINE void dot_rows(Matrix<const T> rows, int count, int width, Matri
         for (int n = 0; n < N; ++n) sums[n][r] = mul_add(w, load(x.row(n) + i), sums[n][r]);
       }
     };
+    constexpr int kPerLine = 64 / sizeof(T);
     for (int i = 0; i < whole; i += kLanes) {
-      add(i, [&](const T* from) {
-        look_ahead(from);
-        return load(from);
-      });
+      if (i % kPerLine == 0) {
+        XPU_LLM_UNROLL
+        for (int r = 0; r < Together; ++r) look_ahead(row[r] + i);
+      }
+      add(i, [](const T* from) { return load(from); });
     }
     if (whole < width) add(whole, [&](const T* from) { return load_few(from, width - whole); });
     XPU_LLM_UNROLL
