@@ -11,6 +11,7 @@ from support import greedy, ids_of, needs_sycl, pair, run_python, tiny
 from xpu_llm import BackendUnavailableError, SlowPathWarning, explain, optimize_model
 from xpu_llm.backends import get_backend
 from xpu_llm.backends.sycl import kernels, launcher, self_test
+from xpu_llm.patches import attention
 
 pytestmark = needs_sycl
 IDS = ids_of(1, 6)
@@ -21,9 +22,9 @@ _OP_FSUB, _OP_FMUL = 131, 133
 def first_use(monkeypatch, tmp_path):
     """No backend has been opened, and no verdict is known."""
     monkeypatch.setattr(self_test, "cache_folder", lambda: tmp_path)
-    get_backend.cache_clear()
+    get_backend.cache_clear(), attention._plan.cache_clear()
     yield tmp_path / "verdicts"
-    get_backend.cache_clear()
+    get_backend.cache_clear(), attention._plan.cache_clear()
 
 
 def break_kernel(monkeypatch, broken):
