@@ -9,8 +9,8 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
 from transformers.quantizers import HfQuantizer
 
-from support import ids_of, tiny
-from xpu_llm import internals
+from support import error, ids_of, tiny
+from xpu_llm import AutoModelForCausalLM, internals
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,17 @@ def test_methods_that_we_override(owner, name, parameters):
 )
 def test_attributes_that_we_read_with_a_default(name):
     assert name in inspect.getsource(inspect.getmodule(transformers.PreTrainedModel))
+
+
+def test_loading_fills_the_buffers_of_a_packed_module(tmp_path):
+    stock = tiny("gemma", head_dim=16)
+    stock.save_pretrained(tmp_path / "float")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "float", load_in_low_bit="sym_int8")
+    model.save_low_bit(tmp_path / "packed")
+    ids = ids_of(2, 5)
+    expected = stock.get_input_embeddings()(ids)
+    for each in (model, AutoModelForCausalLM.load_low_bit(tmp_path / "packed")):
+        assert error(each.get_input_embeddings()(ids), expected) < 0.01
 
 
 def test_a_modules_own_dicts():

@@ -75,8 +75,13 @@ def accelerate_hook_of(module: nn.Module) -> tuple[Any, Any]:
 
 
 def mark_initialized(target: Any) -> None:
-    """Keep Transformers' random initializer away from a module or tensor."""
-    target._is_hf_initialized = True
+    """Keep Transformers' random initializer away from a module or tensor.
+
+    It also fills the buffers that no checkpoint holds, such as the scale of Gemma's embedding. So a
+    module with buffers stays unmarked, and relies on the marks of its parameters.
+    """
+    if not (isinstance(target, nn.Module) and buffers_of(target)):
+        target._is_hf_initialized = True
 
 
 def attention_name(config: Any) -> str | None:
