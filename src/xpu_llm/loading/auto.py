@@ -1,5 +1,6 @@
 """Transformers' Auto classes, with the arguments that make a model low-bit while it loads."""
 
+import gc
 import os
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,22 @@ from typing import Any
 import transformers
 
 from ..errors import CheckpointError
-from ..settings import Settings, check_calibration
+from ..quant.recipe import LowBit
+from ..settings import Settings
+from .calibration import Statistics, check_calibration, gather
 from .config import METHOD, LowBitConfig
-from .quantizer import overrides
+from .importers import gguf_file, hub
+from .importers.repository import Entries, Repository
+from .quantizer import Request, requesting
 
-_OPTIONS = ("optimize_llm", "modules_to_not_convert", "cpu_embedding", "kv_cache", "backend")
-_HUB_ARGUMENTS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+_OPTIONS = (
+    "optimize_llm",
+    "modules_to_not_convert",
+    "cpu_embedding",
+    "kv_cache",
+    "backend",
+    "mixed_precision",
+)
 
 
 def _local(name: str | os.PathLike[str]) -> str:
@@ -20,12 +31,8 @@ def _local(name: str | os.PathLike[str]) -> str:
     return str(Path(name).expanduser()) if name.startswith("~") else name
 
 
-def _saved_method(name: str, kwargs: dict[str, Any]) -> str | None:
-    """The `quant_method` of the checkpoint, if it has one."""
-    hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
-    config, _ = transformers.PreTrainedConfig.get_config_dict(name, **hub)
-    quantization = config.get("quantization_config")
-    return quantization.get("quant_method", "unknown") if isinstance(quantization, dict) else None
+def _method(quantization: Entries | None) -> Any:
+    return None if quantization is None else quantization.values["quant_method"]
 
 
 class _AutoModel:
@@ -36,7 +43,7 @@ class _AutoModel:
         cls,
         pretrained_model_name_or_path: str | os.PathLike[str],
         *args: Any,
-        load_in_low_bit: str | None = None,
+        load_in_low_bit: LowBit = None,
         load_in_4bit: bool = False,
         calibration: Any = None,
         **kwargs: Any,
@@ -44,10 +51,9 @@ class _AutoModel:
         """Load and optimize a model. The float weights are never all in memory.
 
         `load_in_4bit=True` means `load_in_low_bit="sym_int4"`. With neither, the weights stay as
-        the checkpoint has them. The options of `optimize_model` apply, and any other argument goes
-        to Transformers.
+        the checkpoint has them, which includes GPTQ, AWQ, compressed-tensors and FP8 weights. The
+        options of `optimize_model` apply, and any other argument goes to Transformers.
         """
-        check_calibration(calibration)
         given = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
         low_bit = "sym_int4" if load_in_low_bit is None and load_in_4bit else load_in_low_bit
         settings = Settings(low_bit, **given)
@@ -59,24 +65,31 @@ class _AutoModel:
         # Our kernels do that work, so there is no need to download any.
         kwargs.setdefault("use_kernels", False)
 
-        method = _saved_method(name, kwargs)
-        if method is None:
-            kwargs["quantization_config"] = LowBitConfig.of(settings)
-        elif method != METHOD:
-            raise ValueError(
-                f"{name} is quantized with {method}, which xpu_llm cannot read. Use the model's "
-                "float checkpoint."
-            )
-        token = overrides.set(given)
-        try:
-            return cls.stock.from_pretrained(name, *args, **kwargs)
-        finally:
-            overrides.reset(token)
+        repository = Repository(name, kwargs)
+        quantization = repository.quantization()
+        method = _method(quantization)
+        calibration = check_calibration(calibration, settings, is_low_bit=quantization is not None)
+        if quantization is not None and method != METHOD:
+            if args:
+                raise TypeError(f"A {method} checkpoint takes keyword arguments only.")
+            return hub.load(cls.stock, repository, quantization, settings, **kwargs)
+
+        def load(gathered: Statistics | None = None) -> Any:
+            ours = {} if method else {"quantization_config": LowBitConfig.of(settings)}
+            with requesting(Request(given, gathered or {})):
+                return cls.stock.from_pretrained(name, *args, **kwargs, **ours)
+
+        if calibration is None:
+            return load()
+        # A first low-bit model stands in for the float one, and is gone before the second loads.
+        gathered = gather(load(), calibration)
+        gc.collect()
+        return load(gathered)
 
     @classmethod
     def load_low_bit(cls, folder: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
         """Load what `save_low_bit` wrote. The arguments are those of `from_pretrained`."""
-        if _saved_method(_local(folder), kwargs) != METHOD:
+        if _method(Repository(_local(folder), kwargs).quantization()) != METHOD:
             raise CheckpointError(
                 f"{Path(folder, 'config.json')} is missing, or was not written by save_low_bit. "
                 "Load a float checkpoint with from_pretrained(..., load_in_low_bit=...)."
@@ -86,3 +99,12 @@ class _AutoModel:
 
 class AutoModelForCausalLM(_AutoModel):
     stock = transformers.AutoModelForCausalLM
+
+    @classmethod
+    def from_gguf(cls, path: str | os.PathLike[str], **kwargs: Any) -> tuple[Any, Any]:
+        """Load a GGUF file as `(model, tokenizer)`. The weights keep their values and their size.
+
+        The options of `optimize_model` apply, and `dtype` and `device_map` go to Transformers.
+        """
+        given = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
+        return gguf_file.load(cls.stock, Path(_local(path)), Settings(None, **given), **kwargs)

@@ -1,0 +1,1 @@
+"""Readers for checkpoints that other tools quantized. They keep the weights' values."""

@@ -1,0 +1,83 @@
+"""Makes an optimized model of the tensors that an importer has read."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from ... import internals
+from ...errors import CheckpointError
+from ...quant.matrix import PackedMatrix
+from ...quant.modules import CONVERTIBLE
+from ...settings import Settings, record_of
+from ..config import LowBitConfig
+from ..files import REMEDY
+from ..quantizer import Request, requesting
+
+
+@dataclass
+class Imported:
+    source: str
+    """The file or folder, for messages."""
+    config: Any
+    """Without a `quantization_config`."""
+    tensors: dict[str, Tensor | PackedMatrix]
+    """In host memory, under the names of the model's state dict. A matrix has outputs as rows."""
+    notes: list[str] = field(default_factory=list)
+    model_class: Any = None
+    """None leaves the choice to the Auto class."""
+
+
+def skeleton(stock: Any, config: Any, model_class: Any = None, **options: Any) -> Any:
+    """The model without any memory behind it, which tells its names and shapes."""
+    with torch.device("meta"):
+        # Building a model settles entries of its config, such as the attention function.
+        config = copy.deepcopy(config)
+        return model_class(config) if model_class else stock.from_config(config, **options)
+
+
+def check_against(model: Any, imported: Imported) -> None:
+    """Transformers would fill a missing weight with random numbers, and only warn."""
+    expected, tensors, tied = model.state_dict(), imported.tensors, model.all_tied_weights_keys
+    kind = type(model).__name__
+    covered = {a for pair in tied.items() for a, b in (pair, pair[::-1]) if b in tensors}
+    if missing := expected.keys() - tensors.keys() - covered - set(internals.unsaved_keys(model)):
+        raise CheckpointError(f"{imported.source} lacks {min(missing)}. {REMEDY}")
+    if extra := tensors.keys() - expected.keys():
+        raise CheckpointError(f"{imported.source} holds {min(extra)}, which a {kind} has not.")
+    for name, tensor in tensors.items():
+        if isinstance(tensor, PackedMatrix):
+            module = model.get_submodule(name.rpartition(".")[0])
+            if not isinstance(module, CONVERTIBLE):
+                raise ValueError(f"{name} of a {kind} cannot be low-bit. Use the float checkpoint.")
+            shape = [tensor.rows, tensor.columns][:: -1 if isinstance(module, Conv1D) else 1]
+        else:
+            shape = list(tensor.shape)
+        if shape != list(expected[name].shape):
+            raise CheckpointError(
+                f"{name} is {shape} in {imported.source}, but its configuration makes it "
+                f"{list(expected[name].shape)}. {REMEDY}"
+            )
+
+
+def assemble(stock: Any, imported: Imported, settings: Settings, **options: Any) -> Any:
+    """`settings.low_bit` applies to the float weights. `options` go to `from_pretrained`."""
+    empty = skeleton(stock, imported.config, imported.model_class)
+    check_against(empty, imported)
+    packed = {k: each for k, each in imported.tensors.items() if isinstance(each, PackedMatrix)}
+    state = imported.tensors | {name: matrix.data for name, matrix in packed.items()}
+    with requesting(Request(imported=packed)):
+        result = type(empty).from_pretrained(
+            None,
+            config=imported.config,
+            state_dict=state,
+            quantization_config=LowBitConfig.of(settings),
+            **options,
+        )
+    record = record_of(result[0] if options.get("output_loading_info") else result)
+    assert record is not None
+    record.notes += imported.notes
+    return result

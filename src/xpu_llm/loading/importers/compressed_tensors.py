@@ -1,0 +1,185 @@
+"""compressed-tensors, which LLM Compressor writes: groups of modules, each with a scheme."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from .layout import (
+    FLOATS_ONLY,
+    INDICES,
+    WORDS,
+    Layout,
+    Quantized,
+    block_size,
+    column_order,
+    count,
+    grid,
+    grid_shapes,
+    group_size,
+    matches,
+    read_fp8,
+    unpacked,
+)
+from .repository import Entries
+from .stored import FLOATS, Layer
+
+_FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
+# These leave the format to each group, or quantize no weight.
+_OTHER_FORMATS = ("mixed-precision", "dense")
+_SMALL_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+@dataclass(frozen=True)
+class _Scheme:
+    is_float: bool
+    bits: int
+    is_symmetric: bool
+    block: tuple[int | None, int | None]
+    """None for the whole axis."""
+    is_reordered: bool
+
+
+def _check_format(entries: Entries) -> None:
+    format = entries.get(str, "format", default="dense")
+    if format not in _FORMATS + _OTHER_FORMATS:
+        raise entries.unsupported(f"the {format} format", " or ".join(_FORMATS))
+
+
+def _block(weights: Entries) -> tuple[int | None, int | None]:
+    size = weights.get(int, "group_size")
+    implied = "tensor" if size is None else "channel" if size == -1 else "group"
+    match weights.get(str, "strategy", default=implied):
+        case "tensor":
+            return None, None
+        case "channel":
+            return 1, None
+        case "group":
+            return 1, group_size(weights, "group_size")
+        case "block":
+            return block_size(weights, "block_structure")
+        case other:
+            raise weights.unsupported(f"{other} scales", "tensor, channel, group or block scales")
+
+
+def _scheme(weights: Entries) -> _Scheme:
+    kind, bits = weights.get(str, "type", default="int"), weights.get(int, "num_bits", default=8)
+    is_symmetric = weights.get(bool, "symmetric", default=True)
+    if (kind, bits) != ("int", 4) and not (kind in ("int", "float") and bits == 8 and is_symmetric):
+        raise weights.unsupported(
+            f"{'' if is_symmetric else 'a'}symmetric {bits}-bit {kind} weights",
+            "4-bit integers, or symmetric 8-bit integers or floats",
+        )
+    is_reordered = weights.values.get("actorder") in (True, "group", "dynamic")
+    return _Scheme(kind == "float", bits, is_symmetric, _block(weights), is_reordered)
+
+
+def _unsigned(layer: Layer, part: str, values: Tensor, bits: int) -> Tensor:
+    codes = values.view(torch.uint8) + 2 ** (bits - 1)
+    if int(codes.max()) >= 2**bits:
+        raise layer.damaged(part, f"holds a value that does not fit {bits} bits")
+    return codes
+
+
+def _codes(layer: Layer, bits: int) -> Callable[[slice], Tensor]:
+    rows, columns = layer.shape
+    if layer.peek("weight") is not None:
+        weight = layer.take("weight", (torch.int8,), layer.shape)
+        return lambda some: _unsigned(layer, "weight", weight[some], bits)
+    words = layer.take("weight_packed", WORDS, (rows, count(columns * bits, 32)))
+    if layer.peek("weight_shape") is not None:
+        shape = layer.take("weight_shape", INDICES, (2,)).tolist()
+        if shape != [rows, columns]:
+            problem = f"says {shape}, but the configuration makes it {[rows, columns]}"
+            raise layer.damaged("weight_shape", problem)
+    return lambda some: unpacked(words[some], bits, columns)
+
+
+def _zeros(layer: Layer, scheme: _Scheme, block: tuple[int, int]) -> Callable[[], Tensor] | None:
+    part, bits = "weight_zero_point", scheme.bits
+    stored = layer.peek(part)
+    if stored is None and scheme.is_symmetric:
+        return None
+    if stored is not None and stored.dtype == torch.int8:
+        values = layer.take(part, (torch.int8,), *grid_shapes(layer, block))
+        return lambda: _unsigned(layer, part, values, bits)
+    rows, groups = grid(layer, block)
+    words = layer.take(part, WORDS, (count(rows * bits, 32), groups))
+    return lambda: unpacked(words.T, bits, rows).T
+
+
+def _order(layer: Layer, scheme: _Scheme, group: int) -> Tensor | None:
+    part, columns = "weight_g_idx", layer.shape[1]
+    stored = layer.peek(part)
+    if stored is None and not (scheme.is_reordered and group < columns):
+        return None
+    # The library fills it with -1 until an algorithm reorders the columns.
+    if stored is not None and stored.dtype in INDICES and (stored == -1).all():
+        layer.take(part, INDICES, (columns,))
+        return None
+    return column_order(layer, part, group)
+
+
+class CompressedTensors(Layout):
+    markers = ("weight_packed", "weight_scale")
+
+    def __init__(self, entries: Entries) -> None:
+        super().__init__(entries)
+        _check_format(entries)
+        for key in ("transform_config", "moe_sparsity_config"):
+            if entries.values.get(key):
+                raise entries.unsupported(f"a {key}", "a checkpoint without one")
+        # In the dense format, pruned weights are ordinary zeros.
+        sparsity = entries.child("sparsity_config").get(str, "format", default="dense")
+        if sparsity != "dense":
+            raise entries.unsupported(f"a {sparsity} sparsity_config", "a dense checkpoint")
+        if entries.values.get("kv_cache_scheme"):
+            self.notes.append(FLOATS_ONLY)
+        self._schemes: dict[str, _Scheme] = {}
+        groups = entries.child("config_groups")
+        for group in map(groups.child, groups.values):
+            _check_format(group)
+            if group.values.get("input_activations") or group.values.get("output_activations"):
+                self.notes.append(FLOATS_ONLY)
+            if (weights := group.child("weights")).values:
+                targets = map(str, group.need(list, "targets"))
+                self._schemes |= dict.fromkeys(targets, _scheme(weights))
+
+    def _scheme_for(self, layer: Layer) -> _Scheme:
+        """A module's name goes before a pattern, and a pattern before its class."""
+        patterns = sorted(each for each in self._schemes if each.startswith("re:"))
+        for target in (
+            layer.name,
+            layer.name_in_model,
+            *(each for each in patterns if matches(self.entries, each[3:], layer)),
+            *sorted(cls.__name__ for cls in type(layer.module).__mro__),
+        ):
+            if target in self._schemes:
+                return self._schemes[target]
+        raise self.entries.damaged(f"has no scheme for {layer.name}, which is stored quantized")
+
+    def read(self, layer: Layer) -> Quantized:
+        if isinstance(layer.module, Conv1D):
+            raise layer.unsupported("is a Conv1D in the layout of compressed-tensors")
+        if (weight := layer.peek("weight")) is not None and weight.dtype in FLOATS:
+            raise layer.unsupported("belongs to a weight that was saved without compression")
+        scheme, (rows, columns) = self._scheme_for(layer), layer.shape
+        block = scheme.block[0] or rows, scheme.block[1] or columns
+        if scheme.is_float:
+            quantized = read_fp8(layer, "weight_scale", block)
+            if layer.peek(part := "weight_zero_point") is not None:
+                zeros = layer.take(part, _SMALL_FLOATS + FLOATS, *grid_shapes(layer, block))
+                if zeros.float().any():
+                    raise layer.damaged(part, "is not zero, though the weights are symmetric")
+        else:
+            quantized = Quantized(
+                f"sym_int{scheme.bits}",
+                _codes(layer, scheme.bits),
+                block,
+                layer.take("weight_scale", FLOATS, *grid_shapes(layer, block)),
+                _zeros(layer, scheme, block),
+            )
+        quantized.order = _order(layer, scheme, block[1])
+        return quantized

@@ -1,0 +1,183 @@
+"""Loads Transformers folders that another tool quantized."""
+
+import copy
+import textwrap
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import StrictDataclassError
+from torch import Tensor
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+
+from ...settings import Settings
+from .assembly import Imported, assemble, check_against, skeleton
+from .awq import Awq
+from .compressed_tensors import CompressedTensors
+from .fp8 import Fp8
+from .gptq import Gptq
+from .layout import Layout
+from .matching import Matcher
+from .repacking import Repacker, outline, tables_of
+from .repository import CONFIG_KEYS, HUB_ARGUMENTS, Entries, Repository
+from .stored import StoredTensors
+
+_LAYOUTS: dict[str, type[Layout]] = {
+    "gptq": Gptq,
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+}
+_LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+# Masks and position tables are computed from the configuration alone.
+_MOST_BUFFER_BYTES = 4 << 30
+_HUB_DEFAULTS = dict.fromkeys(HUB_ARGUMENTS) | {
+    "force_download": False,
+    "local_files_only": False,
+    "subfolder": "",
+}
+
+
+def _layout(quantization: Entries) -> Layout:
+    method = quantization.need(str, "quant_method").lower()
+    if method not in _LAYOUTS:
+        raise quantization.unsupported(f"the {method} method", f"one of {', '.join(_LAYOUTS)}")
+    return _LAYOUTS[method](quantization)
+
+
+def _check_layer_counts(config: Entries, tensors: int) -> None:
+    """Even a model without memory takes time and space for each layer."""
+    for entries in (config, config.child("text_config")):
+        for key in _LAYER_COUNTS:
+            if isinstance(claimed := entries.values.get(key), int) and claimed > tensors:
+                raise config.damaged(f"has {key}={claimed}, with only {tensors} tensors stored")
+
+
+def _config(repository: Repository, code: dict[str, Any], options: dict[str, Any]) -> Any:
+    """The float model's configuration. The entries that `options` override leave it."""
+    config = options.pop("config", None)
+    if isinstance(config, transformers.PreTrainedConfig):
+        config = copy.deepcopy(config)
+    else:
+        dtypes = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
+        config, unused = transformers.AutoConfig.from_pretrained(
+            config or repository.name,
+            return_unused_kwargs=True,
+            **repository.hub,
+            **code,
+            **options,
+        )
+        kept = {key: value for key, value in options.items() if key in unused}
+        options.clear()
+        options.update(kept | dtypes)
+    for each in (config, config.get_text_config()):
+        for key in CONFIG_KEYS:
+            vars(each).pop(key, None)
+    return config
+
+
+def _remote_class(stock: Any, repository: Repository, config: Any, code: dict[str, Any]) -> Any:
+    reference = getattr(config, "auto_map", {}).get(stock.__name__)
+    if not (reference and code["trust_remote_code"]):
+        return None
+    found = get_class_from_dynamic_module(
+        reference, repository.name, code_revision=code["code_revision"], **repository.hub
+    )
+    found.register_for_auto_class(auto_class=stock)
+    return add_generation_mixin_to_remote_model(found)
+
+
+def _empty_model(
+    stock: Any, repository: Repository, code: dict[str, Any], options: dict[str, Any]
+) -> Any:
+    try:
+        config = _config(repository, code, options)
+        remote = _remote_class(stock, repository, config, code)
+        model = skeleton(stock, config, remote, trust_remote_code=code["trust_remote_code"])
+    except (RuntimeError, TypeError, ArithmeticError, StrictDataclassError) as error:
+        problem = textwrap.shorten(str(error), 200)
+        raise repository.config.damaged(f"describes no possible model ({problem})") from error
+    if (size := sum(buffer.nbytes for buffer in model.buffers())) > _MOST_BUFFER_BYTES:
+        raise repository.config.damaged(f"asks for {size >> 30} GiB of tables beside the weights")
+    return model
+
+
+def _settle_ties(model: Any, tensors: dict[str, Any], stored: StoredTensors) -> None:
+    """Tied weights that are stored twice are copies, or differ because one was quantized."""
+    tied = model.all_tied_weights_keys
+    for name, source in list(tied.items()):
+        if name not in tensors or source not in tensors:
+            continue
+        floats = [each for each in (tensors[name], tensors[source]) if isinstance(each, Tensor)]
+        if len(floats) == 2 and torch.equal(*floats):
+            del tensors[name]
+        else:
+            del tied[name]
+            for config in (model.config, model.config.get_text_config()):
+                config.tie_word_embeddings = False
+        for each in floats:
+            stored.mapped.release(each)
+
+
+def _release_replaced(model: Any, stored: StoredTensors) -> None:
+    """The model keeps the files mapped, also where it holds a cast or low-bit copy."""
+    used = {each.data_ptr() for each in model.state_dict().values() if isinstance(each, Tensor)}
+    for tensor in stored.left.values():
+        if tensor.data_ptr() not in used:
+            stored.mapped.release(tensor)
+
+
+def _read(model: Any, layout: Layout, stored: StoredTensors, key_mapping: Any) -> Imported:
+    matcher = Matcher(model, stored, key_mapping)
+    layers = {f"{each.name_in_model}.weight": each for each in matcher.layers(layout.markers)}
+    found = {name: layout.read(layer) for name, layer in layers.items()}
+    tensors: dict[str, Any] = matcher.floats()
+    for name, layer in layers.items():
+        if name in tensors:
+            raise layer.damaged("weight", "is stored both quantized and as floats")
+        tensors[name] = outline(layer, found[name])
+    _settle_ties(model, tensors, stored)
+    imported = Imported(str(stored.place), model.config, tensors, model_class=type(model))
+    # Every name and shape is checked before the first matrix takes memory or time.
+    check_against(model, imported)
+
+    repacker, tables = Repacker(), tables_of(model)
+    for name, layer in layers.items():
+        tensors[name] = repacker.repack(layer, found.pop(name), name in tables)
+    imported.notes += dict.fromkeys(layout.notes + matcher.notes + repacker.notes)
+    return imported
+
+
+def load(
+    stock: Any, repository: Repository, quantization: Entries, settings: Settings, **kwargs: Any
+) -> Any:
+    """`kwargs` are those of `from_pretrained`."""
+    layout = _layout(quantization)
+    options = {key: value for key, value in kwargs.items() if key not in HUB_ARGUMENTS}
+    code = {key: options.pop(key, None) for key in ("trust_remote_code", "code_revision")}
+    generation_config = options.pop("generation_config", None)
+    paths = repository.weights(layout.file_stems(), options.pop("variant", None))
+    stored = StoredTensors(repository.place, paths)
+    _check_layer_counts(repository.config, len(stored.left))
+    empty = _empty_model(stock, repository, code, options)
+
+    imported = _read(empty, layout, stored, options.pop("key_mapping", None))
+    if settings.low_bit is not None:
+        imported.notes.append(
+            "load_in_low_bit applies only to the weights that the checkpoint stores as floats"
+        )
+    result = assemble(stock, imported, settings, **options)
+    model = result[0] if isinstance(result, tuple) else result
+    _release_replaced(model, stored)
+    model.name_or_path = model.config.name_or_path = repository.name
+    if model.can_generate():
+        model.adjust_generation_fn(
+            generation_config,
+            True,
+            None,
+            repository.name,
+            **_HUB_DEFAULTS | repository.hub,
+            trust_remote_code=code["trust_remote_code"],
+        )
+    return result

@@ -1,0 +1,109 @@
+"""Finds each stored tensor's place in the model, and decides about those that have none."""
+
+import re
+import warnings
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from ...quant.modules import CONVERTIBLE
+from .layout import FLOATS_ONLY
+from .stored import Layer, StoredTensors
+
+_ACTIVATION_SCALES = re.compile(
+    r"\.(input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point)$"
+)
+# Buffers that earlier versions of Transformers saved, and that models now compute.
+_OLD_BUFFERS = re.compile(
+    r"\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)|(attn|attention)\.(masked_)?bias)$"
+)
+
+
+class Matcher:
+    def __init__(self, model: Any, stored: StoredTensors, key_mapping: Any = None) -> None:
+        self._model, self._stored = model, stored
+        self._expected = model.state_dict()
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        transforms = get_model_conversion_mapping(model, key_mapping)
+        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._kind = type(model).__name__
+        self.notes: list[str] = []
+
+    def _in_model(self, name: str, blamed: str) -> str:
+        """The name that `from_pretrained` would give a tensor."""
+        known = self._model.base_model_prefix, self._expected
+        renamed, converter = rename_source_key(name, self._renamings, self._converters, *known)
+        if renamed not in self._expected:
+            return name if name in self._expected else renamed
+        if converter is not None:
+            shape = self._expected[renamed].shape
+            how = "holds all experts in one 3-D parameter" if len(shape) == 3 else "rearranges it"
+            raise self._stored.unsupported(blamed, f"is for a {self._kind}, and that {how}")
+        return renamed
+
+    def layers(self, markers: tuple[str, ...]) -> list[Layer]:
+        """The quantized modules."""
+        found: dict[str, Layer] = {}
+        for marker in markers:
+            for key in self._stored.left:
+                name, _, part = key.rpartition(".")
+                if part != marker or name in found:
+                    continue
+                weight = self._in_model(f"{name}.weight", key)
+                if weight not in self._expected:
+                    continue
+                inside = weight.rpartition(".")[0]
+                module = self._modules[inside]
+                if not isinstance(module, CONVERTIBLE):
+                    raise self._stored.unsupported(key, f"quantizes a {type(module).__name__}")
+                found[name] = Layer(self._stored, name, inside, module, marker)
+        return list(found.values())
+
+    def _owner(self, name: str) -> nn.Module:
+        """The innermost module on the way to `name`."""
+        while name not in self._modules:
+            name = name.rpartition(".")[0]
+        return self._modules[name]
+
+    def _drop(self, key: str, name: str, tensor: Tensor) -> bool:
+        """Whether the model computes the same without this tensor."""
+        if _ACTIVATION_SCALES.search(key):
+            self.notes.append(FLOATS_ONLY)
+            return True
+        # AutoGPTQ gave every layer a bias.
+        is_zero_bias = name.endswith(".bias") and tensor.ndim == 1 and not tensor.any()
+        return is_zero_bias or _OLD_BUFFERS.search(key) is not None
+
+    def floats(self) -> dict[str, Tensor]:
+        """What the quantized modules left, by name in the model."""
+        found: dict[str, Tensor] = {}
+        unused = []
+        for key, tensor in self._stored.left.items():
+            name = self._in_model(key, key)
+            if name in found:
+                raise self._stored.damaged(key, f"is a second {name}")
+            if name in self._expected:
+                is_float = tensor.is_floating_point() and tensor.itemsize > 1
+                if self._expected[name].is_floating_point() and not is_float:
+                    raise self._stored.damaged(key, f"is {tensor.dtype}, and has no scales")
+                found[name] = tensor
+            elif not self._drop(key, name, tensor):
+                self._check_unused(key, self._owner(name))
+                unused.append(key)
+        if unused:
+            note = f"a {self._kind} has no place for {len(unused)} tensors, such as {unused[0]}"
+            self.notes.append(note)
+            warnings.warn(f"xpu_llm: {self._stored.place}: {note}", stacklevel=2)
+        return found
+
+    def _check_unused(self, key: str, owner: nn.Module) -> None:
+        """A vision tower or a further layer may go unused. Part of a layer in use may not."""
+        if any(each.ndim == 3 for each in owner.parameters(recurse=False)):
+            problem = f"is for a {self._kind}, and that holds all experts in one 3-D parameter"
+            raise self._stored.unsupported(key, problem)
+        if not isinstance(owner, PreTrainedModel | nn.ModuleList):
+            raise self._stored.damaged(key, f"has no place in a {type(owner).__name__}")

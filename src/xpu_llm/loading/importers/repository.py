@@ -1,0 +1,126 @@
+"""Finds a checkpoint's files, in a folder or on the Hub, and reads its JSON."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.utils import cached_file
+
+from ...errors import CheckpointError
+from ..files import REMEDY
+
+HUB_ARGUMENTS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
+# compressed-tensors used the second until late 2024.
+CONFIG_KEYS = ("quantization_config", "compression_config")
+# AutoGPTQ and AutoAWQ first described their weights in these alone.
+_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+
+@dataclass(frozen=True)
+class Entries:
+    """A JSON object, and the file to blame for it."""
+
+    values: dict[str, Any]
+    file: Path
+
+    def get(self, kind: type, *keys: str, default: Any = None) -> Any:
+        """The value under the first of `keys` that has one."""
+        for key in keys:
+            if (value := self.values.get(key)) is not None:
+                if type(value) is not kind:
+                    raise self.damaged(f"has {key}={value!r:.60}, which is no {kind.__name__}")
+                return value
+        return default
+
+    def need(self, kind: type, *keys: str) -> Any:
+        if (value := self.get(kind, *keys)) is None:
+            raise self.damaged(f"does not give {keys[0]}")
+        return value
+
+    def child(self, key: str) -> "Entries":
+        return Entries(self.get(dict, key, default={}), self.file)
+
+    def damaged(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.file} {problem}. {REMEDY}")
+
+    def unsupported(self, what: str, instead: str) -> ValueError:
+        return ValueError(
+            f"{self.file} asks for {what}, which xpu_llm cannot read. Use {instead}, or the "
+            "model's float checkpoint with load_in_low_bit."
+        )
+
+
+def _read_json(path: Path) -> Entries:
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({error}). {REMEDY}") from error
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object. {REMEDY}")
+    return Entries(values, path)
+
+
+class Repository:
+    def __init__(self, name: str, arguments: dict[str, Any]) -> None:
+        self.name = name
+        self.hub = {key: arguments[key] for key in HUB_ARGUMENTS if key in arguments}
+        self.place = Path(name, self.hub.get("subfolder") or "")
+        values, _ = transformers.PreTrainedConfig.get_config_dict(name, **self.hub)
+        self.config = Entries(values, self.place / "config.json")
+        self._failures: dict[str, OSError] = {}
+
+    def _find(self, file: str) -> Path | None:
+        try:
+            found = cached_file(self.name, file, **self.hub)
+        except OSError as error:
+            self._failures[file] = error
+            return None
+        return Path(found) if found else None
+
+    def quantization(self) -> Entries | None:
+        """How the weights are quantized, with a `quant_method`. None if they are floats."""
+        text = self.config.values.get("text_config")
+        for values in (self.config.values, text if isinstance(text, dict) else {}):
+            for key in CONFIG_KEYS:
+                if isinstance(found := values.get(key), dict):
+                    method = "compressed-tensors" if key == "compression_config" else "unknown"
+                    return Entries({"quant_method": method} | found, self.config.file)
+        for file, method in _SIDE_FILES.items() if self.config.values else ():
+            if path := self._find(file):
+                return Entries({"quant_method": method} | _read_json(path).values, path)
+        return None
+
+    def weights(self, stems: list[str], variant: str | None) -> list[Path]:
+        """The safetensors files of the first of `stems` that has any."""
+        infix = f".{variant}" if variant else ""
+        for stem in stems:
+            if single := self._find(f"{stem}{infix}.safetensors"):
+                return [single]
+            if index := self._find(f"{stem}.safetensors.index{infix}.json"):
+                return self._shards(_read_json(index))
+        first = f"{stems[0]}{infix}.safetensors"
+        raise CheckpointError(
+            f"Found neither {self.place / first} nor an index of shards. Quantized weights are "
+            f"read from safetensors files alone, so convert any .bin or .pt file. {REMEDY}"
+        ) from self._failures.get(first)
+
+    def _shards(self, index: Entries) -> list[Path]:
+        files = index.need(dict, "weight_map").values()
+        if not all(isinstance(file, str) and Path(file).name == file for file in files):
+            raise index.damaged("lists a shard that is not a file beside it")
+        paths = []
+        for file in sorted(set(files)):
+            if (path := self._find(file)) is None:
+                raise index.damaged(f"lists {file}, which is missing") from self._failures.get(file)
+            paths.append(path)
+        return paths
