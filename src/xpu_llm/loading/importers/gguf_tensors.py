@@ -1,0 +1,141 @@
+"""Reads the tensors of a GGUF file, a slab of rows at a time.
+
+The file is read rather than mapped, as mapped pages would count as the process's memory.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache
+from io import BufferedReader
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+
+from ...quant.formats import FORMATS, Format
+from ...quant.matrix import PackedMatrix
+from ...quant.tiles import TileFormat
+from .gguf_blocks import EXACT, REPACKED, Array
+from .gguf_header import Stored, damaged, unsupported
+
+_HALVES = {Type.F16: "fp16", Type.BF16: "bf16"}
+_TERNARY = dict.fromkeys((Type.TQ1_0, Type.TQ2_0), "sym_int4")
+# With fewer, calls cost more than moving the bytes. With more, freed temporaries swell the heap.
+_SLAB_ELEMENTS = 1 << 19
+
+
+@cache
+def _can_decode(kind: Type) -> bool:
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def check_type(stored: Stored) -> None:
+    if not _can_decode(stored.type):
+        raise unsupported(
+            stored.path,
+            f"{stored.name} has the tensor type {stored.type.name}",
+            "Use a file of another type, such as Q4_K_M",
+        )
+
+
+def format_for(kind: Type) -> Format:
+    if kind in REPACKED:
+        return FORMATS[REPACKED[kind][0]]
+    if name := _HALVES.get(kind) or _TERNARY.get(kind):
+        return FORMATS[name]
+    # With two more bits, the second rounding adds little to the first.
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    bits = 8 * size / weights
+    return FORMATS["q4_k" if bits < 3 else "q5_k" if bits < 4 else "q6_k"]
+
+
+def notes_on(packed: Iterable[Stored]) -> list[str]:
+    counts = Counter(each.type for each in packed if each.type not in EXACT | _HALVES.keys())
+    return [
+        f"requantized from {kind.name} to {format_for(kind).name}, which may change the values "
+        f"slightly: {count} of the file's tensors"
+        for kind, count in counts.items()
+    ]
+
+
+def unpaired_rows(rows: int, head_dim: int) -> Array:
+    """The file's row for each of ours.
+
+    llama.cpp rotates neighbouring channels of a head, where Transformers rotates its two halves.
+    """
+    return np.arange(rows).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
+
+
+def _slabs(stored: Stored, group_rows: int = 1) -> list[slice]:
+    step = max(1, _SLAB_ELEMENTS // (stored.shape[-1] * group_rows)) * group_rows
+    return [slice(first, min(first + step, stored.rows)) for first in range(0, stored.rows, step)]
+
+
+def _read_rows(file: BufferedReader, stored: Stored, rows: slice, order: Array | None) -> Array:
+    """uint8 [row, byte]. Blocks never cross rows, so rows can be reordered as they are."""
+    if order is not None:
+        first, last = int(order[rows].min()), int(order[rows].max())
+        return _read_rows(file, stored, slice(first, last + 1), None)[order[rows] - first]
+    raw = np.empty((rows.stop - rows.start, stored.row_bytes), np.uint8)
+    file.seek(stored.offset + rows.start * stored.row_bytes)
+    if file.readinto(raw.data) != raw.size:
+        raise damaged(stored.path, f"it ends within {stored.name}")
+    return raw
+
+
+def _finite(stored: Stored, values: Tensor) -> Tensor:
+    if values.is_floating_point() and not all(map(torch.isfinite, values.aminmax())):
+        raise damaged(stored.path, f"{stored.name} holds NaN or infinity")
+    return values
+
+
+def _decoded(stored: Stored, raw: Array) -> Tensor:
+    with np.errstate(all="ignore"):
+        return _finite(stored, torch.from_numpy(gguf.dequantize(raw, stored.type)))
+
+
+def _packed(stored: Stored, raw: Array, format: Format) -> Tensor:
+    if not isinstance(format, TileFormat):
+        return _finite(stored, torch.from_numpy(raw).view(format.stored_dtype))
+    if stored.type not in REPACKED:
+        values = _decoded(stored, raw)
+        if values.abs().amax() > format.largest:
+            raise damaged(stored.path, f"{stored.name} holds values above {format.largest:g}")
+        return format.encode(values)
+    blocks = raw.reshape(len(raw), -1, gguf.GGML_QUANT_SIZES[stored.type][1])
+    with np.errstate(all="ignore"):
+        codes, fields = REPACKED[stored.type][1](blocks)
+
+    def by_row(part: Array) -> Tensor:
+        return _finite(stored, torch.from_numpy(part.reshape(len(raw), -1)))
+
+    return format.pack(by_row(codes), {name: by_row(part) for name, part in fields.items()})
+
+
+def read_matrix(stored: Stored, order: Array | None = None) -> PackedMatrix:
+    """For any type but F32. `order` gives the file's row for each row of the result."""
+    format, (rows, columns) = format_for(stored.type), stored.shape
+    matrix = PackedMatrix.empty(format, rows, columns, "auto", torch.device("cpu"))
+    with stored.path.open("rb") as file:
+        for where in _slabs(stored, format.group_rows):
+            slab = _packed(stored, _read_rows(file, stored, where, order), format)
+            matrix.data[where.start // format.group_rows :][: len(slab)] = slab
+    return matrix
+
+
+def read_floats(stored: Stored, order: Array | None = None) -> Tensor:
+    """In float32, which holds the values of every type."""
+    is_vector = len(stored.shape) == 1
+    values = torch.empty(stored.rows, stored.shape[-1], dtype=torch.float32, device="cpu")
+    with stored.path.open("rb") as file:
+        for where in _slabs(stored):
+            raw = _read_rows(file, stored, where, None if is_vector else order)
+            values[where] = _decoded(stored, raw)
+    values = values.view(stored.shape)
+    return values[torch.from_numpy(order)] if is_vector and order is not None else values
