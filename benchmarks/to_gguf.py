@@ -1,5 +1,9 @@
-"""Writes a Llama checkpoint as a quantized GGUF file, for llama.cpp to be timed on."""
+"""Writes a Llama checkpoint as a quantized GGUF file, for llama.cpp to be timed on.
 
+python benchmarks/to_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct out.gguf --pre-tokenizer smollm
+"""
+
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -16,7 +20,23 @@ def _paired(weight, heads):
     return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
 
 
-def _write_f16(folder, path):
+def _add_tokenizer(writer, folder, size, pre_tokenizer):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if type(tokenizer.backend_tokenizer.decoder).__name__ != "ByteLevel":
+        raise SystemExit("Only a byte-level BPE tokenizer can be included.")
+    tokens, types = [f"[PAD{index}]" for index in range(size)], [gguf.TokenType.UNUSED] * size
+    for token, index in tokenizer.get_vocab().items():
+        tokens[index], types[index] = token, gguf.TokenType.NORMAL
+    for index, added in tokenizer.added_tokens_decoder.items():
+        types[index] = gguf.TokenType.CONTROL if added.special else gguf.TokenType.USER_DEFINED
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre_tokenizer)
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
+
+
+def _write_f16(folder, path, pre_tokenizer):
     config = transformers.AutoConfig.from_pretrained(folder)
     if config.model_type != "llama":
         raise SystemExit(f"The comparison takes Llama models, and this is a {config.model_type}.")
@@ -31,8 +51,11 @@ def _write_f16(folder, path):
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
-    # The benchmark feeds ids. Loading a tokenizer would also count against llama.cpp's load time.
-    writer.add_tokenizer_model("none")
+    if pre_tokenizer:
+        _add_tokenizer(writer, folder, config.vocab_size, pre_tokenizer)
+    else:
+        # The benchmark feeds ids. Loading a tokenizer would count against llama.cpp's load time.
+        writer.add_tokenizer_model("none")
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     rotated = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
@@ -50,15 +73,26 @@ def _write_f16(folder, path):
     writer.close()
 
 
-def write_gguf(model, path, kind="Q4_0"):
+def write_gguf(model, path, kind="Q4_0", pre_tokenizer=None):
+    """`pre_tokenizer`, llama.cpp's name for the way that text is split, includes the tokenizer."""
     folder = Path(model)
     if not folder.is_dir():
-        folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+        patterns = ["*.json", "*.jinja", "*.safetensors"]
+        folder = Path(snapshot_download(model, allow_patterns=patterns))
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         floats, packed = Path(scratch, "f16.gguf"), Path(scratch, "packed.gguf")
-        _write_f16(folder, floats)
+        _write_f16(folder, floats, pre_tokenizer)
         if llama_cpp.llama_model_quantize(bytes(floats), bytes(packed), options):
             raise SystemExit(f"llama.cpp could not quantize {model} to {kind}.")
         packed.replace(path)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("path", type=Path)
+    parser.add_argument("--kind", default="Q4_0", help="such as Q4_K_M")
+    parser.add_argument("--pre-tokenizer", help="include the tokenizer: smollm, llama-bpe, ...")
+    write_gguf(**vars(parser.parse_args()))
