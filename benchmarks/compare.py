@@ -19,9 +19,9 @@ import psutil
 
 from bandwidth import Bandwidth
 from engines import LlamaCpp, Ours, Stock, Work, in_own_process
+from gguf_files import gguf_of
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
-GGUF_FOLDER = Path(__file__).resolve().parents[1] / ".cache"
 DECODE = Work(new=64)
 SHORT_CONTEXT, LONG_CONTEXT = 1024, 4352
 
@@ -75,13 +75,10 @@ class Comparison:
     def __init__(self, model, options, stack):
         self.model, self.options, self._stack = model, options, stack
         self._engines = {}
-        self.gguf = GGUF_FOLDER / (re.sub(r"\W+", "-", model) + "-Q4_0.gguf")
-        if "llama.cpp" in options.peers and not self.gguf.exists():
-            from to_gguf import write_gguf
-
-            GGUF_FOLDER.mkdir(exist_ok=True)
-            write_gguf(model, self.gguf)
-        self.ours = self.engine(Ours, model)
+        needs_file = options.gguf or "llama.cpp" in options.peers
+        self.gguf = gguf_of(model, options.gguf or "Q4_0") if needs_file else None
+        self.source = self.gguf if options.gguf else model
+        self.ours = self.engine(Ours, self.source)
         self.weight_bytes, self.backend = self.ours("describe")
         self.memory = {"weights": self.weight_bytes, "load": self.ours("memory_growth")}
 
@@ -123,7 +120,7 @@ class Comparison:
         return result
 
     def prefill_memory(self):
-        with in_own_process(Ours, self.model, self.options.threads, self.options.device) as call:
+        with in_own_process(Ours, self.source, self.options.threads, self.options.device) as call:
             call("load")
             return call("prefill_memory", [2048, 4096, 8192])
 
@@ -189,6 +186,7 @@ def main():
     parser.add_argument("--models", nargs="+", default=[SMALL, LARGE], help="hub names or folders")
     parser.add_argument("--rows", nargs="+", default=rows, choices=rows)
     parser.add_argument("--peers", nargs="*", default=peers, choices=peers)
+    parser.add_argument("--gguf", help="a llama.cpp format, such as Q4_K_M, for both to load")
     parser.add_argument("--runs", type=int, help="for each row; by default, 3 to 15")
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--device", default="cpu", help="cpu, xpu or xpu:N")

@@ -126,18 +126,22 @@ class Stock(Engine):
 
 
 class Ours(Stock):
-    def __init__(self, path, threads, device):
+    def __init__(self, path, threads, device, low_bit="sym_int4", mixed_precision=False):
         import warnings
 
         import xpu_llm
 
         warnings.simplefilter("error", xpu_llm.SlowPathWarning)
         self.xpu_llm = xpu_llm
+        self.options = {"load_in_low_bit": low_bit, "mixed_precision": mixed_precision}
         super().__init__(path, threads, device)
 
     def load(self):
         auto = self.xpu_llm.AutoModelForCausalLM
-        self.model = auto.from_pretrained(self.path, load_in_4bit=True, device_map=self.device)
+        if self.path.endswith(".gguf"):
+            self.model, _ = auto.from_gguf(self.path, device_map=self.device)
+        else:
+            self.model = auto.from_pretrained(self.path, device_map=self.device, **self.options)
 
     def new_cache(self, work):
         return self.xpu_llm.kv.CACHES[work.kv_cache](config=self.model.config)

@@ -1,55 +1,129 @@
-"""How far a low-bit model's predictions are from those of the float32 model.
+"""How far low-bit models' predictions are from those of the float32 model.
 
-python benchmarks/quality.py --text FILE
+python benchmarks/quality.py --text FILE --formats sym_int4 sym_int4+self --llama-cpp Q4_0
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
+import gguf
 import torch
 import transformers
+from transformers.pytorch_utils import Conv1D
 
 import xpu_llm
+from gguf_files import gguf_of
 
 WINDOW = 512
+_MODIFIERS = {"self": {"calibration": "self"}, "mixed": {"mixed_precision": True}}
+
+
+def logits_of(model):
+    return lambda ids: model(ids[None]).logits[0]
+
+
+def ours(name, spec, kv_cache="normal"):
+    """`spec` is a GGUF file, or a format with any of the modifiers, joined by "+"."""
+    auto, options = xpu_llm.AutoModelForCausalLM, {"dtype": torch.float32, "kv_cache": kv_cache}
+    if spec and spec.endswith(".gguf"):
+        model, _ = auto.from_gguf(spec, **options)
+    else:
+        low_bit, *modifiers = spec.split("+") if spec else [None]
+        for modifier in modifiers:
+            if modifier not in _MODIFIERS:
+                raise SystemExit(f"{spec}: a format takes only +{' and +'.join(_MODIFIERS)}.")
+            options |= _MODIFIERS[modifier]
+        model = auto.from_pretrained(name, load_in_low_bit=low_bit, **options)
+    return logits_of(model), xpu_llm.explain(model).weight_bytes
+
+
+def plainly_rounded(name):
+    """Q4_0's rounding, for any architecture. The embedding and the head stay float32."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    kind, size = gguf.GGMLQuantizationType.Q4_0, xpu_llm.explain(model).weight_bytes
+    for module in model.base_model.modules():
+        if isinstance(module, torch.nn.Linear | Conv1D):
+            rows = module.weight.T if isinstance(module, Conv1D) else module.weight
+            packed = gguf.quantize(rows.contiguous().numpy(force=True), kind)
+            rows.copy_(torch.from_numpy(gguf.dequantize(packed, kind)))
+            size -= rows.nbytes - packed.nbytes
+    return logits_of(model), size
+
+
+def llama_cpp(name, kind):
+    from llama_cpp import Llama
+
+    path = gguf_of(name, kind)
+    model = Llama(str(path), n_ctx=WINDOW, n_batch=WINDOW, logits_all=True, verbose=False)
+
+    def logits(ids):
+        model.reset()
+        model.eval(ids.tolist())
+        return torch.tensor(model.scores[: len(ids)])
+
+    return logits, path.stat().st_size
+
+
+def predictions(logits, windows):
+    """Each window's log probabilities of its next tokens."""
+    return (logits(ids)[:-1].float().log_softmax(-1) for ids in windows)
+
+
+def compare(predicted, exact, windows):
+    """Mean KL divergence, the share of equal top tokens, and perplexity."""
+    rows = []
+    for actual, expected, ids in zip(predicted, exact, windows, strict=True):
+        divergence = (expected.exp() * (expected - actual)).sum(-1)
+        agrees = actual.argmax(-1) == expected.argmax(-1)
+        rows.append(torch.stack([divergence, agrees, -actual.gather(1, ids[1:, None])[:, 0]], 1))
+    divergence, agreement, surprise = torch.cat(rows).mean(0)
+    return divergence, agreement, surprise.exp()
 
 
 @torch.no_grad()
-def log_probabilities(model, windows):
-    return torch.cat([model(ids[None]).logits[0, :-1].float().log_softmax(-1) for ids in windows])
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, required=True, help="a UTF-8 file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--formats", nargs="+", default=["sym_int4", "sym_int8"])
-    parser.add_argument("--kv-cache", default="normal")
+    parser.add_argument(
+        "--formats",
+        nargs="*",
+        default=["sym_int4", "sym_int8"],
+        help="formats, with +self to calibrate or +mixed for mixed precision, or GGUF files",
+    )
+    parser.add_argument("--kv-cache", default="normal", help="for each of --formats")
+    parser.add_argument("--caches", nargs="*", default=[], help="caches, with float32 weights")
+    parser.add_argument("--llama-cpp", nargs="*", default=[], help="its formats, such as Q4_K_M")
+    parser.add_argument("--plain", action="store_true", help="add plain rounding to 4 bits")
     parser.add_argument("--tokens", type=int, default=2048)
     options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    name, tokenizer = options.model, transformers.AutoTokenizer.from_pretrained(options.model)
     ids = tokenizer(options.text.read_text(encoding="utf-8-sig"), verbose=False).input_ids
     if len(ids) < options.tokens:
         parser.error(f"{options.text} has only {len(ids)} tokens. Lower --tokens.")
     windows = torch.tensor(ids[: options.tokens]).split(WINDOW)
-    targets = torch.cat([window[1:] for window in windows])
-    stock = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    exact = log_probabilities(stock, windows)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    exact, size = list(predictions(logits_of(stock), windows)), xpu_llm.explain(stock).weight_bytes
     del stock
 
-    print("| Format | KL divergence | Same top token | Perplexity |\n|---|--:|--:|--:|")
-    for name in ["float32", *options.formats]:
-        ours = exact
-        if name != "float32":
-            model = xpu_llm.AutoModelForCausalLM.from_pretrained(
-                options.model, load_in_low_bit=name, kv_cache=options.kv_cache
-            )
-            ours = log_probabilities(model, windows)
-        divergence = (exact.exp() * (exact - ours)).sum(-1).mean()
-        agreement = (ours.argmax(-1) == exact.argmax(-1)).float().mean()
-        perplexity = torch.nn.functional.nll_loss(ours, targets).exp()
-        print(f"| {name} | {divergence:.4f} | {agreement:.1%} | {perplexity:.2f} |", flush=True)
+    def report(title, predicted, size):
+        divergence, agreement, perplexity = compare(predicted, exact, windows)
+        cells = f"{size / 1e6:,.1f} | {divergence:.4f} | {agreement:.1%} | {perplexity:.2f}"
+        print(f"| {title} | {cells} |", flush=True)
+
+    print("| Format | MB | KL divergence | Same top token | Perplexity |\n|---|--:|--:|--:|--:|")
+    report("float32", exact, size)
+    loaders = {spec: partial(ours, name, spec, options.kv_cache) for spec in options.formats}
+    loaders |= {f"{kind} cache": partial(ours, name, None, kind) for kind in options.caches}
+    loaders |= {f"llama.cpp {kind}": partial(llama_cpp, name, kind) for kind in options.llama_cpp}
+    loaders |= {"plain rounding": partial(plainly_rounded, name)} if options.plain else {}
+    for title, load in loaders.items():
+        logits, size = load()
+        report(title, predictions(logits, windows), size)
+        del logits
 
 
 if __name__ == "__main__":

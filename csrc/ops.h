@@ -12,8 +12,28 @@ constexpr int kBlock = 32;
 constexpr int kMaxSegments = 3;
 constexpr int kMaxBuffers = 16;
 
-enum class DType : int32_t { f32, f16, bf16, e4m3 };
-enum class Format : int32_t { f32, f16, bf16, sym_int4, sym_int8 };
+// Each quantized format's name, and the arguments of its Tile in tiles.h.
+#define XPU_LLM_TILE_FORMATS(ROW)           \
+  ROW(sym_int4, 4, Scaling::symmetric)      \
+  ROW(sym_int8, 8, Scaling::symmetric)      \
+  ROW(asym_int4, 4, Scaling::affine)        \
+  ROW(zp_int4, 4, Scaling::zero_point)      \
+  ROW(nf4, 4, Scaling::symmetric, Nf4)      \
+  ROW(fp4, 4, Scaling::symmetric, Fp4)      \
+  ROW(iq4_nl, 4, Scaling::symmetric, Iq4Nl) \
+  ROW(q4_k, 4, Scaling::nested_affine)      \
+  ROW(sym_int5, 5, Scaling::symmetric)      \
+  ROW(asym_int5, 5, Scaling::affine)        \
+  ROW(q5_k, 5, Scaling::nested_affine)      \
+  ROW(q6_k, 6, Scaling::nested_symmetric)   \
+  ROW(fp8_e4m3, 8, Scaling::wide, E4m3)     \
+  ROW(fp8_e5m2, 8, Scaling::wide, E5m2)
+
+#define XPU_LLM_FORMAT_NAME(name, ...) name,
+enum class Format : int32_t { f32, f16, bf16, XPU_LLM_TILE_FORMATS(XPU_LLM_FORMAT_NAME) };
+#undef XPU_LLM_FORMAT_NAME
+
+enum class DType : int32_t { f32, f16, bf16, e4m3, e5m2, int8 };
 enum class NormKind : int32_t { none, rms, layer };
 enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu };
 enum class Combine : int32_t { store, add, multiply };
@@ -146,6 +166,9 @@ struct Pages {
 struct KvLayer {
   Pages keys;
   Pages values;
+  // [head, dim] each, or both null. The pages then hold (key - center) / spread.
+  const float* key_centers;
+  const float* key_spreads;
   DType dtype;
   int32_t page_count;
   int32_t page_size;

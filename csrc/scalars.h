@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "ops.h"
 
@@ -17,27 +18,19 @@ struct Bf16 {
 struct E4m3 {
   uint8_t bits;
 };
-
-// A tile is kCodeBytes of unsigned codes, then a Half scale for each row.
-template <int Bits>
-struct SymmetricTile {
-  static constexpr int kBits = Bits;
-  static constexpr int kZero = 1 << (Bits - 1);
-  static constexpr int kCodeBytes = kTileRows * kBlock * Bits / 8;
-  static constexpr int kBytes = kCodeBytes + kTileRows * 2;
-
-  // Where the code of `row` and `input` is: each group of 64 bytes gives every row four.
-  static int code(const uint8_t* tile, int row, int input) {
-    const int byte = tile[input / (32 / Bits) * 64 + row * 4 + input % 4];
-    return Bits == 8 ? byte : (byte >> (input & 4)) & 15;
-  }
+struct E5m2 {
+  uint8_t bits;
 };
-using SymInt4 = SymmetricTile<4>;
-using SymInt8 = SymmetricTile<8>;
 
-static constexpr bool is_quantized(Format format) { return format >= Format::sym_int4; }
+// A cache of these has a scale for each token and head, which brings it up to the largest code.
+template <class T>
+constexpr bool kIsCode = sizeof(T) == 1;
+template <class T>
+constexpr float kLargestCode = std::is_same_v<T, E4m3>   ? 448.0f
+                               : std::is_same_v<T, E5m2> ? 57344.0f
+                                                         : 127.0f;
+static constexpr bool is_code(DType dtype) { return dtype >= DType::e4m3; }
 
-constexpr float kE4m3Max = 448.0f;
 // Below this a block counts as zero, which keeps reciprocals finite.
 constexpr float kTiny = 1e-30f;
 
@@ -96,6 +89,11 @@ static inline float to_float(E4m3 value) {
   return from_bits(bits_of(widen_magnitude<3, 7>(value.bits & 0x7Fu)) | (value.bits & 0x80u) << 24);
 }
 
+static inline float to_float(E5m2 value) {
+  return to_float(Half{static_cast<uint16_t>(value.bits << 8)});
+}
+static inline float to_float(int8_t value) { return value; }
+
 static inline void assign(float& out, float value) { out = value; }
 
 static inline void assign(Bf16& out, float value) {
@@ -111,14 +109,27 @@ static inline void assign(Half& out, float value) {
   out.bits = static_cast<uint16_t>(code | (bits_of(value) >> 16 & 0x8000));
 }
 
-// Saturates, NaN too: the scale beside the codes is what carries a NaN.
+// These three saturate, NaN too: the scale beside the codes is what carries a NaN.
 static inline void assign(E4m3& out, float value) {
   const uint32_t code = smaller(narrow_magnitude<3, 7>(magnitude_bits(value)), 0x7Eu);
   out.bits = static_cast<uint8_t>(code | (bits_of(value) >> 24 & 0x80));
 }
 
-static inline float e4m3_scale(uint32_t largest_magnitude) {
-  return from_bits(larger(largest_magnitude, bits_of(kTiny))) / kE4m3Max;
+static inline void assign(E5m2& out, float value) {
+  const uint32_t code = smaller(narrow_magnitude<2, 15>(magnitude_bits(value)), 0x7Bu);
+  out.bits = static_cast<uint8_t>(code | (bits_of(value) >> 24 & 0x80));
+}
+
+static inline void assign(int8_t& out, float value) {
+  // Adding 1.5 * 2^23 rounds to nearest even, and leaves the integer in the low bits.
+  const float magnitude = from_bits(smaller(magnitude_bits(value), bits_of(127.0f)));
+  const int code = bits_of(magnitude + 12582912.0f) & 0x7F;
+  out = static_cast<int8_t>(bits_of(value) >> 31 ? -code : code);
+}
+
+template <class T>
+static inline float code_scale(uint32_t largest_magnitude) {
+  return from_bits(larger(largest_magnitude, bits_of(kTiny))) / kLargestCode<T>;
 }
 
 // One sequence of a packed batch. Its new tokens are its last `queries` keys.

@@ -35,7 +35,7 @@ _SPIRV_FLAGS = [
 
 
 def sources_hash() -> str:
-    shared = [ROOT / "csrc" / name for name in ("ops.h", "scalars.h", "sycl/arguments.h")]
+    shared = [*sorted((ROOT / "csrc").glob("*.h")), ROOT / "csrc/sycl/arguments.h"]
     digest = hashlib.sha256(" ".join(COMMON_FLAGS + _SPIRV_FLAGS).encode())
     for path in [*shared, *sorted((ROOT / ENTRY).parent.iterdir())]:
         digest.update(path.read_bytes().replace(b"\r\n", b"\n"))

@@ -22,7 +22,8 @@ DEVICES = ("acm-g10", "tgllp", "pvc")
 MUST_NOT_SPILL = ("acm-g10", "pvc")
 HOT_KERNELS = (
     *("gemv_sym_int4_1", "gemv_sym_int4_8", "gemv_sym_int8_1"),
-    *("attention_fp16_1", "attention_fp16_4", "attention_e4m3_4"),
+    *("gemv_q4_k_1", "gemv_q6_k_1", "gemv_nf4_1"),
+    *("attention_fp16_1", "attention_fp16_4", "attention_e4m3_4", "attention_int8_4"),
 )
 # The Arc A770 (acm-g10): 512 vector engines at 2.1 GHz, each eight 32-bit lanes wide.
 A770_CYCLES_PER_SECOND = 512 * 2.1e9

@@ -15,9 +15,10 @@ from xpu_llm.backends.ops import Buffer, Heads
 from xpu_llm.backends.step import Batch, KvPages, KvTable, Step
 from xpu_llm.quant.formats import FORMATS, PLAIN_FORMATS
 
-FP8 = torch.float8_e4m3fn
+LARGEST_CODE = {torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344, torch.int8: 127}
 ALL_FORMATS = FORMATS | {"fp32": PLAIN_FORMATS[torch.float32]}
-CACHE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, FP8)
+MAIN_FORMATS = ("sym_int4", "sym_int8", "fp16", "bf16", "fp32")
+CACHE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, *LARGEST_CODE)
 CPU = torch.device("cpu")
 
 
@@ -123,11 +124,12 @@ def not_finite(machine, format, value):
     assert out[0].isfinite().all() and not out[1].isfinite().any() and not out[2].any()
 
 
-def embed(machine, format, rows, width):
-    table, out = segment_of(format, rows, width), Buffer("out", width)
+def embed(machine, format, rows, width, scaled=False):
+    table, out = segment_of(format, rows, width, scaled=scaled), Buffer("out", width)
     ids = torch.cat([torch.tensor([0, rows - 1]), torch.randint(rows, (19,))])
     actual = machine.run(ops.Embed(table, out), rows_step(21, {}, ids=ids))[out]
-    assert torch.equal(actual.double(), reference.weights_of(table.data, format, rows, width)[ids])
+    expected = reference.weights_of(table.data, format, rows, width)[ids].float()
+    assert torch.equal(actual, expected * table.column_scale if scaled else expected)
 
 
 def normalize(machine, kind, width, dtype, affine=True):
@@ -151,7 +153,17 @@ def rope_table(machine, half, dtype, given):
 class Pool:
     """Cache pages that hold NaN wherever nothing has been put."""
 
-    def __init__(self, dtype, heads, counts, lengths, page_size=None, first=0, transposed=False):
+    def __init__(
+        self,
+        dtype,
+        heads,
+        counts,
+        lengths,
+        page_size=None,
+        first=0,
+        transposed=False,
+        profiled=False,
+    ):
         self.first, self.size = first, page_size or max(lengths) - first + 3
         per_sequence = -(-(max(lengths) - first) // self.size)
         pages = len(counts) * per_sequence
@@ -171,8 +183,11 @@ class Pool:
             )
             return tensor.swapaxes(1, 2) if transposed else tensor
 
-        scales = (poison(), poison()) if dtype == FP8 else ()
-        self.pages = KvPages(poison(heads.dim), poison(heads.dim), *scales, first=first)
+        scales = (poison(), poison()) if dtype in LARGEST_CODE else ()
+        self.profile = torch.rand(2, heads.keys, heads.dim) + 0.5 if profiled else None
+        self.pages = KvPages(
+            poison(heads.dim), poison(heads.dim), *scales, first=first, key_profile=self.profile
+        )
 
     def _parts(self, which, sequence, places):
         stored = torch.as_tensor(places, dtype=torch.int64) - self.first
@@ -182,13 +197,13 @@ class Pool:
             stored % self.size,
         )
         data = (self.pages.keys, self.pages.values)[which]
-        bits = data.view(torch.uint8) if data.dtype == FP8 else data
+        bits = data.view(torch.uint8) if data.dtype in LARGEST_CODE else data
         return data.dtype, bits, (self.pages.key_scales, self.pages.value_scales)[which], where
 
     def put(self, which, sequence, places, states):
         dtype, bits, scales, where = self._parts(which, sequence, places)
         if scales is not None:
-            scales[where] = states.abs().amax(-1) / 448
+            scales[where] = states.abs().amax(-1) / LARGEST_CODE[dtype]
             states = states / scales[where][..., None]
         bits[where] = states.to(dtype).view(bits.dtype)
 
@@ -209,15 +224,22 @@ def rope_append(machine, dtype, heads, rotary, counts, lengths, **layout):
 
     q, k, v = inputs.unflatten(1, (-1, heads.dim)).split([heads.queries, heads.keys, heads.keys], 1)
     assert_close(actual[:, : heads.query_width], reference.rotated(q, turns).flatten(1))
-    for which, states in enumerate((reference.rotated(k, turns), v.double())):
+    keys = reference.rotated(k, turns)
+    keys = keys if pool.profile is None else (keys - pool.profile[0]) / pool.profile[1]
+    for which, states in enumerate((keys, v.double())):
         for s, expected in enumerate(states.split(counts)):
             stored = pool.get(which, s, range(lengths[s] - counts[s], lengths[s]))
-            largest, info = expected.abs().amax(-1, keepdim=True), torch.finfo(dtype)
-            smallest = info.smallest_normal * (largest / 448 if dtype == FP8 else torch.ones(()))
-            half_step = info.eps / 2 * torch.maximum(expected.abs(), smallest)
-            assert ((stored - expected).abs() <= half_step + 1e-6 * largest).all()
-    written = ~pool.pages.keys.float().isnan()
-    assert written.sum() == sum(counts) * heads.keys * heads.dim
+            largest = expected.abs().amax(-1, keepdim=True)
+            step = largest / LARGEST_CODE[dtype] if dtype in LARGEST_CODE else torch.ones(())
+            if dtype.is_floating_point:
+                info = torch.finfo(dtype)
+                step = info.eps * torch.maximum(expected.abs(), info.smallest_normal * step)
+            assert ((stored - expected).abs() <= step / 2 + 1e-6 * largest).all()
+    if dtype.is_floating_point:
+        written = ~pool.pages.keys.float().isnan()
+        assert written.sum() == sum(counts) * heads.keys * heads.dim
+    if dtype in LARGEST_CODE:
+        assert (~pool.pages.key_scales.isnan()).sum() == sum(counts) * heads.keys
 
 
 def attention(
@@ -245,14 +267,47 @@ def attention(
     expected = []
     for s, length in enumerate(lengths):
         keys, values = (pool.get(which, s, range(pool.first, length)) for which in (0, 1))
+        keys = keys if pool.profile is None else keys * pool.profile[1] + pool.profile[0]
         expected.append(
             reference.attention(op, queries[s], keys, values, shown[s, :, pool.first : length])
         )
     assert_close(actual, torch.cat(expected))
 
 
+def every_code(machine, format):
+    """Random bytes, which reach codes and scales that the quantizer never writes."""
+    kind, x, y = ALL_FORMATS[format], Buffer("x", 300), Buffer("y", 16)
+    codes = torch.randint(2**kind.bits, (16, 300), dtype=torch.uint8)
+    codes[~kind.levels.of(codes).isfinite()] = 0
+    fields = {}
+    for name, (dtype, group) in kind.scaling.fields.items():
+        shape = 16, -(-300 // group)
+        bounds = {"zero": (0, 16), "steps": (-128, 128) if dtype == torch.int8 else (0, 64)}
+        whole = torch.randint(*bounds.get(name, (0, 64)), shape)
+        fields[name] = (torch.randn(shape) if dtype.is_floating_point else whole).to(dtype)
+    op = ops.Linear((ops.Segment(kind.pack(codes, fields), kind, 16, 300),), x, y)
+    inputs = _away_from_ties(op, torch.randn(1, 300))
+    actual = machine.run(op, rows_step(1, {x: inputs}))[y]
+    assert_close(actual, reference.linear(op, inputs, 0, machine.rounds_input(1)))
+
+
 def _table():
-    for format in ALL_FORMATS:
+    for format in reference.LAYOUTS:
+        yield partial(every_code, format=format)
+        if reference.has_integer_levels(format):
+            yield partial(extreme_codes, format=format)
+    # These add a decoder to the kernels of the others, so fewer cases cover them.
+    for format in [name for name in ALL_FORMATS if name not in MAIN_FORMATS]:
+        for width, rows, tokens in [(1, 1, 3), (1100, 33, 1), (300, 50, 9), (600, 70, 70)]:
+            yield partial(linear, formats=[format], rows=[rows], width=width, tokens=tokens)
+        case = partial(linear, formats=[format], tokens=2)
+        yield partial(case, rows=[37, 37], width=512, norm="rms", gated=True, spread=1)
+        yield partial(embed, format=format, rows=37, width=333)
+        yield partial(not_finite, format=format, value=torch.inf)
+    yield partial(
+        linear, formats=["q4_k", "fp8_e4m3", "q6_k"], rows=[33, 16, 5], width=88, tokens=1
+    )
+    for format in MAIN_FORMATS:
         for width, rows, tokens in [
             *((1, 1, 33), (63, 17, 1), (65, 1, 7), (100, 17, 2), (32, 16, 3), (576, 200, 4)),
             *(
@@ -275,10 +330,9 @@ def _table():
             )
         yield partial(embed, format=format, rows=37, width=45)
         yield partial(embed, format=format, rows=300, width=96)
+        yield partial(embed, format=format, rows=20, width=45, scaled=True)
         for value in (torch.nan, torch.inf):
             yield partial(not_finite, format=format, value=value)
-    for format in ("sym_int4", "sym_int8"):
-        yield partial(extreme_codes, format=format)
     for tokens in (1, 6, 70):
         case = partial(linear, formats=["sym_int4"], width=88, tokens=tokens)
         for activation in reference.ACTIVATIONS:
@@ -304,6 +358,8 @@ def _table():
         case = partial(rope_append, dtype=dtype, counts=[3, 3], lengths=[10, 10])
         yield partial(case, heads=Heads(6, 2, 64), rotary=64)
         yield partial(case, heads=Heads(3, 3, 22), rotary=6, first=5)
+        if dtype in LARGEST_CODE:
+            yield partial(case, heads=Heads(4, 2, 22), rotary=6, profiled=True)
         yield partial(case, heads=Heads(2, 1, 7), rotary=0, transposed=True)
         yield partial(
             case, heads=Heads(4, 2, 40), rotary=40, counts=[1, 0, 9], lengths=[6, 2, 9], page_size=4
@@ -323,6 +379,13 @@ def _table():
         ):
             yield partial(case, heads=Heads(*shape), counts=[1], lengths=[531])
             yield partial(case, heads=Heads(*shape), counts=[15], lengths=[83])
+        if dtype in LARGEST_CODE:
+            yield partial(case, profiled=True)
+            yield partial(case, heads=Heads(4, 2, 6), counts=[20, 3], page_size=24, profiled=True)
+        if dtype in (torch.float8_e5m2, torch.int8):
+            # Only their loads differ from E4M3's.
+            yield partial(case, mask="holes")
+            continue
         yield partial(case, counts=[1], lengths=[1])
         yield partial(case, counts=[300], lengths=[300])
         yield partial(case, counts=[2], lengths=[1300], transposed=True)

@@ -13,23 +13,83 @@ ACTIVATIONS = {
 }
 
 
+TABLES = {
+    "nf4": [-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127],
+    "fp4": [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12],
+    "iq4_nl": [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113],
+}
+FP8_TYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+# Bits of a code, bytes of a block, bytes of a header, and blocks in a span.
+LAYOUTS = {
+    **dict.fromkeys(["sym_int4", *TABLES], (4, 288, 0, 1)),
+    "asym_int4": (4, 320, 0, 1),
+    "zp_int4": (4, 288, 64, 8),
+    "q4_k": (4, 256, 256, 8),
+    "sym_int5": (5, 352, 0, 1),
+    "asym_int5": (5, 384, 0, 1),
+    "q5_k": (5, 320, 256, 8),
+    "q6_k": (6, 384, 288, 8),
+    "sym_int8": (8, 544, 0, 1),
+    **dict.fromkeys(FP8_TYPES, (8, 512, 64, 4)),
+}
+
+
+def has_integer_levels(format):
+    return format in LAYOUTS and format not in FP8_TYPES
+
+
 def weights_of(data, format, rows, columns):
-    if not format.startswith("sym_int"):
+    if format not in LAYOUTS:
         return data.double()
-    tiles = data.numpy()
+    bits, block_bytes, header_bytes, span = LAYOUTS[format]
+    tiles = data.flatten(1).numpy()
     row, column = np.ogrid[:rows, :columns]
-    lane, inner = row % 16, column % 32
+    lane, index, quad = row % 16, column // 32 % span, column % 32 // 4
+    header = column // 32 // span * (header_bytes + span * block_bytes)
+    block = header + header_bytes + index * block_bytes
 
     def byte(offset):
-        return tiles[row // 16, column // 32, offset].astype(np.int64)
+        return tiles[row // 16, offset].astype(np.int64)
 
-    if format == "sym_int4":
-        codes = (byte(inner // 8 * 64 + lane * 4 + inner % 4) >> (inner // 4 % 2 * 4) & 15) - 8
+    def number(run, dtype="<f2"):
+        size = np.dtype(dtype).itemsize
+        parts = np.stack([byte(run + size * lane + i) for i in range(size)], -1).astype(np.uint8)
+        return parts.view(dtype)[..., 0].astype(np.float64)
+
+    def own_byte(runs, i):
+        return byte(runs + i // 4 * 64 + 4 * lane + i % 4)
+
+    def own_nibble(run, i):
+        return own_byte(run, i // 2) >> 4 * (i % 2) & 15
+
+    if bits == 8:
+        code = own_byte(block, column % 32)
     else:
-        codes = byte(inner // 4 * 64 + lane * 4 + inner % 4) - 128
-    at = tiles.shape[2] - 32 + 2 * lane
-    scales = (byte(at) | byte(at + 1) << 8).astype(np.uint16).view(np.float16)
-    return torch.from_numpy(codes * scales.astype(np.float64))
+        code = own_byte(block, quad // 2 * 4 + column % 4) >> 4 * (quad % 2) & 15
+    if bits in (5, 6):
+        place = quad * (bits - 4)
+        high = own_byte(block + 256, place // 8 * 4 + column % 4) >> place % 8
+        code |= (high & 2 ** (bits - 4) - 1) << 4
+
+    after = block + 64 * bits
+    if format in FP8_TYPES:
+        levels = torch.from_numpy(code).byte().view(FP8_TYPES[format]).double().numpy()
+        weights = number(header, "<f4") * levels
+    elif format in TABLES:
+        weights = number(after) * np.array(TABLES[format])[code]
+    elif format.startswith("sym_"):
+        weights = number(after) * (code - 2 ** (bits - 1))
+    elif format.startswith("asym_"):
+        weights = number(after) * code + number(after + 32)
+    elif format == "zp_int4":
+        weights = number(after) * (code - own_nibble(header, index))
+    elif format == "q6_k":
+        weights = number(header) * (own_byte(header + 32, column % 256 // 16) - 128) * (code - 32)
+    else:
+        both = own_byte(header + 64, index)
+        minimum = both >> 6 << 4 | own_nibble(header + 192, index)
+        weights = number(header) * (both & 63) * code - number(header + 32) * minimum
+    return torch.from_numpy(weights)
 
 
 def normalized(norm, x):
@@ -59,7 +119,7 @@ def linear(op, x, before, rounds_input):
     results = []
     for segment in op.segments:
         columns = columns_for(segment, normalized(op.norm, x))
-        if rounds_input and segment.format.name.startswith("sym_int"):
+        if rounds_input and has_integer_levels(segment.format.name):
             columns = (columns / int8_steps(columns)).round() * int8_steps(columns)
         y = columns @ weights_of(segment.data, segment.format.name, segment.rows, segment.columns).T
         results.append(y if segment.bias is None else y + segment.bias.double())

@@ -8,10 +8,30 @@ from hypothesis import strategies as st
 from transformers import DynamicCache, StaticCache
 
 from support import CACHE, EXACT, cache_of, error, ids_of, pair, tiny
-from xpu_llm.kv import DynamicFp8Cache, DynamicNormalCache, cache_name
+from xpu_llm.kv import (
+    CACHES,
+    DynamicFp8Cache,
+    DynamicFp8E5m2Cache,
+    DynamicInt8Cache,
+    DynamicNormalCache,
+    cache_name,
+)
 from xpu_llm.kv.layer import GROWTH_STEP
 
-each_kind = pytest.mark.parametrize("kind", [DynamicNormalCache, DynamicFp8Cache])
+each_kind = pytest.mark.parametrize("kind", CACHES.values())
+# The most that rounding changes a value, as a share of the largest in its head.
+ROUNDING = {
+    DynamicNormalCache: 0,
+    DynamicFp8Cache: 1 / 16,
+    DynamicFp8E5m2Cache: 1 / 8,
+    DynamicInt8Cache: 1 / 128,
+}
+LOGIT_ERROR = {
+    DynamicNormalCache: EXACT,
+    DynamicFp8Cache: 0.15,
+    DynamicFp8E5m2Cache: 0.3,
+    DynamicInt8Cache: 0.04,
+}
 
 
 def states(count, batch=2):
@@ -21,7 +41,7 @@ def states(count, batch=2):
 
 def assert_holds(actual, expected, kind):
     assert actual.shape == expected.shape
-    step = expected.abs().amax(-1, keepdim=True) / 16 * (kind is DynamicFp8Cache)
+    step = expected.abs().amax(-1, keepdim=True) * ROUNDING[kind]
     assert ((actual - expected).abs() <= step).all()
 
 
@@ -111,7 +131,7 @@ def test_a_converted_cache_continues_the_sequence(kind, source, window, runs):
     runs.clear()
     actual = ours(ids[:, 9:], **{CACHE: cache}).logits
     assert runs.fused == ["cpu"]
-    assert error(actual, stock(ids).logits[:, 9:]) < (0.15 if kind is DynamicFp8Cache else EXACT)
+    assert error(actual, stock(ids).logits[:, 9:]) < LOGIT_ERROR[kind]
     assert source == "tuples" or old.get_seq_length() == 9
 
 

@@ -137,7 +137,7 @@ def test_released_checkpoints_open(folder):
     """Never write these again: each stands for the files that users have."""
     expected = json.loads((folder / "expected.json").read_text())
     model = load(folder, backend="torch")
-    assert explain(model).fused and explain(model).low_bit == "sym_int4"
+    assert explain(model).fused and explain(model).low_bit == expected.get("low_bit", "sym_int4")
     logits = model(torch.tensor([expected["ids"]])).logits[0, -1]
     assert error(logits, torch.tensor(expected["last_logits"])) < EXACT
 

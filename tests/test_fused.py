@@ -18,7 +18,7 @@ from support import (
     tiny,
 )
 from xpu_llm import explain
-from xpu_llm.kv import DynamicFp8Cache, DynamicNormalCache
+from xpu_llm.kv import CACHES, DynamicNormalCache
 from xpu_llm.patches import runner
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
@@ -122,15 +122,17 @@ def test_16_bit_models_are_as_close_to_float32_as_stock_is(family, dtype, backen
 
 
 @each_family
-def test_fp8_cache_is_close_and_the_same_on_every_backend(family, backend, runs):
-    ours, stock = pair(tiny(family), kv_cache="fp8", backend=backend)
+@pytest.mark.parametrize(("name", "limit"), [("fp8", 0.15), ("fp8_e5m2", 0.3), ("int8", 0.04)])
+def test_8_bit_caches_are_close_and_the_same_on_every_backend(name, limit, family, backend, runs):
+    ours, stock = pair(tiny(family), kv_cache=name, backend=backend)
     ids = ids_of(2, 12)
     runs.clear()
     actual = in_steps(ours, ids, [10, 1, 1])
-    assert runs.fused == [backend] * 3
-    assert type(cache_of(ours(ids))) is DynamicFp8Cache
-    assert EXACT < error(actual, stock(ids).logits) < 0.15
-    assert error(actual, stock(ids, **{CACHE: DynamicFp8Cache()}).logits) < 2e-3
+    # The first keys pause the plan once in each of the two layers.
+    assert runs.fused == [backend] * (3 + 2)
+    assert type(cache_of(ours(ids))) is CACHES[name]
+    assert EXACT < error(actual, stock(ids).logits) < limit
+    assert error(actual, stock(ids, **{CACHE: CACHES[name]()}).logits) < 2e-3
 
 
 @pytest.mark.parametrize("config", [{}, {"sliding_window": 9}], ids=["full", "window"])

@@ -14,7 +14,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from gguf_writer import converted
 from support import EXACT, ROUNDED, VOCABULARY, dequantized, error, ids_of, same_tensors, tiny
 from xpu_llm import AutoModelForCausalLM, CheckpointError, explain
-from xpu_llm.loading.importers import gguf_tensors
+from xpu_llm.loading.importers.gguf import tensors as gguf_tensors
 from xpu_llm.quant import PackedWeight
 
 load = AutoModelForCausalLM.from_gguf

@@ -1,15 +1,12 @@
-"""Formats, and linears and embeddings that hold them."""
+"""Linears and embeddings that hold packed weights."""
 
 import copy
 import pickle
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
-import reference
 from support import error
 from xpu_llm import optimize_model
 from xpu_llm.quant import FORMATS, LowBitLinear, PackedWeight
@@ -23,25 +20,6 @@ def through_floats(module, x):
     return nn.functional.linear(
         x.double(), module.weight.dequantize().double(), module.bias.double()
     )
-
-
-@pytest.mark.parametrize("name", ["sym_int4", "sym_int8"])
-@given(rows=st.integers(1, 40), columns=st.integers(1, 100), size=st.sampled_from([0, 0.1, 1, 1e4]))
-def test_rounding_is_within_a_step_and_the_layout_is_as_documented(name, rows, columns, size):
-    torch.manual_seed(0)
-    format, weight = FORMATS[name], torch.randn(rows, columns) * size
-    data = format.encode(weight)
-    decoded = format.decode(data, columns)[:rows]
-    assert data.shape == format.stored_shape(rows, columns)
-    assert torch.equal(decoded.double(), reference.weights_of(data, name, rows, columns))
-    for block, values in zip(weight.split(32, 1), decoded.split(32, 1), strict=True):
-        step = block.abs().amax(1, keepdim=True) / format.zero
-        assert ((values - block).abs() <= 1.07 * step + format.zero * 2.0**-24).all()
-
-
-@pytest.mark.parametrize(("name", "bits"), [("sym_int4", 4.5), ("sym_int8", 8.5), ("bf16", 16)])
-def test_bits_for_each_weight(name, bits):
-    assert linear(64, 32, name).state_dict()["weight"].nbytes * 8 == bits * 64 * 32
 
 
 @pytest.mark.parametrize("inputs", [1, 63, 65, 100])
@@ -68,6 +46,14 @@ def test_strided_weights_and_inputs(backend):
 def test_activations_beyond_float16(dtype, rows, backend):
     module, x = linear(dtype=dtype, backend=backend), (torch.randn(rows, 70) * 1e7).to(dtype)
     assert module(x).dtype == dtype and error(module(x), through_floats(module, x)) < 0.02
+
+
+def test_column_scales_do_not_overflow_float16(backend):
+    module, x = nn.Linear(70, 20, dtype=torch.float16), torch.randn(100, 70).half()
+    module.weight[:, 0] *= 4
+    x[:, 0] = 6e4
+    module = optimize_model(module, backend=backend)
+    assert error(module(x), through_floats(module, x)) < 0.02
 
 
 def test_an_input_of_the_wrong_width():
@@ -112,6 +98,27 @@ def test_writes_to_weight_reach_the_kernels(write):
     write(module.weight), write(expected)
     assert isinstance(module.weight, PackedWeight)
     assert error(module(x), x @ expected.T + module.bias) < 0.02
+
+
+@pytest.mark.parametrize("low_bit", ["sym_int4", "q4_k", "nf4"])
+def test_a_write_to_one_row_leaves_the_others_as_they_were(low_bit):
+    module = linear(low_bit=low_bit)
+    before = module.weight.dequantize()
+    module.weight[3] = before[7]
+    after, others = module.weight.dequantize(), torch.arange(20) != 3
+    assert torch.equal(after[others], before[others]) and error(after[3], before[7]) < 0.1
+
+
+def test_a_state_dict_with_other_extras_loads_exactly(backend):
+    """Format version 1 has no column scales, and an imported weight may have a permutation."""
+    module, x = linear(backend=backend), torch.randn(2, 70)
+    format, scaled = FORMATS["sym_int4"], module.state_dict()["weight"].clone()
+    permuted = torch.cat([scaled, torch.randperm(70).int().view(torch.uint8)])
+    for data in (format.encode(torch.randn(20, 70)), permuted, scaled):
+        module(x)
+        module.load_state_dict({"weight": data, "bias": module.bias})
+        assert torch.equal(module.state_dict()["weight"], data)
+        assert error(module(x), through_floats(module, x)) < 0.01
 
 
 @pytest.mark.parametrize("assign", [False, True])

@@ -46,7 +46,7 @@ def test_it_stays_the_same_transformers_model():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"low_bit": "int3"}, "'int3'.*sym_int4, sym_int8"),
+        ({"low_bit": "int3"}, "'int3'.*sym_int4.*sym_int8"),
         ({"low_bit": 4}, "sym_int4"),
         ({"kv_cache": "tiny"}, "'tiny'.*auto, normal, fp8"),
         ({"backend": "cuda"}, "'cuda'.*auto, cpu, sycl, torch"),
@@ -134,7 +134,7 @@ def test_optimizing_twice_changes_options_but_not_weights(runs):
     optimize_model(model, kv_cache="fp8", backend="torch")
     runs.clear()
     model(IDS)
-    assert runs.fused == ["torch"] and explain(model).kv_cache == "fp8"
+    assert set(runs.fused) == {"torch"} and explain(model).kv_cache == "fp8"
     with pytest.raises(ValueError, match="already sym_int4"):
         optimize_model(model, "sym_int8")
     assert same_tensors(model.state_dict(), state)

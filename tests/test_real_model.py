@@ -24,14 +24,14 @@ def test_it_knows_the_capital_of_france(backend, runs):
     assert "Paris" in tokenizer.decode(answer)
     assert len(runs.fused) >= len(answer) and runs.backends == {backend}
     assert type(cache_of(output)) is DynamicFp8Cache
-    assert explain(model).fused and explain(model).weight_bytes < 95e6
+    assert explain(model).fused and explain(model).weight_bytes < 93e6
 
 
 def test_stop_strings_stay_on_the_fused_tier(runs):
     model = AutoModelForCausalLM.from_pretrained(NAME, load_in_4bit=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
-    inputs = tokenizer("One, two, three,", return_tensors="pt")
+    inputs = tokenizer("Count: one, two, three, four, five,", return_tensors="pt")
     runs.clear()
-    tokens = model.generate(**inputs, max_new_tokens=20, stop_strings="six", tokenizer=tokenizer)
-    assert tokenizer.decode(tokens[0]).endswith("six")
+    tokens = model.generate(**inputs, max_new_tokens=20, stop_strings="eight", tokenizer=tokenizer)
+    assert tokenizer.decode(tokens[0]).endswith("eight")
     assert len(runs.fused) == tokens.shape[1] - inputs["input_ids"].shape[1]

@@ -27,7 +27,7 @@ def test_output_attentions_gives_real_weights(kv_cache, runs):
     assert error(torch.stack(actual), torch.stack(expected)) < EXACT
     runs.clear()
     ours(IDS)
-    assert runs.fused == ["cpu"]
+    assert set(runs.fused) == {"cpu"}
 
 
 def test_hidden_states_and_one_warning(backend, runs):

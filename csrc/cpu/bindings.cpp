@@ -20,8 +20,21 @@ NB_MODULE(_cpu, module) {
   module.def(
       "run",
       [](size_t isa, uintptr_t ops, int count, uintptr_t step, int threads) {
-        supported_isas().at(isa).run(reinterpret_cast<const Op*>(ops), count,
-                                     *reinterpret_cast<const Step*>(step), threads);
+        supported_isas().at(isa).entries.run(reinterpret_cast<const Op*>(ops), count,
+                                             *reinterpret_cast<const Step*>(step), threads);
+      },
+      nb::call_guard<nb::gil_scoped_release>());
+
+  module.def(
+      "search",
+      [](size_t isa, uintptr_t weights, uintptr_t importance, uintptr_t trials, uintptr_t levels,
+         uintptr_t scales, uintptr_t minimums, int64_t rows, int groups, int group, int trial_count,
+         int level_count, bool has_minimum, int threads) {
+        const auto floats = [](uintptr_t address) { return reinterpret_cast<float*>(address); };
+        supported_isas().at(isa).entries.search(
+            {floats(weights), floats(importance), floats(trials), floats(levels), floats(scales),
+             floats(minimums), rows, groups, group, trial_count, level_count, has_minimum},
+            threads);
       },
       nb::call_guard<nb::gil_scoped_release>());
 }

@@ -80,18 +80,18 @@ bool has_neon_dot() {
 std::vector<Isa> detect() {
   std::vector<Isa> isas;
 #ifdef XPU_LLM_AVX512_VNNI
-  if (has_avx512_vnni()) isas.push_back({"avx512_vnni", run_avx512_vnni});
+  if (has_avx512_vnni()) isas.push_back({"avx512_vnni", avx512_vnni_entries});
 #endif
 #ifdef XPU_LLM_AVX_VNNI
-  if (has_avx_vnni()) isas.push_back({"avx_vnni", run_avx_vnni});
+  if (has_avx_vnni()) isas.push_back({"avx_vnni", avx_vnni_entries});
 #endif
 #ifdef XPU_LLM_AVX2
-  if (has_avx2()) isas.push_back({"avx2", run_avx2});
+  if (has_avx2()) isas.push_back({"avx2", avx2_entries});
 #endif
 #ifdef XPU_LLM_NEON_DOT
-  if (has_neon_dot()) isas.push_back({"neon_dot", run_neon_dot});
+  if (has_neon_dot()) isas.push_back({"neon_dot", neon_dot_entries});
 #endif
-  isas.push_back({"portable", run_portable});
+  isas.push_back({"portable", portable_entries});
   return isas;
 }
 

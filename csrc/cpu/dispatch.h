@@ -9,7 +9,7 @@ namespace xpu_llm {
 
 struct Isa {
   const char* name;
-  RunOps* run;
+  Entries entries;
 };
 
 // What this processor can run, fastest first.

@@ -5,8 +5,28 @@
 
 namespace xpu_llm {
 
-using RunOps = void(const Op* ops, int count, const Step& step, int threads);
+// src/xpu_llm/backends/search.py says what this computes.
+struct SearchJob {
+  const float* weights;     // [rows, groups, group]
+  const float* importance;  // [groups, group]
+  const float* trials;      // [trial_count, 2]
+  const float* levels;
+  float* scales;  // [rows, groups]
+  float* minimums;
+  int64_t rows;
+  int32_t groups;
+  int32_t group;
+  int32_t trial_count;
+  int32_t level_count;
+  bool has_minimum;
+};
 
-RunOps run_portable, run_avx2, run_avx_vnni, run_avx512_vnni, run_neon_dot;
+struct Entries {
+  void (*run)(const Op* ops, int count, const Step& step, int threads);
+  void (*search)(const SearchJob& job, int threads);
+};
+
+extern const Entries portable_entries, avx2_entries, avx_vnni_entries, avx512_vnni_entries,
+    neon_dot_entries;
 
 }  // namespace xpu_llm

@@ -40,6 +40,7 @@ template <class Body = void>
 struct DecodeRows {
   static constexpr int kItems = 64;
   const uint8_t* table;
+  const float* column_scale;
   const int64_t* ids;
   uint8_t* output;
   int64_t* bad_id;
@@ -47,7 +48,7 @@ struct DecodeRows {
 
   template <class F>
   void each(F f) const {
-    f(table, ids, output, bad_id, shape);
+    f(table, column_scale, ids, output, bad_id, shape);
   }
   XPU_LLM_KERNEL_BODY
 };
@@ -164,14 +165,15 @@ struct RopeAppend {
   const float* angles;
   uint8_t *keys, *values;
   float *key_scales, *value_scales;
+  const float *key_centers, *key_spreads;
   const int32_t *starts, *lengths, *block_table;
   CacheShape cache;
   int32_t half;
 
   template <class F>
   void each(F f) const {
-    f(qkv, angles, keys, values, key_scales, value_scales, starts, lengths, block_table, cache,
-      half);
+    f(qkv, angles, keys, values, key_scales, value_scales, key_centers, key_spreads, starts,
+      lengths, block_table, cache, half);
   }
   XPU_LLM_KERNEL_BODY
 };
@@ -198,7 +200,7 @@ struct Attention {
   const float* queries;
   float* output;
   const uint8_t *keys, *values;
-  const float *key_scales, *value_scales;
+  const float *key_scales, *value_scales, *key_spreads;
   const int32_t *starts, *lengths, *block_table;
   const uint8_t* mask;
   CacheShape cache;
@@ -206,8 +208,8 @@ struct Attention {
 
   template <class F>
   void each(F f) const {
-    f(queries, output, keys, values, key_scales, value_scales, starts, lengths, block_table, mask,
-      cache, shape);
+    f(queries, output, keys, values, key_scales, value_scales, key_spreads, starts, lengths,
+      block_table, mask, cache, shape);
   }
   XPU_LLM_KERNEL_BODY
 };

@@ -1,7 +1,8 @@
 """Tells what `optimize_model` did to a model, and what it left alone."""
 
 import html
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from .backends import get_backend
 from .kv import cache_name
 from .patches import fused_decoders
 from .quant import PackedWeight
+from .quant.recipe import LowBit
 from .settings import record_of
 
 
@@ -20,20 +22,24 @@ class Explanation:
     """None if the model has not been optimized."""
     fused: bool
     """Whether inference runs on the fused tier."""
-    low_bit: str | None
+    low_bit: LowBit
+    """As it was given. For imported weights, the format that holds the most of them."""
     kv_cache: str | None
     """The cache that a single sequence gets. None if it is Transformers' own."""
     weight_bytes: int
     notes: list[str]
     runs_on: str = ""
+    formats: dict[str, int] = field(default_factory=dict)
+    """The bytes of packed weights in each format, the most first."""
 
     def _rows(self) -> list[tuple[str, str]]:
+        shares = ", ".join(f"{name} {size / 1e6:,.1f}" for name, size in self.formats.items())
         return [
             ("backend", f"{self.backend} ({self.runs_on})" if self.backend else "none"),
             ("fused", "yes" if self.fused else "no"),
-            ("low_bit", self.low_bit or "none: float weights"),
+            ("low_bit", str(self.low_bit or "none: float weights")),
             ("kv_cache", self.kv_cache or "Transformers' own"),
-            ("weights", f"{self.weight_bytes / 1e6:,.1f} MB"),
+            ("weights", f"{self.weight_bytes / 1e6:,.1f} MB" + (f" ({shares})" if shares else "")),
             *(("note", note) for note in self.notes),
         ]
 
@@ -51,6 +57,14 @@ def _weight_bytes(model: nn.Module) -> int:
         each.packed if isinstance(each, PackedWeight) else each for each in model.parameters()
     )
     return sum(tensor.nbytes for tensor in stored)
+
+
+def _formats(model: nn.Module) -> dict[str, int]:
+    sizes: Counter[str] = Counter()
+    for each in model.parameters():
+        if isinstance(each, PackedWeight):
+            sizes[each.matrix.format.name] += each.packed.nbytes
+    return dict(sizes.most_common())
 
 
 def explain(model: nn.Module) -> Explanation:
@@ -77,6 +91,6 @@ def explain(model: nn.Module) -> Explanation:
     device = devices[-1] if devices else torch.device("cpu")
     backend = get_backend(settings.backend, device)
     kv_cache = cache_name(settings.kv_cache, device, 1) if settings.optimize_llm else None
-    return Explanation(
-        backend.name, fused, settings.low_bit, kv_cache, _weight_bytes(model), notes, backend.detail
-    )
+    formats, size = _formats(model), _weight_bytes(model)
+    low_bit = settings.low_bit or next(iter(formats), None)
+    return Explanation(backend.name, fused, low_bit, kv_cache, size, notes, backend.detail, formats)

@@ -4,14 +4,17 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .loading import optimize_in_place
-from .settings import Settings, check_calibration
+from .loading.calibration import check_calibration, gather
+from .quant.convert import packed_weights
+from .quant.recipe import LowBit
+from .settings import Settings
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def optimize_model(
     model: M,
-    low_bit: str | None = "sym_int4",
+    low_bit: LowBit = "sym_int4",
     optimize_llm: bool = True,
     modules_to_not_convert: Sequence[str] | None = None,
     cpu_embedding: bool = False,
@@ -19,28 +22,35 @@ def optimize_model(
     kv_cache: str = "auto",
     backend: str = "auto",
     calibration: Any = None,
+    mixed_precision: bool = False,
 ) -> M:
     """Make `model` low-bit and fused, in place, and return it. On failure it is left as it was.
 
     Args:
-        low_bit: "sym_int4", "sym_int8", "fp16" or "bf16". None keeps the weights as they are.
+        low_bit: a format of docs/quantization.md, or None to keep the weights as they are. It may
+            also map module names to those, such as {"*": "sym_int4", "down_proj": "q6_k"}: the
+            first name that matches counts, and "*" stands for all the other modules.
         optimize_llm: False only swaps the linear layers.
         modules_to_not_convert: names of modules that keep their weights, such as "lm_head" or
             "mlp.gate". A name matches whole parts of a module's path, and may hold `*`.
         cpu_embedding: keep the token embedding in host memory when the model moves to a GPU.
-        kv_cache: "normal", "fp8", or "auto": FP8 for 8 or more sequences on an Intel GPU.
+        kv_cache: "normal", "int8", "fp8", "fp8_e5m2", or "auto": FP8 for 8 or more sequences on an
+            Intel GPU.
         backend: "cpu", "sycl", "torch", or "auto", which goes by the tensors' device. A named
             backend runs or raises.
-        calibration: must be None.
+        calibration: token ids to fit the rounding to, as a tensor or as sequences of any lengths.
+            "self" has the model sample its own text.
+        mixed_precision: give the most sensitive weights more bits.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"optimize_model takes a torch.nn.Module, not a {type(model).__name__}. To load a "
             "model by name, use AutoModelForCausalLM.from_pretrained."
         )
-    check_calibration(calibration)
     keep: Any = modules_to_not_convert
-    optimize_in_place(
-        model, Settings(low_bit, optimize_llm, keep, cpu_embedding, kv_cache, backend)
+    settings = Settings(
+        low_bit, optimize_llm, keep, cpu_embedding, kv_cache, backend, mixed_precision
     )
+    calibration = check_calibration(calibration, settings, is_low_bit=any(packed_weights(model)))
+    optimize_in_place(model, settings, None if calibration is None else gather(model, calibration))
     return model

@@ -9,21 +9,21 @@ from torch import nn
 from .backends import BACKEND_NAMES
 from .errors import choose
 from .kv import CACHE_NAMES
-from .quant.formats import get_format
+from .quant.recipe import LowBit, Recipe, checked
 
 
 @dataclass
 class Settings:
-    low_bit: str | None = "sym_int4"
+    low_bit: LowBit = "sym_int4"
     optimize_llm: bool = True
     modules_to_not_convert: list[str] = field(default_factory=list)
     cpu_embedding: bool = False
     kv_cache: str = "auto"
     backend: str = "auto"
+    mixed_precision: bool = False
 
     def __post_init__(self) -> None:
-        if self.low_bit is not None:
-            self.low_bit = get_format(self.low_bit).name
+        self.low_bit = checked(self.low_bit)
         self.kv_cache = choose("KV cache", self.kv_cache, CACHE_NAMES)
         self.backend = choose("backend", self.backend, BACKEND_NAMES)
         self.modules_to_not_convert = _names(self.modules_to_not_convert)
@@ -33,17 +33,16 @@ class Settings:
                 "layers are swapped."
             )
 
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.low_bit, bool(self.mixed_precision))
+
 
 def _names(given: Iterable[str] | None) -> list[str]:
     names = [given] if isinstance(given, str) else list(given or ())
     if not all(isinstance(name, str) for name in names):
         raise TypeError('modules_to_not_convert takes module names, such as ["lm_head"].')
     return names
-
-
-def check_calibration(calibration: object) -> None:
-    if calibration is not None:
-        raise NotImplementedError("This version quantizes without data. Pass calibration=None.")
 
 
 @dataclass

@@ -13,7 +13,7 @@ constexpr int kThreads = 3;
 int main() {
   std::vector<Isa> isas = supported_isas();
 #ifdef EMULATES_AVX_VNNI
-  isas.push_back({"emulated_avx_vnni", run_avx_vnni});
+  isas.push_back({"emulated_avx_vnni", avx_vnni_entries});
 #endif
   for (const Isa& isa : isas) std::printf("%s ", isa.name);
   std::printf("\n");
@@ -30,7 +30,7 @@ int main() {
     if (in.request == kWrite && std::fread(in.address, in.size, 1, stdin) != 1) return 1;
     if (in.request == kRead) std::fwrite(in.address, in.size, 1, stdout);
     if (in.request == kRun)
-      isas.at(in.isa).run(static_cast<const Op*>(in.address), in.size, *in.step, kThreads);
+      isas.at(in.isa).entries.run(static_cast<const Op*>(in.address), in.size, *in.step, kThreads);
     std::fwrite(&in.address, sizeof in.address, 1, stdout);
     if (in.request == kRelease) std::free(in.address);
   }

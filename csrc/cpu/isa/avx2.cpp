@@ -29,6 +29,14 @@ XPU_LLM_INLINE Floats to_floats(NibbleSums sums, int32_t offset) {
   return to_floats(Ints{add_pairs(sums.low), add_pairs(sums.high)}, offset);
 }
 
+XPU_LLM_INLINE void add_small_products(Ints& sums, Codes codes, const int8_t* four) {
+  const __m256i x = _mm256_set1_epi32(load_32(four));
+  sums.low = _mm256_add_epi32(sums.low, add_pairs(_mm256_maddubs_epi16(codes.low, x)));
+  sums.high = _mm256_add_epi32(sums.high, add_pairs(_mm256_maddubs_epi16(codes.high, x)));
+  XPU_LLM_PIN(sums.low);
+  XPU_LLM_PIN(sums.high);
+}
+
 // Unsigned 8-bit codes would saturate maddubs, so center them and move their signs to x.
 XPU_LLM_INLINE void add_byte_products(Ints& sums, Codes codes, const int8_t* four) {
   const __m256i x = _mm256_set1_epi32(load_32(four));
@@ -46,5 +54,5 @@ XPU_LLM_INLINE void add_byte_products(Ints& sums, Codes codes, const int8_t* fou
 }  // namespace
 }  // namespace xpu_llm
 
-#define XPU_LLM_ENTRY run_avx2
+#define XPU_LLM_ENTRY avx2_entries
 #include "cpu/kernels/run.h"

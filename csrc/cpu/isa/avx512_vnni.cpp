@@ -15,6 +15,10 @@ XPU_LLM_INLINE void add_byte_products(Ints& sums, Codes codes, const int8_t* fou
   sums.all = _mm512_dpbusd_epi32(sums.all, codes.all, _mm512_set1_epi32(load_32(four)));
 }
 
+XPU_LLM_INLINE void add_small_products(Ints& sums, Codes codes, const int8_t* four) {
+  add_byte_products(sums, codes, four);
+}
+
 XPU_LLM_INLINE void add_nibble_products(NibbleSums& sums, Codes codes, const int8_t* four) {
   add_byte_products(sums, codes, four);
 }
@@ -22,5 +26,5 @@ XPU_LLM_INLINE void add_nibble_products(NibbleSums& sums, Codes codes, const int
 }  // namespace
 }  // namespace xpu_llm
 
-#define XPU_LLM_ENTRY run_avx512_vnni
+#define XPU_LLM_ENTRY avx512_vnni_entries
 #include "cpu/kernels/run.h"

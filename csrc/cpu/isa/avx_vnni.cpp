@@ -16,6 +16,10 @@ XPU_LLM_INLINE void add_byte_products(Ints& sums, Codes codes, const int8_t* fou
   sums.high = _mm256_dpbusd_avx_epi32(sums.high, codes.high, x);
 }
 
+XPU_LLM_INLINE void add_small_products(Ints& sums, Codes codes, const int8_t* four) {
+  add_byte_products(sums, codes, four);
+}
+
 XPU_LLM_INLINE void add_nibble_products(NibbleSums& sums, Codes codes, const int8_t* four) {
   add_byte_products(sums, codes, four);
 }
@@ -23,5 +27,5 @@ XPU_LLM_INLINE void add_nibble_products(NibbleSums& sums, Codes codes, const int
 }  // namespace
 }  // namespace xpu_llm
 
-#define XPU_LLM_ENTRY run_avx_vnni
+#define XPU_LLM_ENTRY avx_vnni_entries
 #include "cpu/kernels/run.h"

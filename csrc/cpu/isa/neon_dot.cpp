@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "cpu/compiler.h"
+#include "compiler.h"
 #include "scalars.h"
 
 namespace xpu_llm {
@@ -55,6 +55,18 @@ XPU_LLM_INLINE Floats load(const E4m3* from) {
     const int16x8_t shifted = vshll_n_s8(vreinterpret_s8_u8(vld1_u8(&from[i / 2 * 8].bits)), 7);
     const uint16x8_t halves = vandq_u16(vreinterpretq_u16_s16(shifted), vdupq_n_u16(0xBF80));
     return widen_halves(i % 2 ? vget_high_u16(halves) : vget_low_u16(halves));
+  });
+}
+XPU_LLM_INLINE Floats load(const E5m2* from) {
+  return each([&](int i) {
+    const uint16x8_t halves = vshll_n_u8(vld1_u8(&from[i / 2 * 8].bits), 8);
+    return widen_halves(i % 2 ? vget_high_u16(halves) : vget_low_u16(halves));
+  });
+}
+XPU_LLM_INLINE Floats load(const int8_t* from) {
+  return each([&](int i) {
+    const int16x8_t shorts = vmovl_s8(vld1_s8(from + i / 2 * 8));
+    return vcvtq_f32_s32(vmovl_s16(i % 2 ? vget_high_s16(shorts) : vget_low_s16(shorts)));
   });
 }
 XPU_LLM_INLINE void store(float* to, Floats a) {
@@ -136,11 +148,31 @@ XPU_LLM_INLINE int32_t store_rounded(int8_t* to, Floats a, Floats b) {
 XPU_LLM_INLINE Codes load_codes(const uint8_t* from) {
   return each<Codes>([&](int i) { return vld1q_u8(from + 16 * i); });
 }
-XPU_LLM_INLINE Codes low_nibbles(Codes codes) {
-  return each<Codes>([&](int i) { return vandq_u8(codes.part[i], vdupq_n_u8(15)); });
+XPU_LLM_INLINE Codes operator<<(Codes a, int bits) {
+  return each<Codes>([&](int i) {
+    return vreinterpretq_u8_u32(vshlq_u32(vreinterpretq_u32_u8(a.part[i]), vdupq_n_s32(bits)));
+  });
 }
-XPU_LLM_INLINE Codes high_nibbles(Codes codes) {
-  return each<Codes>([&](int i) { return vshrq_n_u8(codes.part[i], 4); });
+XPU_LLM_INLINE Codes operator>>(Codes a, int bits) { return a << -bits; }
+XPU_LLM_INLINE Codes operator&(Codes a, uint32_t mask) {
+  return each<Codes>(
+      [&](int i) { return vandq_u8(a.part[i], vreinterpretq_u8_u32(vdupq_n_u32(mask))); });
+}
+XPU_LLM_INLINE Codes operator|(Codes a, Codes b) {
+  return each<Codes>([&](int i) { return vorrq_u8(a.part[i], b.part[i]); });
+}
+XPU_LLM_INLINE Ints as_ints(Codes words) {
+  return each<Ints>([&](int i) { return vreinterpretq_s32_u8(words.part[i]); });
+}
+XPU_LLM_INLINE Codes entries_at(const uint8_t* table, Codes codes) {
+  return each<Codes>([&](int i) { return vqtbl1q_u8(vld1q_u8(table), codes.part[i]); });
+}
+XPU_LLM_INLINE void store_by_input(uint8_t* to, Codes codes) {
+  const uint8x16x2_t first = vuzpq_u8(codes.part[0], codes.part[1]);
+  const uint8x16x2_t second = vuzpq_u8(codes.part[2], codes.part[3]);
+  XPU_LLM_UNROLL
+  for (int i = 0; i < 4; ++i)
+    vst1q_u8(to + 16 * i, vuzpq_u8(first.val[i % 2], second.val[i % 2]).val[i / 2]);
 }
 
 XPU_LLM_INLINE void add_nibble_products(NibbleSums& sums, Codes codes, const int8_t* four) {
@@ -149,6 +181,9 @@ XPU_LLM_INLINE void add_nibble_products(NibbleSums& sums, Codes codes, const int
   const int8x16_t x = vreinterpretq_s8_s32(vdupq_n_s32(word));
   sums = each<Ints>(
       [&](int i) { return vdotq_s32(sums.part[i], vreinterpretq_s8_u8(codes.part[i]), x); });
+}
+XPU_LLM_INLINE void add_small_products(Ints& sums, Codes codes, const int8_t* four) {
+  add_nibble_products(sums, codes, four);
 }
 // The instruction takes signed bytes only, so center the codes.
 XPU_LLM_INLINE void add_byte_products(Ints& sums, Codes codes, const int8_t* four) {
@@ -162,5 +197,5 @@ XPU_LLM_INLINE Floats to_floats(Ints sums, int32_t offset) {
 }  // namespace
 }  // namespace xpu_llm
 
-#define XPU_LLM_ENTRY run_neon_dot
+#define XPU_LLM_ENTRY neon_dot_entries
 #include "cpu/kernels/run.h"

@@ -1,4 +1,4 @@
 #include "cpu/isa/portable.h"
 
-#define XPU_LLM_ENTRY run_portable
+#define XPU_LLM_ENTRY portable_entries
 #include "cpu/kernels/run.h"

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "cpu/compiler.h"
+#include "compiler.h"
 #include "scalars.h"
 
 namespace xpu_llm {
@@ -120,13 +120,42 @@ XPU_LLM_INLINE Codes load_codes(const uint8_t* from) {
   std::memcpy(codes.byte, from, sizeof codes);
   return codes;
 }
-XPU_LLM_INLINE Codes low_nibbles(Codes codes) {
-  for (uint8_t& byte : codes.byte) byte &= 15;
+template <class Word>
+XPU_LLM_INLINE Codes each_word(Word word) {
+  uint32_t words[16];
+  XPU_LLM_KEEP_LOOP
+  for (int i = 0; i < 16; ++i) words[i] = word(i);
+  return __builtin_bit_cast(Codes, words);
+}
+XPU_LLM_INLINE uint32_t word_of(const Codes& codes, int lane) {
+  uint32_t word;
+  std::memcpy(&word, codes.byte + 4 * lane, sizeof word);
+  return word;
+}
+
+// These take a lane's four codes as one 32-bit word.
+XPU_LLM_INLINE Codes operator>>(Codes a, int bits) {
+  return each_word([&](int i) { return word_of(a, i) >> bits; });
+}
+XPU_LLM_INLINE Codes operator<<(Codes a, int bits) {
+  return each_word([&](int i) { return word_of(a, i) << bits; });
+}
+XPU_LLM_INLINE Codes operator&(Codes a, uint32_t mask) {
+  return each_word([&](int i) { return word_of(a, i) & mask; });
+}
+XPU_LLM_INLINE Codes operator|(Codes a, Codes b) {
+  return each_word([&](int i) { return word_of(a, i) | word_of(b, i); });
+}
+XPU_LLM_INLINE Ints as_ints(Codes words) { return __builtin_bit_cast(Ints, words); }
+
+// Each code, which is below 16, replaced by that entry.
+XPU_LLM_NOINLINE Codes entries_at(const uint8_t* table, Codes codes) {
+  for (uint8_t& byte : codes.byte) byte = table[byte];
   return codes;
 }
-XPU_LLM_INLINE Codes high_nibbles(Codes codes) {
-  for (uint8_t& byte : codes.byte) byte >>= 4;
-  return codes;
+// Writes every lane's first code, then every lane's second, and so on.
+XPU_LLM_NOINLINE void store_by_input(uint8_t* to, Codes codes) {
+  for (int i = 0; i < 64; ++i) to[i] = codes.byte[i % 16 * 4 + i / 16];
 }
 
 // Adds to each lane the dot product of its four codes with the same four activations.
@@ -138,6 +167,10 @@ XPU_LLM_INLINE void add_byte_products(Ints& sums, Codes codes, const int8_t* fou
   }
 }
 XPU_LLM_INLINE void add_nibble_products(NibbleSums& sums, Codes codes, const int8_t* four) {
+  add_byte_products(sums, codes, four);
+}
+// For codes below 128.
+XPU_LLM_INLINE void add_small_products(Ints& sums, Codes codes, const int8_t* four) {
   add_byte_products(sums, codes, four);
 }
 XPU_LLM_INLINE Floats to_floats(Ints sums, int32_t offset) {

@@ -14,7 +14,7 @@
 
 #include <cstring>
 
-#include "cpu/compiler.h"
+#include "compiler.h"
 #include "scalars.h"
 
 namespace xpu_llm {
@@ -36,6 +36,15 @@ XPU_LLM_INLINE int32_t load_32(const void* from) {
 XPU_LLM_INLINE __m256i e4m3_as_halves(const E4m3* from) {
   const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_128(from)), 7);
   return _mm256_and_si256(shifted, _mm256_set1_epi16(static_cast<int16_t>(0xBF80)));
+}
+// E5M2 is a half's high byte.
+XPU_LLM_INLINE __m256i e5m2_as_halves(const E5m2* from) {
+  return _mm256_slli_epi16(_mm256_cvtepu8_epi16(load_128(from)), 8);
+}
+
+// The shuffle that transposes 16 bytes as a 4 by 4 matrix.
+XPU_LLM_INLINE __m128i byte_transposition() {
+  return _mm_setr_epi32(0x0C080400, 0x0D090501, 0x0E0A0602, 0x0F0B0703);
 }
 
 }  // namespace

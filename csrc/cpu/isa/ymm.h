@@ -36,10 +36,18 @@ XPU_LLM_INLINE Floats load(const Bf16* from) {
   };
   return {widen(from), widen(from + 8)};
 }
-XPU_LLM_INLINE Floats load(const E4m3* from) {
-  const __m256i halves = e4m3_as_halves(from);
+XPU_LLM_INLINE Floats widen_halves(__m256i halves) {
   return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
           _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+}
+XPU_LLM_INLINE Floats load(const E4m3* from) { return widen_halves(e4m3_as_halves(from)); }
+XPU_LLM_INLINE Floats load(const E5m2* from) { return widen_halves(e5m2_as_halves(from)); }
+XPU_LLM_INLINE Floats load(const int8_t* from) {
+  const auto widen = [](const int8_t* eight) {
+    const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(eight));
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
+  };
+  return {widen(from), widen(from + 8)};
 }
 XPU_LLM_INLINE void store(float* to, Floats a) {
   _mm256_storeu_ps(to, a.low);
@@ -95,12 +103,34 @@ XPU_LLM_INLINE Floats sum_each(const Floats* vectors) {
 XPU_LLM_INLINE Codes load_codes(const uint8_t* from) {
   return {load_256(from), load_256(from + 32)};
 }
-XPU_LLM_INLINE Codes low_nibbles(Codes codes) {
-  const __m256i mask = _mm256_set1_epi8(15);
-  return {_mm256_and_si256(codes.low, mask), _mm256_and_si256(codes.high, mask)};
+XPU_LLM_INLINE Codes operator>>(Codes a, int bits) {
+  return {_mm256_srli_epi32(a.low, bits), _mm256_srli_epi32(a.high, bits)};
 }
-XPU_LLM_INLINE Codes high_nibbles(Codes codes) {
-  return low_nibbles({_mm256_srli_epi16(codes.low, 4), _mm256_srli_epi16(codes.high, 4)});
+XPU_LLM_INLINE Codes operator<<(Codes a, int bits) {
+  return {_mm256_slli_epi32(a.low, bits), _mm256_slli_epi32(a.high, bits)};
+}
+XPU_LLM_INLINE Codes operator&(Codes a, uint32_t mask) {
+  const __m256i each = _mm256_set1_epi32(static_cast<int32_t>(mask));
+  return {_mm256_and_si256(a.low, each), _mm256_and_si256(a.high, each)};
+}
+XPU_LLM_INLINE Codes operator|(Codes a, Codes b) {
+  return {_mm256_or_si256(a.low, b.low), _mm256_or_si256(a.high, b.high)};
+}
+XPU_LLM_INLINE Ints as_ints(Codes words) { return {words.low, words.high}; }
+XPU_LLM_INLINE Codes entries_at(const uint8_t* table, Codes codes) {
+  const __m256i twice = _mm256_broadcastsi128_si256(load_128(table));
+  return {_mm256_shuffle_epi8(twice, codes.low), _mm256_shuffle_epi8(twice, codes.high)};
+}
+XPU_LLM_INLINE void store_by_input(uint8_t* to, Codes codes) {
+  // Inputs 0 and 2 of eight rows in the low 128 bits, and inputs 1 and 3 in the high ones.
+  const auto eights = [](__m256i rows) {
+    const __m256i fours =
+        _mm256_shuffle_epi8(rows, _mm256_broadcastsi128_si256(byte_transposition()));
+    return _mm256_permutevar8x32_epi32(fours, _mm256_setr_epi32(0, 4, 2, 6, 1, 5, 3, 7));
+  };
+  const __m256i low = eights(codes.low), high = eights(codes.high);
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_unpacklo_epi64(low, high));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + 32), _mm256_unpackhi_epi64(low, high));
 }
 XPU_LLM_INLINE Floats to_floats(Ints sums, int32_t offset) {
   const __m256i shift = _mm256_set1_epi32(offset);

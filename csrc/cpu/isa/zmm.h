@@ -26,6 +26,10 @@ XPU_LLM_INLINE Floats load(const Bf16* from) {
   return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(from)), 16))};
 }
 XPU_LLM_INLINE Floats load(const E4m3* from) { return {_mm512_cvtph_ps(e4m3_as_halves(from))}; }
+XPU_LLM_INLINE Floats load(const E5m2* from) { return {_mm512_cvtph_ps(e5m2_as_halves(from))}; }
+XPU_LLM_INLINE Floats load(const int8_t* from) {
+  return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_128(from)))};
+}
 XPU_LLM_INLINE void store(float* to, Floats a) { _mm512_storeu_ps(to, a.all); }
 
 XPU_LLM_INLINE Floats operator+(Floats a, Floats b) { return {_mm512_add_ps(a.all, b.all)}; }
@@ -61,11 +65,21 @@ XPU_LLM_INLINE Floats sum_each(const Floats* v) {
 }
 
 XPU_LLM_INLINE Codes load_codes(const uint8_t* from) { return {_mm512_loadu_si512(from)}; }
-XPU_LLM_INLINE Codes low_nibbles(Codes codes) {
-  return {_mm512_and_si512(codes.all, _mm512_set1_epi8(15))};
+XPU_LLM_INLINE Codes operator>>(Codes a, int bits) { return {_mm512_srli_epi32(a.all, bits)}; }
+XPU_LLM_INLINE Codes operator<<(Codes a, int bits) { return {_mm512_slli_epi32(a.all, bits)}; }
+XPU_LLM_INLINE Codes operator&(Codes a, uint32_t mask) {
+  return {_mm512_and_si512(a.all, _mm512_set1_epi32(static_cast<int32_t>(mask)))};
 }
-XPU_LLM_INLINE Codes high_nibbles(Codes codes) {
-  return low_nibbles({_mm512_srli_epi16(codes.all, 4)});
+XPU_LLM_INLINE Codes operator|(Codes a, Codes b) { return {_mm512_or_si512(a.all, b.all)}; }
+XPU_LLM_INLINE Ints as_ints(Codes words) { return {words.all}; }
+XPU_LLM_INLINE Codes entries_at(const uint8_t* table, Codes codes) {
+  return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(table)), codes.all)};
+}
+XPU_LLM_INLINE void store_by_input(uint8_t* to, Codes codes) {
+  const __m512i fours =
+      _mm512_shuffle_epi8(codes.all, _mm512_broadcast_i32x4(byte_transposition()));
+  _mm512_storeu_si512(to,
+                      _mm512_permutexvar_epi32(_mm512_cvtepu8_epi32(byte_transposition()), fours));
 }
 XPU_LLM_INLINE Floats to_floats(Ints sums, int32_t offset) {
   return {_mm512_cvtepi32_ps(_mm512_add_epi32(sums.all, _mm512_set1_epi32(offset)))};

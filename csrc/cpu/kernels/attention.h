@@ -41,16 +41,16 @@ ScratchSize scratch_size(const AttentionOp& op, const Step& step) {
           AttentionBlock::bytes(shape.block_tokens * shape.group, op.heads.dim)};
 }
 
-void gather_scales(const Pages& pages, Slot at, int head, int count, float* out) {
+void gather_scales(const Pages& pages, Slot at, int head, int count, float gain, float* out) {
   const float* scales = pages.scales + offset_of(pages.scale_strides, at, head);
   if (count == kKeyTile && pages.scale_strides.slot == 1) {
     for (int i = 0; i < kKeyTile; i += kLanes) {
       prefetch(scales + i, kKeyTile * sizeof(float));
-      store(out + i, load(scales + i) * splat(kE4m3Gain));
+      store(out + i, load(scales + i) * splat(gain));
     }
     return;
   }
-  for (int i = 0; i < count; ++i) out[i] = scales[i * pages.scale_strides.slot] * kE4m3Gain;
+  for (int i = 0; i < count; ++i) out[i] = scales[i * pages.scale_strides.slot] * gain;
   for (int i = count; i < kKeyTile; ++i) out[i] = 0;
 }
 
@@ -59,7 +59,7 @@ template <class T>
 void attend(AttentionBlock& block, const KvLayer& kv, const Step& step, int sequence, int head,
             const uint8_t* mask, int begin, int end) {
   KeyTile tile;
-  tile.is_scaled = std::is_same_v<T, E4m3>;
+  tile.is_scaled = kIsCode<T>;
   for (tile.first = begin; tile.first < end; tile.first += tile.count) {
     if (mask && !mask[tile.first]) {
       tile.count = 1;
@@ -78,8 +78,8 @@ void attend(AttentionBlock& block, const KvLayer& kv, const Step& step, int sequ
                              pages.strides.slot};
     };
     if (tile.is_scaled) {
-      gather_scales(kv.keys, at, head, tile.count, tile.key_scales);
-      gather_scales(kv.values, at, head, tile.count, tile.value_scales);
+      gather_scales(kv.keys, at, head, tile.count, kGain<T>, tile.key_scales);
+      gather_scales(kv.values, at, head, tile.count, kGain<T>, tile.value_scales);
     }
     block.add(tile, rows(kv.keys), rows(kv.values));
   }
@@ -133,10 +133,12 @@ void run(const AttentionOp& op, const Step& step, Worker& worker) {
     const uint8_t* mask =
         step.mask ? step.mask + sequence.index * step.mask_sequence_stride : nullptr;
     const bool mask_per_query = mask && step.mask_query_stride;
+    // The keys' center adds the same to all of a query's scores, which the softmax ignores.
+    const float* spreads = kv.key_spreads ? kv.key_spreads + kv_head * dim : nullptr;
     AttentionBlock block(worker.own, rows, dim);
     for (int row = 0; row < rows; ++row) {
       const int token = token_of(row), place = sequence.place_of(token);
-      block.set_row(row, row_of(step, op.queries, token) + head_of(row) * dim, op.scale,
+      block.set_row(row, row_of(step, op.queries, token) + head_of(row) * dim, op.scale, spreads,
                     larger(kv.first, op.window ? place + 1 - op.window : 0),
                     op.causal ? place + 1 : sequence.length,
                     mask_per_query ? mask + (token - sequence.first_token) * step.mask_query_stride

@@ -47,9 +47,11 @@ class AttentionBlock {
         value_panel_(key_panel_ + kKeyTile * padded_),
         states_(reinterpret_cast<RowState*>(value_panel_ + kKeyTile * padded_)) {}
 
-  void set_row(int row, const float* query, float scale, int begin, int end, const uint8_t* mask) {
+  void set_row(int row, const float* query, float scale, const float* spreads, int begin, int end,
+               const uint8_t* mask) {
     for (int i = 0; i < padded_; i += kLanes) {
-      store(queries_.row(row) + i, load_up_to(query + i, dim_ - i) * splat(scale));
+      const Floats scaled = load_up_to(query + i, dim_ - i) * splat(scale);
+      store(queries_.row(row) + i, spreads ? scaled * load_up_to(spreads + i, dim_ - i) : scaled);
       store(outputs_.row(row) + i, splat(0));
     }
     states_[row] = {mask, begin, end, kLowest, 0};

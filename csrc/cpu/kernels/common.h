@@ -7,12 +7,16 @@
 #include <type_traits>
 
 #include "cpu/team.h"
-#include "scalars.h"
+#include "tiles.h"
 
 namespace xpu_llm {
 namespace {
 
 constexpr int kLanes = 16;
+
+// What load() divides a T by.
+template <class T>
+constexpr float kGain = std::is_same_v<T, E4m3> ? kE4m3Gain : 1.0f;
 
 template <class T>
 struct Matrix {
@@ -42,6 +46,10 @@ XPU_LLM_INLINE void with_dtype(DType dtype, Body body) {
       return body(Tag<Bf16>{});
     case DType::e4m3:
       return body(Tag<E4m3>{});
+    case DType::e5m2:
+      return body(Tag<E5m2>{});
+    case DType::int8:
+      return body(Tag<int8_t>{});
   }
 }
 
@@ -55,10 +63,11 @@ XPU_LLM_INLINE void with_format(Format format, FloatBody floats, TileBody tiles)
       return floats(Tag<Half>{});
     case Format::bf16:
       return floats(Tag<Bf16>{});
-    case Format::sym_int4:
-      return tiles(Tag<SymInt4>{});
-    case Format::sym_int8:
-      return tiles(Tag<SymInt8>{});
+#define XPU_LLM_CASE(name, ...) \
+  case Format::name:            \
+    return tiles(Tag<Tile<__VA_ARGS__>>{});
+      XPU_LLM_TILE_FORMATS(XPU_LLM_CASE)
+#undef XPU_LLM_CASE
   }
 }
 

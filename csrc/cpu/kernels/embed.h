@@ -14,14 +14,13 @@ void read_row(const Segment& table, int64_t row, int width, float* out) {
       },
       [&](auto tag) {
         using Tile = typename decltype(tag)::Type;
-        const auto* tile = static_cast<const uint8_t*>(table.data) +
-                           row / kTileRows * ceil_div(width, kBlock) * Tile::kBytes;
-        const int lane = static_cast<int>(row % kTileRows);
-        for (int first = 0; first < width; first += kBlock, tile += Tile::kBytes) {
-          const float scale =
-              to_float(reinterpret_cast<const Half*>(tile + Tile::kCodeBytes)[lane]);
-          for (int i = 0; i < smaller(kBlock, width - first); ++i)
-            out[first + i] = scale * static_cast<float>(Tile::code(tile, lane, i) - Tile::kZero);
+        const uint8_t* tiles = static_cast<const uint8_t*>(table.data) +
+                               row / kTileRows * Tile::row_bytes(int64_t{ceil_div(width, kBlock)});
+        for (int first = 0; first < width; first += 4) {
+          float four[4];
+          decode_quad<Tile>(tiles, static_cast<int>(row % kTileRows), first / kBlock,
+                            first % kBlock / 4, four);
+          for (int i = 0; i < smaller(4, width - first); ++i) out[first + i] = four[i];
         }
       });
 }
@@ -30,7 +29,11 @@ void run(const EmbedOp& op, const Step& step, Worker& worker) {
   worker.share(step.tokens, [&](int64_t token) {
     // Python has rejected bad ids; the clamp is for a thread that changes them meanwhile.
     const int64_t row = larger<int64_t>(0, smaller<int64_t>(step.ids[token], op.table.rows - 1));
-    read_row(op.table, row, op.output.width, row_of(step, op.output, token));
+    float* out = row_of(step, op.output, token);
+    read_row(op.table, row, op.output.width, out);
+    if (op.table.column_scale) {
+      for (int i = 0; i < op.output.width; ++i) out[i] *= op.table.column_scale[i];
+    }
   });
 }
 

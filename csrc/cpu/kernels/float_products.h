@@ -90,5 +90,15 @@ XPU_LLM_NOINLINE void multiply(Matrix<const float> a, Matrix<const T> b, int dep
   }
 }
 
+constexpr int kFloatPanelWidth = 256;
+
+// sums[t] += x[t] * panel, where the panel is `depth` by 16.
+XPU_LLM_NOINLINE void add_panel_products(const float* panel, int depth, Matrix<const float> x,
+                                         int tokens, Matrix<float> sums) {
+  in_groups<kAccumulators>(tokens, [&](int first, auto size) {
+    multiply<size(), 1, true, float>(x.at(first, 0), {panel, kLanes}, depth, sums.at(first, 0));
+  });
+}
+
 }  // namespace
 }  // namespace xpu_llm

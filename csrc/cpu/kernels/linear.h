@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/activations.h"
 #include "cpu/kernels/float_products.h"
+#include "cpu/kernels/fp8_products.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/quantized_products.h"
 
@@ -13,8 +14,22 @@ namespace {
 constexpr int kTokenBlock = 64;
 // Up to here each thread prepares the input for itself, which is quicker than a barrier.
 constexpr int kPrivateInputTokens = 2;
-constexpr int kFloatPanelWidth = 256;
 constexpr int kStripRows = kTilesAtOnce * kTileRows;
+
+// Calls body with the format's tile type, if it takes its input as int8, and says whether it does.
+template <class Body>
+XPU_LLM_INLINE bool with_integer_tile(Format format, Body body) {
+  bool is_integer = false;
+  with_format(
+      format, [](auto) {},
+      [&](auto tag) {
+        if constexpr (!decltype(tag)::Type::kIsFloat) {
+          body(tag);
+          is_integer = true;
+        }
+      });
+  return is_integer;
+}
 
 // Where each segment finds the input in the form it needs. Segments share one where they can.
 struct PreparedInputs {
@@ -25,8 +40,10 @@ struct PreparedInputs {
       is_copy[s] = s > 0 && segment.format == before.format &&
                    segment.column_scale == before.column_scale &&
                    segment.permutation == before.permutation;
-      token_bytes[s] = is_quantized(segment.format) ? padded / kBlock * sizeof(InputBlock)
-                                                    : padded * sizeof(float);
+      token_bytes[s] = padded * sizeof(float);
+      with_integer_tile(segment.format, [&](auto tag) {
+        token_bytes[s] = padded / kBlock * sizeof(InputBlockOf<typename decltype(tag)::Type>);
+      });
       offset[s] = is_copy[s] ? offset[s - 1] : bytes;
       if (!is_copy[s]) bytes += round_up<size_t>(token_bytes[s] * tokens, 64);
     }
@@ -79,12 +96,11 @@ void prepare_token(const LinearOp& op, const PreparedInputs& inputs, const float
     const float* row = arrange_columns(op.segments[s], x, op.input.width, inputs.padded,
                                        temporary + inputs.padded);
     std::byte* out = prepared + inputs.offset_of(s, token);
-    with_format(
-        op.segments[s].format, [&](auto) { std::memcpy(out, row, inputs.token_bytes[s]); },
-        [&](auto tag) {
-          quantize_input<typename decltype(tag)::Type>(row, inputs.padded / kBlock,
-                                                       reinterpret_cast<InputBlock*>(out));
-        });
+    const bool is_rounded = with_integer_tile(op.segments[s].format, [&](auto tag) {
+      using Tile = typename decltype(tag)::Type;
+      quantize_input<Tile>(row, inputs.padded / kBlock, reinterpret_cast<InputBlockOf<Tile>*>(out));
+    });
+    if (!is_rounded) std::memcpy(out, row, inputs.token_bytes[s]);
   }
 }
 
@@ -104,10 +120,7 @@ void add_float_products(Matrix<const T> rows, int count, int width, Matrix<const
   for (int column = 0; column < width; column += kFloatPanelWidth) {
     const int depth = smaller(kFloatPanelWidth, width - column);
     transpose_rows(rows.at(0, column), count, depth, panel);
-    in_groups<kAccumulators>(tokens, [&](int first, auto size) {
-      multiply<size(), 1, true, float>(x.at(first, column), {panel, kLanes}, depth,
-                                       sums.at(first, 0));
-    });
+    add_panel_products(panel, depth, x.at(0, column), tokens, sums);
   }
 }
 
@@ -122,25 +135,27 @@ void multiply_strip(const Segment& segment, int row, int width, const std::byte*
         segment.bias.data ? load_up_to(segment.bias, row + first, rows - first) : splat(0);
     for (int t = 0; t < tokens; ++t) out[t].tile[r] = bias;
   }
+  const Matrix<const float> floats{reinterpret_cast<const float*>(x), blocks * kBlock};
+  const Matrix<float> sums{reinterpret_cast<float*>(out), kStripRows};
   with_format(
       segment.format,
       [&](auto tag) {
         using T = typename decltype(tag)::Type;
         const Matrix<const T> weights{static_cast<const T*>(segment.data), width};
-        const Matrix<float> sums{reinterpret_cast<float*>(out), kStripRows};
         for (int first = 0; first < rows; first += kTileRows)
           add_float_products(weights.at(row + first, 0), smaller(kTileRows, rows - first), width,
-                             {reinterpret_cast<const float*>(x), blocks * kBlock}, tokens,
-                             sums.at(0, first));
+                             floats, tokens, sums.at(0, first));
       },
       [&](auto tag) {
         using Tile = typename decltype(tag)::Type;
-        const auto* first =
-            static_cast<const StoredTile<Tile>*>(segment.data) + int64_t{row / kTileRows} * blocks;
-        with_count<kTilesAtOnce>(tiles, [&](auto size) {
-          add_quantized_products<Tile, size()>(first, blocks,
-                                               reinterpret_cast<const InputBlock*>(x), tokens, out);
-        });
+        const auto stored = tiles_of<Tile>(segment, blocks).from(row / kTileRows, 0);
+        if constexpr (Tile::kIsFloat) {
+          for (int r = 0; r < tiles; ++r)
+            add_fp8_products(stored.from(r, 0), blocks, floats, tokens, sums.at(0, r * kTileRows));
+        } else {
+          add_quantized_products(stored, tiles, blocks,
+                                 reinterpret_cast<const InputBlockOf<Tile>*>(x), tokens, out);
+        }
       });
 }
 

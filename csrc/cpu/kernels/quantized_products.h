@@ -1,19 +1,11 @@
-// Products of quantized tiles with activations rounded to int8.
+// Products of tiles of integers with activations rounded to int8.
 #pragma once
 
-#include "cpu/kernels/common.h"
+#include "cpu/kernels/stored_tiles.h"
 
 namespace xpu_llm {
 namespace {
 
-struct InputBlock {
-  int8_t codes[kBlock];
-  float scale;
-  int32_t offset;  // what the weights' zero point adds to the block's integer dot product
-};
-
-// How far ahead of the kernel the weights are prefetched, in bytes.
-constexpr size_t kWeightPrefetch = 2048;
 // Blocks in a panel, which must stay in the first-level cache while all tokens pass over it.
 constexpr int kPanelBlocks = 16;
 
@@ -22,142 +14,185 @@ struct TileSums {
   Floats tile[kTilesAtOnce];
 };
 
+// All that the arithmetic knows of a format. Those of one kind share their kernels for many tokens.
+template <int Bits, bool HasMinimum, int Parts>
+struct Kind {
+  static constexpr bool kHasMinimum = HasMinimum;
+  static constexpr int kParts = Parts;
+  using Sums = std::conditional_t<Bits == 4, NibbleSums, Ints>;
+
+  struct InputBlock {
+    int8_t codes[kBlock];
+    float scale;
+    union {
+      int32_t offsets[Parts];  // what the zero point adds to each part's integer dot product
+      float sum;               // what the minimum multiplies
+    };
+  };
+
+  // A tile decoded once, for many tokens.
+  struct DecodedTile {
+    Codes quads[kBlock / 4];
+    Floats terms[Parts + HasMinimum];
+
+    XPU_LLM_INLINE Codes quad(int q) const { return quads[q]; }
+    XPU_LLM_INLINE Floats scales(int part) const { return terms[part]; }
+    XPU_LLM_INLINE Floats minimums() const { return terms[Parts]; }
+  };
+
+  struct Panel {
+    const DecodedTile (*tiles)[kPanelBlocks];
+
+    XPU_LLM_INLINE const DecodedTile& at(size_t row, size_t block) const {
+      return tiles[row][block];
+    }
+  };
+
+  static XPU_LLM_INLINE void add_products(Sums& sums, Codes codes, const int8_t* four) {
+    if constexpr (Bits == 4) {
+      add_nibble_products(sums, codes, four);
+    } else if constexpr (Bits == 8) {
+      add_byte_products(sums, codes, four);
+    } else {
+      add_small_products(sums, codes, four);
+    }
+  }
+};
+
 template <class Tile>
-constexpr int kZeroLeft = Tile::kBits == 8 ? kByteZeroLeft : Tile::kZero;
+using KindOf = Kind<Tile::kBits % 4 ? 7 : Tile::kBits, Tile::kHasMinimum, Tile::kParts>;
+template <class Tile>
+using InputBlockOf = typename KindOf<Tile>::InputBlock;
 
 // `x` is padded with zeros to whole blocks.
 template <class Tile>
-void quantize_input(const float* x, int blocks, InputBlock* out) {
+void quantize_input(const float* x, int blocks, InputBlockOf<Tile>* out) {
+  constexpr int kZeroLeft = Tile::kBits == 8 ? kByteZeroLeft : Tile::kZero;
   for (int b = 0; b < blocks; ++b, x += kBlock) {
     const Floats low = load(x), high = load(x + kLanes);
     const float largest = largest_magnitude(low, high);
     const Floats inverse = splat(largest > kTiny ? 127 / largest : 0);
     out[b].scale = largest / 127;
-    out[b].offset = -kZeroLeft<Tile> * store_rounded(out[b].codes, low * inverse, high * inverse);
+    const int32_t sum = store_rounded(out[b].codes, low * inverse, high * inverse);
+    if constexpr (Tile::kHasMinimum) {
+      out[b].sum = Tile::kMinimumSign * out[b].scale * static_cast<float>(sum);
+    } else if constexpr (Tile::kParts == 1) {
+      out[b].offsets[0] = -kZeroLeft * sum;
+    } else {
+      int32_t first_half = 0;
+      for (int i = 0; i < kBlock / 2; ++i) first_half += out[b].codes[i];
+      out[b].offsets[0] = -kZeroLeft * first_half;
+      out[b].offsets[1] = -kZeroLeft * (sum - first_half);
+    }
   }
 }
 
-// A tile as it is stored. quad(q) is every row's codes for inputs 4q to 4q + 3.
-template <class Tile>
-struct StoredTile {
-  uint8_t bytes[Tile::kBytes];
-
-  XPU_LLM_INLINE Codes quad(int q) const {
-    if constexpr (Tile::kBits == 8) return load_codes(bytes + 64 * q);
-    const Codes both = load_codes(bytes + 64 * (q / 2));
-    return q % 2 ? high_nibbles(both) : low_nibbles(both);
-  }
-  XPU_LLM_INLINE Floats scales() const {
-    return load(reinterpret_cast<const Half*>(bytes + Tile::kCodeBytes));
-  }
-};
-
-// A tile decoded once, for many tokens.
-struct DecodedTile {
-  Codes quads[kBlock / 4];
-  Floats row_scales;
-
-  XPU_LLM_INLINE Codes quad(int q) const { return quads[q]; }
-  XPU_LLM_INLINE Floats scales() const { return row_scales; }
-};
-
-// Asks for memory a few lines at a time, so that it arrives while the arithmetic goes on.
-template <bool Near>
-struct Prefetcher {
-  const void* base;
-  size_t offset;
-  int bytes_per_step;
-
-  XPU_LLM_INLINE void step() {
-    for (int i = 0; i < bytes_per_step; i += 64)
-      Near ? prefetch(base, offset + i) : prefetch_far(base, offset + i);
-    offset += bytes_per_step;
-  }
-};
-
 // out[t] += tiles . x[t], for Tiles rows of tiles and Tokens tokens.
-template <class Tile, int Tiles, int Tokens, class Source, bool Near>
-XPU_LLM_NOINLINE void add_tile_products(Matrix<const Source> tiles, int blocks,
-                                        Matrix<const InputBlock> x, Floats* __restrict out,
+template <class K, int Tiles, int Tokens, class Source, bool Near>
+XPU_LLM_NOINLINE void add_tile_products(Source tiles, size_t blocks,
+                                        Matrix<const typename K::InputBlock> x,
+                                        Floats* __restrict out,
                                         Prefetcher<Near>& shared_prefetcher) {
-  using Sums = std::conditional_t<Tile::kBits == 8, Ints, NibbleSums>;
+  constexpr int kQuads = kBlock / 4 / K::kParts;
   Prefetcher<Near> prefetcher = shared_prefetcher;
-  for (int b = 0; b < blocks; ++b) {
+  for (size_t b = 0; b < blocks; ++b) {
     prefetcher.step();
-    Sums sums[Tokens][Tiles] = {};
     XPU_LLM_UNROLL
-    for (int q = 0; q < kBlock / 4; ++q) {
-      Codes codes[Tiles];
+    for (int part = 0; part < K::kParts; ++part) {
+      typename K::Sums sums[Tokens][Tiles] = {};
       XPU_LLM_UNROLL
-      for (int r = 0; r < Tiles; ++r) codes[r] = tiles.row(r)[b].quad(q);
-      XPU_LLM_UNROLL
-      for (int t = 0; t < Tokens; ++t) {
+      for (int i = 0; i < kQuads; ++i) {
+        const int q = part * kQuads + i;
+        Codes codes[Tiles];
         XPU_LLM_UNROLL
-        for (int r = 0; r < Tiles; ++r) {
-          if constexpr (Tile::kBits == 8) {
-            add_byte_products(sums[t][r], codes[r], x.row(t)[b].codes + 4 * q);
-          } else {
-            add_nibble_products(sums[t][r], codes[r], x.row(t)[b].codes + 4 * q);
-          }
+        for (int r = 0; r < Tiles; ++r) codes[r] = tiles.at(r, b).quad(q);
+        XPU_LLM_UNROLL
+        for (int t = 0; t < Tokens; ++t) {
+          XPU_LLM_UNROLL
+          for (int r = 0; r < Tiles; ++r)
+            K::add_products(sums[t][r], codes[r], x.row(t)[b].codes + 4 * q);
         }
       }
-    }
-    Floats scales[Tiles];
-    XPU_LLM_UNROLL
-    for (int r = 0; r < Tiles; ++r) scales[r] = tiles.row(r)[b].scales();
-    XPU_LLM_UNROLL
-    for (int t = 0; t < Tokens; ++t) {
-      const InputBlock& block = x.row(t)[b];
+      Floats scales[Tiles];
       XPU_LLM_UNROLL
-      for (int r = 0; r < Tiles; ++r) {
-        Floats& total = out[t * kTilesAtOnce + r];
-        total = mul_add(to_floats(sums[t][r], block.offset), scales[r] * splat(block.scale), total);
+      for (int r = 0; r < Tiles; ++r) scales[r] = tiles.at(r, b).scales(part);
+      XPU_LLM_UNROLL
+      for (int t = 0; t < Tokens; ++t) {
+        const typename K::InputBlock& block = x.row(t)[b];
+        XPU_LLM_UNROLL
+        for (int r = 0; r < Tiles; ++r) {
+          Floats& total = out[t * kTilesAtOnce + r];
+          const Floats dot = to_floats(sums[t][r], K::kHasMinimum ? 0 : block.offsets[part]);
+          total = mul_add(dot, scales[r] * splat(block.scale), total);
+          if constexpr (K::kHasMinimum)
+            total = mul_add(tiles.at(r, b).minimums(), splat(block.sum), total);
+        }
       }
     }
   }
   shared_prefetcher = prefetcher;
 }
 
-// out[t] += (Tiles rows of tiles) . x[t], for any number of tokens.
-template <class Tile, int Tiles>
-void add_quantized_products(const StoredTile<Tile>* first_tile, int blocks, const InputBlock* input,
-                            int tokens, TileSums* out) {
-  const Matrix<const StoredTile<Tile>> tiles{first_tile, blocks};
-  const Matrix<const InputBlock> x{input, blocks};
+template <class K, class Source>
+XPU_LLM_NOINLINE void add_for_all_tokens(Source source, int tiles, int blocks,
+                                         Matrix<const typename K::InputBlock> x, int tokens,
+                                         TileSums* out, Prefetcher<false>& prefetcher) {
+  with_count<kTilesAtOnce>(tiles, [&](auto rows) {
+    constexpr int kTiles = rows();
+    in_groups<kTokensAtOnce>(tokens, [&](int first, auto size) {
+      add_tile_products<K, kTiles, size()>(source, blocks, x.at(first, 0), out[first].tile,
+                                           prefetcher);
+    });
+  });
+}
+
+template <class Tile>
+XPU_LLM_INLINE void decode_tile(StoredTile<Tile> tile, typename KindOf<Tile>::DecodedTile& out) {
+  XPU_LLM_UNROLL
+  for (int q = 0; q < kBlock / 4; ++q) out.quads[q] = tile.quad(q);
+  XPU_LLM_UNROLL
+  for (int part = 0; part < Tile::kParts; ++part) out.terms[part] = tile.scales(part);
+  if constexpr (Tile::kHasMinimum) out.terms[Tile::kParts] = tile.minimums();
+}
+
+// out[t] += (the first `tiles` rows of tiles) . x[t], for any number of tokens.
+template <class Tile>
+void add_quantized_products(StoredTiles<Tile> stored, int tiles, int blocks,
+                            const InputBlockOf<Tile>* input, int tokens, TileSums* out) {
+  using K = KindOf<Tile>;
+  constexpr int kBytes = StoredTiles<Tile>::kBytesForBlock;
+  // Unpacking these again in each of a few passes costs less than a panel.
+  constexpr bool kUnpacksCheaply = !Tile::kIsTable && !Tile::kHasMinimum && Tile::kBits % 4 == 0;
+  const Matrix<const InputBlockOf<Tile>> x{input, blocks};
   if (tokens == 1) {
-    Prefetcher<true> prefetcher{first_tile, kWeightPrefetch, kPrefetchesForOneToken * Tile::kBytes};
-    for (int r = 0; r < Tiles; ++r)
-      add_tile_products<Tile, 1, 1>(tiles.at(r, 0), blocks, x, out->tile + r, prefetcher);
+    Prefetcher<true> prefetcher{stored.data, kWeightPrefetch, kPrefetchesForOneToken * kBytes};
+    for (int r = 0; r < tiles; ++r)
+      add_tile_products<K, 1, 1>(stored.from(r, 0), blocks, x, out->tile + r, prefetcher);
     return;
   }
 
   // The rows that come next are fetched over all of the passes over these.
   const int passes = ceil_div(tokens, kTokensAtOnce);
-  Prefetcher<false> prefetcher{first_tile, size_t{Tiles} * blocks * Tile::kBytes,
-                               ceil_div(Tiles * Tile::kBytes, passes)};
-  const auto for_all_tokens = [&](auto source, int first_block, int count) {
-    in_groups<kTokensAtOnce>(tokens, [&](int first, auto size) {
-      add_tile_products<Tile, Tiles, size()>(source, count, x.at(first, first_block),
-                                             out[first].tile, prefetcher);
-    });
+  Prefetcher<false> prefetcher{stored.data, tiles * stored.row_bytes,
+                               ceil_div(tiles * kBytes, passes)};
+  const auto multiply_by = [&](auto source, int first, int count) {
+    add_for_all_tokens<K>(source, tiles, count, x.at(0, first), tokens, out, prefetcher);
   };
-  if (passes == 1) return for_all_tokens(tiles, 0, blocks);
+  if constexpr (kUnpacksCheaply) {
+    if (passes == 1) return multiply_by(stored, 0, blocks);
+  }
   for (int first = 0; first < blocks; first += kPanelBlocks) {
     const int count = smaller(kPanelBlocks, blocks - first);
-    if (passes == 2) {
-      for_all_tokens(tiles.at(0, first), first, count);
-      continue;
-    }
-    DecodedTile panel[Tiles][kPanelBlocks];
-    for (int r = 0; r < Tiles; ++r) {
-      for (int b = 0; b < count; ++b) {
-        const StoredTile<Tile>& tile = tiles.row(r)[first + b];
-        XPU_LLM_UNROLL
-        for (int q = 0; q < kBlock / 4; ++q) panel[r][b].quads[q] = tile.quad(q);
-        panel[r][b].row_scales = tile.scales();
+    if constexpr (kUnpacksCheaply) {
+      if (passes == 2) {
+        multiply_by(stored.from(0, first), first, count);
+        continue;
       }
     }
-    for_all_tokens(Matrix<const DecodedTile>{panel[0], kPanelBlocks}, first, count);
+    typename K::DecodedTile panel[kTilesAtOnce][kPanelBlocks];
+    for (int r = 0; r < tiles; ++r)
+      for (int b = 0; b < count; ++b) decode_tile(stored.at(r, first + b), panel[r][b]);
+    multiply_by(typename K::Panel{panel}, first, count);
   }
 }
 

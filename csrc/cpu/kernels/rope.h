@@ -37,10 +37,10 @@ void rotate(float* head, const float* angles, int half) {
 template <class T>
 void append(const Pages& pages, Slot at, int head, const float* __restrict from, int dim) {
   T* __restrict to = static_cast<T*>(pages.data) + offset_of(pages.strides, at, head);
-  if constexpr (std::is_same_v<T, E4m3>) {
+  if constexpr (kIsCode<T>) {
     uint32_t largest = 0;
     for (int i = 0; i < dim; ++i) largest = larger(largest, magnitude_bits(from[i]));
-    const float scale = e4m3_scale(largest);
+    const float scale = code_scale<T>(largest);
     pages.scales[offset_of(pages.scale_strides, at, head)] = scale;
     for (int i = 0; i < dim; ++i) assign(to[i], from[i] / scale);
   } else {
@@ -62,6 +62,10 @@ void run(const RopeAppendOp& op, const Step& step, Worker& worker) {
       for (int query = head * group; query < (head + 1) * group; ++query)
         rotate(row + query * heads.dim, angles, op.angles.width / 2);
       rotate(key, angles, op.angles.width / 2);
+    }
+    if (kv.key_spreads) {
+      for (int i = 0, channel = head * heads.dim; i < heads.dim; ++i, ++channel)
+        key[i] = (key[i] - kv.key_centers[channel]) / kv.key_spreads[channel];
     }
     const Sequence sequence = sequence_of_token(shape_of(step), step.starts, step.lengths, token);
     const Slot at = slot_of(step.block_table, step.table_width, kv.page_size, sequence.index,

@@ -8,6 +8,7 @@
 #include "cpu/kernels/linear.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/rope.h"
+#include "cpu/kernels/search.h"
 
 namespace xpu_llm {
 namespace {
@@ -29,9 +30,7 @@ void run_ops(Worker& worker, const void* context) {
     visit(call.ops[i], [&](const auto& op) { run(op, call.step, worker); });
 }
 
-}  // namespace
-
-void XPU_LLM_ENTRY(const Op* ops, int count, const Step& step, int threads) {
+void run_in_team(const Op* ops, int count, const Step& step, int threads) {
   ScratchSize most;
   for (int i = 0; i < count; ++i) {
     visit(ops[i], [&](const auto& op) {
@@ -43,5 +42,13 @@ void XPU_LLM_ENTRY(const Op* ops, int count, const Step& step, int threads) {
   const Call call{ops, count, step};
   run_team(threads, most, run_ops, &call);
 }
+
+void search_in_team(const SearchJob& job, int threads) {
+  run_team(threads, {}, search_groups, &job);
+}
+
+}  // namespace
+
+const Entries XPU_LLM_ENTRY{run_in_team, search_in_team};
 
 }  // namespace xpu_llm

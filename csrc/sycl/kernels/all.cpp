@@ -15,11 +15,12 @@ using namespace xpu_llm;
     handler.parallel_for<name>(range, functor);                                              \
   }
 
-#define WEIGHT_KERNELS(format, Weight)                             \
-  KERNEL(decode_rows_##format, DecodeRows<DecodeRowsBody<Weight>>) \
-  KERNEL(gemv_##format##_1, Gemv<GemvBody<Weight, 1>>)             \
-  KERNEL(gemv_##format##_4, Gemv<GemvBody<Weight, 4>>)             \
-  KERNEL(gemv_##format##_8, Gemv<GemvBody<Weight, 8>>)
+#define WEIGHT_KERNELS(format, ...)                                     \
+  KERNEL(decode_rows_##format, DecodeRows<DecodeRowsBody<__VA_ARGS__>>) \
+  KERNEL(gemv_##format##_1, Gemv<GemvBody<__VA_ARGS__, 1>>)             \
+  KERNEL(gemv_##format##_4, Gemv<GemvBody<__VA_ARGS__, 4>>)             \
+  KERNEL(gemv_##format##_8, Gemv<GemvBody<__VA_ARGS__, 8>>)
+#define TILE_KERNELS(format, ...) WEIGHT_KERNELS(format, Tile<__VA_ARGS__>)
 
 #define CACHE_KERNELS(dtype, T)                                       \
   KERNEL(attention_##dtype##_1, Attention<AttentionBody<T, 1, true>>) \
@@ -30,13 +31,14 @@ using namespace xpu_llm;
 WEIGHT_KERNELS(fp32, float)
 WEIGHT_KERNELS(fp16, Half)
 WEIGHT_KERNELS(bf16, Bf16)
-WEIGHT_KERNELS(sym_int4, SymInt4)
-WEIGHT_KERNELS(sym_int8, SymInt8)
+XPU_LLM_TILE_FORMATS(TILE_KERNELS)
 
 CACHE_KERNELS(fp32, float)
 CACHE_KERNELS(fp16, Half)
 CACHE_KERNELS(bf16, Bf16)
 CACHE_KERNELS(e4m3, E4m3)
+CACHE_KERNELS(e5m2, E5m2)
+CACHE_KERNELS(int8, int8_t)
 
 KERNEL(join_spans, JoinSpans<JoinSpansBody>)
 KERNEL(normalize, Normalize<NormalizeBody>)

@@ -24,7 +24,7 @@ class AttentionBody {
   static constexpr int kKeyRun = sizeof(T) == 1 && Aligned && Rows <= 4 ? 16 : 8;
   // Rows * kValueRun accumulators take a quarter of a thread's registers at most.
   static constexpr int kValueRun = smaller(8, 16 / Rows);
-  static constexpr bool kScaled = std::is_same_v<T, E4m3>;
+  static constexpr bool kScaled = kIsCode<T>;
   static constexpr uint32_t kHidden = 0xFFFFFFFF;
   // Finite, so that a row that has seen no key yet makes no NaN.
   static constexpr float kLowest = -3e38f;
@@ -61,10 +61,15 @@ class AttentionBody {
     const float* queries = args_.queries + row_offset(token_, args_.shape.query_width);
     XPU_LLM_NO_UNROLL
     for (int r = 0; r < Rows; ++r)
-      for (int i = item_.index; i < round_up(dim_, kKeyRun); i += kItems)
-        local_.queries[r][i] = r < rows_ && i < dim_
-                                   ? queries[(first_head_ + r) * dim_ + i] * args_.shape.scale
-                                   : 0.0f;
+      for (int i = item_.index; i < round_up(dim_, kKeyRun); i += kItems) {
+        float query = 0;
+        if (r < rows_ && i < dim_) {
+          query = queries[(first_head_ + r) * dim_ + i] * args_.shape.scale;
+          // The keys' center adds the same to all of a query's scores, which the softmax ignores.
+          if (kScaled && args_.key_spreads) query *= args_.key_spreads[kv_head_ * dim_ + i];
+        }
+        local_.queries[r][i] = query;
+      }
     item_.barrier();
   }
 
@@ -94,8 +99,8 @@ class AttentionBody {
       score(cache.keys.offset(at, kv_head_), scores);
       value_offset = cache.values.offset(at, kv_head_);
       if constexpr (kScaled) {
-        key_scale = args_.key_scales[cache.key_scales.offset(at, kv_head_)] * kE4m3Gain;
-        value_scale = args_.value_scales[cache.value_scales.offset(at, kv_head_)] * kE4m3Gain;
+        key_scale = args_.key_scales[cache.key_scales.offset(at, kv_head_)] * kGain<T>;
+        value_scale = args_.value_scales[cache.value_scales.offset(at, kv_head_)] * kGain<T>;
       }
     }
     XPU_LLM_UNROLL

@@ -5,10 +5,7 @@
 #include <sycl/sycl.hpp>
 
 #include "sycl/arguments.h"
-
-#define XPU_LLM_INLINE inline __attribute__((always_inline))
-#define XPU_LLM_UNROLL _Pragma("unroll")
-#define XPU_LLM_NO_UNROLL _Pragma("nounroll")
+#include "tiles.h"
 
 namespace xpu_llm {
 
@@ -57,8 +54,9 @@ XPU_LLM_INLINE float half_to_float(uint32_t bits) {
   return sycl::bit_cast<sycl::half>(static_cast<uint16_t>(bits));
 }
 
-// E4M3's bits, put in a half's fields, are the value divided by this.
-constexpr float kE4m3Gain = 256.0f;
+// What widen() divides a T by. E4M3's bits, put in a half's fields, are a 256th of the value.
+template <class T>
+constexpr float kGain = std::is_same_v<T, E4m3> ? 256.0f : 1.0f;
 
 XPU_LLM_INLINE float widen(float value) { return value; }
 XPU_LLM_INLINE float widen(Half value) { return half_to_float(value.bits); }
@@ -66,6 +64,8 @@ XPU_LLM_INLINE float widen(Bf16 value) { return to_float(value); }
 XPU_LLM_INLINE float widen(E4m3 value) {
   return half_to_float(static_cast<uint32_t>(static_cast<int8_t>(value.bits)) << 7 & 0xBF80);
 }
+XPU_LLM_INLINE float widen(E5m2 value) { return half_to_float(uint32_t{value.bits} << 8); }
+XPU_LLM_INLINE float widen(int8_t value) { return value; }
 
 // The 4 / sizeof(T) values of a word.
 template <class T>
@@ -78,11 +78,16 @@ XPU_LLM_INLINE void widen_word(uint32_t word, float* to) {
   } else if constexpr (std::is_same_v<T, Half>) {
     to[0] = half_to_float(word);
     to[1] = half_to_float(word >> 16);
+  } else if constexpr (std::is_same_v<T, int8_t>) {
+    XPU_LLM_UNROLL
+    for (int i = 0; i < 4; ++i) to[i] = static_cast<int8_t>(word >> 8 * i);
   } else {
     XPU_LLM_UNROLL
     for (int odd = 0; odd < 2; ++odd) {
       const uint32_t high_bytes = odd ? word : word << 8;
-      const uint32_t halves = (high_bytes >> 1 & 0x3F803F80) | (high_bytes & 0x80008000);
+      const uint32_t halves = std::is_same_v<T, E5m2>
+                                  ? high_bytes & 0xFF00FF00
+                                  : (high_bytes >> 1 & 0x3F803F80) | (high_bytes & 0x80008000);
       to[odd] = half_to_float(halves);
       to[odd + 2] = half_to_float(halves >> 16);
     }
@@ -143,13 +148,26 @@ XPU_LLM_INLINE void narrow(T& out, float value) {
 }
 
 template <class Weight>
-constexpr bool kIsTile = std::is_same_v<Weight, SymInt4> || std::is_same_v<Weight, SymInt8>;
+constexpr bool kIsTile = false;
+template <int Bits, Scaling S, class Levels>
+constexpr bool kIsTile<Tile<Bits, S, Levels>> = true;
+
+// Reads one row, with the GPU's own conversions.
+struct LaneReader : RowReader {
+  using RowReader::RowReader;
+
+  XPU_LLM_INLINE float half(int at) const { return widen(get<Half>(at)); }
+  template <class Fp8>
+  static XPU_LLM_INLINE float value(Fp8 code) {
+    return widen(code) * kGain<Fp8>;
+  }
+};
 
 // Row `row`'s first block, or its first element.
 template <class Weight>
 XPU_LLM_INLINE auto row_start(const uint8_t* data, int row, int width) {
   if constexpr (kIsTile<Weight>) {
-    const uint32_t row_bytes = ceil_div(width, kBlock) * Weight::kBytes;
+    const uint32_t row_bytes = Weight::row_bytes(static_cast<uint32_t>(ceil_div(width, kBlock)));
     return data + uint64_t{static_cast<uint32_t>(row) / kTileRows} * row_bytes;
   } else {
     return reinterpret_cast<const Weight*>(data) +

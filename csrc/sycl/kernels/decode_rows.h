@@ -14,19 +14,13 @@ struct DecodeRowsBody {
   static XPU_LLM_INLINE Pack<float, kRun> read(const uint8_t* table, int row, int first,
                                                int width) {
     if constexpr (kIsTile<Weight>) {
-      const uint8_t* tile = row_start<Weight>(table, row, width) + first / kBlock * Weight::kBytes;
-      const int lane = row % kTileRows;
-      const float scale = widen(reinterpret_cast<const Half*>(tile + Weight::kCodeBytes)[lane]);
-      const uint32_t* words = reinterpret_cast<const uint32_t*>(tile) + lane +
-                              first % kBlock * Weight::kBits / 32 * kTileRows;
-      const uint32_t low = Weight::kBits == 4 ? words[0] & 0x0F0F0F0F : words[0];
-      const uint32_t high = Weight::kBits == 4 ? words[0] >> 4 & 0x0F0F0F0F : words[kTileRows];
       Pack<float, kRun> out;
+      const uint32_t column = first;
       XPU_LLM_UNROLL
-      for (int i = 0; i < kRun; ++i) {
-        const int code = (i < 4 ? low : high) >> 8 * (i % 4) & 0xFF;
-        out.at[i] = scale * static_cast<float>(code - Weight::kZero);
-      }
+      for (int i = 0; i < kRun / 4; ++i)
+        decode_quad<Weight, LaneReader>(row_start<Weight>(table, row, width), row % kTileRows,
+                                        column / kBlock, column % kBlock / kRun * 2 + i,
+                                        out.at + 4 * i);
       return out;
     } else {
       return load_unaligned<kRun>(row_start<Weight>(table, row, width) + first, width - first);
@@ -56,7 +50,12 @@ struct DecodeRowsBody {
       const int end = smaller(shape.width, (block + 1) * kBlock);
       XPU_LLM_NO_UNROLL
       for (int first = block * kBlock; first < end; first += kRun) {
-        const Pack<float, kRun> values = read(args.table, source, first, shape.width);
+        Pack<float, kRun> values = read(args.table, source, first, shape.width);
+        if (args.column_scale) {
+          XPU_LLM_UNROLL
+          for (int i = 0; i < kRun; ++i)
+            values.at[i] *= args.column_scale[smaller(first + i, end - 1)];
+        }
         Pack<T, kRun> out;
         XPU_LLM_UNROLL
         for (int i = 0; i < kRun; ++i) narrow(out.at[i], values.at[i] * validity);

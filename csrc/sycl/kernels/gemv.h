@@ -34,8 +34,7 @@ class GemvBody {
   }
 
  private:
-  using Product =
-      std::conditional_t<kIsTile<Weight>, QuantizedProduct<Weight>, FloatProduct<Weight>>;
+  using Product = typename ProductFor<Weight>::Type;
   using Run = Pack<float, kStagedRun>;
   static constexpr int kItems = Gemv<>::kItems;
   static constexpr int kSubGroups = kItems / kSubGroup;

@@ -53,20 +53,30 @@ struct RopeAppendBody {
     uint8_t* data = is_key ? args.keys : args.values;
     const uint32_t offset = is_key ? cache.keys.offset(at, head) : cache.values.offset(at, head);
 
-    if (cache.dtype != DType::e4m3) {
+    if (!is_code(cache.dtype)) {
       with_floats(data, cache.dtype, [&](auto* floats) {
         for (int i = item.lane; i < dim; i += kSubGroup) narrow(floats[offset + i], value_at(i));
       });
       return;
     }
+    const auto stored_at = [&](int i) {
+      if (!is_key || !args.key_spreads) return value_at(i);
+      return (value_at(i) - args.key_centers[head * dim + i]) / args.key_spreads[head * dim + i];
+    };
     uint32_t largest = 0;
     for (int i = item.lane; i < dim; i += kSubGroup)
-      largest = larger(largest, magnitude_bits(value_at(i)));
-    const float scale = e4m3_scale(sycl::reduce_over_group(item.sub, largest, sycl::maximum<>()));
-    if (item.lane == 0 && is_key) args.key_scales[cache.key_scales.offset(at, head)] = scale;
-    if (item.lane == 0 && !is_key) args.value_scales[cache.value_scales.offset(at, head)] = scale;
-    for (int i = item.lane; i < dim; i += kSubGroup)
-      assign(reinterpret_cast<E4m3*>(data)[offset + i], value_at(i) / scale);
+      largest = larger(largest, magnitude_bits(stored_at(i)));
+    largest = sycl::reduce_over_group(item.sub, largest, sycl::maximum<>());
+    const auto write = [&](auto* codes) {
+      const float scale = code_scale<std::remove_pointer_t<decltype(codes)>>(largest);
+      if (item.lane == 0 && is_key) args.key_scales[cache.key_scales.offset(at, head)] = scale;
+      if (item.lane == 0 && !is_key) args.value_scales[cache.value_scales.offset(at, head)] = scale;
+      for (int i = item.lane; i < dim; i += kSubGroup)
+        assign(codes[offset + i], stored_at(i) / scale);
+    };
+    if (cache.dtype == DType::e4m3) return write(reinterpret_cast<E4m3*>(data));
+    if (cache.dtype == DType::e5m2) return write(reinterpret_cast<E5m2*>(data));
+    write(reinterpret_cast<int8_t*>(data));
   }
 };
 

@@ -12,16 +12,18 @@
 namespace xpu_llm {
 
 inline std::string name_of(Format format) {
-  static const char* const kNames[] = {"fp32", "fp16", "bf16", "sym_int4", "sym_int8"};
+#define XPU_LLM_NAME(name, ...) #name,
+  static const char* const kNames[] = {"fp32", "fp16", "bf16", XPU_LLM_TILE_FORMATS(XPU_LLM_NAME)};
+#undef XPU_LLM_NAME
   return kNames[static_cast<int>(format)];
 }
 
 inline std::string name_of(DType dtype) {
-  static const char* const kNames[] = {"fp32", "fp16", "bf16", "e4m3"};
+  static const char* const kNames[] = {"fp32", "fp16", "bf16", "e4m3", "e5m2", "int8"};
   return kNames[static_cast<int>(dtype)];
 }
 
-inline int size_of(DType dtype) { return dtype == DType::f32 ? 4 : dtype == DType::e4m3 ? 1 : 2; }
+inline int size_of(DType dtype) { return dtype == DType::f32 ? 4 : is_code(dtype) ? 1 : 2; }
 
 inline bool all_aligned(std::initializer_list<const void*> pointers) {
   for (const void* pointer : pointers)
@@ -43,7 +45,7 @@ void decode_rows(Sink& sink, const Segment& table, const int64_t* ids, void* out
   const int64_t pieces = int64_t{ceil_div(shape.rows, kSubGroup)} * ceil_div(shape.width, kBlock);
   sink("decode_rows_" + name_of(table.format),
        ceil_div<int64_t>(pieces, DecodeRows<>::kItems / kSubGroup),
-       DecodeRows<>{bytes(table.data), ids, bytes(output), bad_id, shape});
+       DecodeRows<>{bytes(table.data), table.column_scale, ids, bytes(output), bad_id, shape});
 }
 
 template <class Sink>
@@ -85,8 +87,8 @@ class Launches {
     sink_("rope_append", int64_t{step_.tokens} * (op.heads.queries + 2 * op.heads.keys),
           RopeAppend<>{data(op.qkv), op.angles.width ? data(op.angles) : nullptr,
                        bytes(kv.keys.data), bytes(kv.values.data), kv.keys.scales, kv.values.scales,
-                       step_.starts, step_.lengths, step_.block_table, cache_shape(kv, op.heads),
-                       op.angles.width / 2});
+                       kv.key_centers, kv.key_spreads, step_.starts, step_.lengths,
+                       step_.block_table, cache_shape(kv, op.heads), op.angles.width / 2});
   }
 
   void operator()(const AttentionOp& op) const {
@@ -118,7 +120,7 @@ class Launches {
           pieces * spans,
           Attention<>{data(op.queries), spans > 1 ? step_.workspace : data(op.output),
                       bytes(kv.keys.data), bytes(kv.values.data), kv.keys.scales, kv.values.scales,
-                      step_.starts, step_.lengths, step_.block_table, step_.mask,
+                      kv.key_spreads, step_.starts, step_.lengths, step_.block_table, step_.mask,
                       cache_shape(kv, op.heads), shape});
     if (spans > 1)
       sink_("join_spans", heads, JoinSpans<>{step_.workspace, data(op.output), dim, spans});
@@ -128,7 +130,7 @@ class Launches {
   float* data(Buffer buffer) const { return step_.buffers[buffer.index]; }
 
   static bool takes_wide_loads(const Pages& pages, DType dtype, int dim) {
-    const int64_t run = dtype == DType::e4m3 ? 16 : 8;
+    const int64_t run = is_code(dtype) ? 16 : 8;
     const int64_t strides = pages.strides.page | pages.strides.head | pages.strides.slot;
     return all_aligned({pages.data}) && dim % run == 0 && strides * size_of(dtype) % 16 == 0;
   }

@@ -174,8 +174,8 @@ class Encoder:
     def _body(self, op: ops.Op) -> Any:
         match op:
             case ops.Embed(table, output):
-                plain = table.bias is table.column_scale is table.permutation is None
-                _require(plain, "an embedding table has a bias, column scales or a permutation")
+                plain = table.bias is table.permutation is None
+                _require(plain, "an embedding table has a bias or a permutation")
                 return structs.EmbedOp(self._segment(table, output.width), self._buffer(output))
             case ops.RopeTable(frequencies, scale, output):
                 vector = self._vector("the rope frequencies", frequencies, output.width // 2)
@@ -228,9 +228,13 @@ class Encoder:
         keys = pages.keys
         _require(keys.ndim == 4 and keys.dtype in structs.DTYPES, f"a cache is {keys.dtype}")
         _require(0 <= pages.first <= _INT32_MAX - keys.shape[2], "a cache is too long")
+        centers, spreads = (None, None) if pages.key_profile is None else pages.key_profile
+        _require(spreads is None or pages.key_scales is not None, "float keys have a profile")
         return structs.KvLayer(
             self._pages(keys, pages.key_scales, keys, heads),
             self._pages(pages.values, pages.value_scales, keys, heads),
+            self._dense("the keys' centers", centers, [torch.float32], heads.keys, heads.dim),
+            self._dense("the keys' spreads", spreads, [torch.float32], heads.keys, heads.dim),
             structs.DTYPES.index(keys.dtype),
             keys.shape[0],
             keys.shape[2],

@@ -42,6 +42,26 @@ def supported_isas() -> list[str]:
     return _extension().isas()
 
 
+@cache
+def is_available() -> bool:
+    try:
+        _extension()
+    except BackendUnavailableError:
+        return False
+    return True
+
+
+def _chosen_isa(isa: str | None) -> str:
+    isas = supported_isas()
+    wanted = isa or os.environ.get("XPU_LLM_CPU_ISA") or isas[0]
+    return choose("instruction set for this processor", wanted, isas)
+
+
+def search(isa: str | None, *job: int) -> None:
+    """`job` is the fields of SearchJob in csrc/cpu/entry.h."""
+    _extension().search(supported_isas().index(_chosen_isa(isa)), *job, torch.get_num_threads())
+
+
 class CpuPlan(NativePlan):
     def __init__(self, ops: Sequence[Op], device: torch.device, isa: int) -> None:
         super().__init__(ops, device)
@@ -62,10 +82,8 @@ class CpuBackend(Backend):
                 "model to the CPU."
             )
         super().__init__(device)
-        isas = supported_isas()
-        wanted = isa or os.environ.get("XPU_LLM_CPU_ISA") or isas[0]
-        self.isa = choose("instruction set for this processor", wanted, isas)
-        self._isa_index = isas.index(self.isa)
+        self.isa = _chosen_isa(isa)
+        self._isa_index = supported_isas().index(self.isa)
 
     @property
     def detail(self) -> str:

@@ -81,7 +81,7 @@ class Heads:
 
 @dataclass(frozen=True, eq=False)
 class Embed:
-    """Look up the step's ids."""
+    """Look up the step's ids. The rows come out multiplied by the table's column scales."""
 
     table: Segment
     output: Buffer
@@ -109,7 +109,7 @@ class Linear:
 
     If `gated`, there are two segments, and the result is `activation(first) * second`. It then
     replaces the output, or is added to it or multiplied into it, as `combine` says. Native
-    backends round the input of a quantized segment to int8, in blocks of 32.
+    backends round the input of a segment of integer levels to int8, in blocks of 32.
     """
 
     segments: tuple[Segment, ...]

@@ -5,28 +5,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FP8 = torch.float8_e4m3fn
-_FP8_MAX = 448.0
+LARGEST_CODE = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
 _TINY = 1e-30
 
 
 def raw(codes: Tensor) -> Tensor:
     """A view that every indexing op takes: few of them know 8-bit floats."""
-    return codes.view(torch.uint8) if codes.dtype == FP8 else codes
+    return codes.view(torch.uint8) if codes.dtype in LARGEST_CODE else codes
 
 
-def write(data: Tensor, scales: Tensor | None, where: Any, states: Tensor) -> None:
+def write(
+    data: Tensor, scales: Tensor | None, where: Any, states: Tensor, profile: Tensor | None = None
+) -> None:
     """`data[where] = states`. 8-bit codes get a scale for each token and head."""
     if scales is not None:
-        states = states.float()
-        scale = states.abs().amax(-1).clamp_min(_TINY) / _FP8_MAX
+        states, largest = states.float(), LARGEST_CODE[data.dtype]
+        if profile is not None:
+            states = (states - profile[0, :, None]) / profile[1, :, None]
+        scale = states.abs().amax(-1).clamp_min(_TINY) / largest
         scales[where] = scale
-        states = (states / scale[..., None]).clamp(-_FP8_MAX, _FP8_MAX)
+        states = (states / scale[..., None]).clamp(-largest, largest)
+        states = states if data.is_floating_point() else states.round()
     raw(data)[where] = raw(states.to(data.dtype))
 
 
-def read(data: Tensor, scales: Tensor | None, where: Any, dtype: torch.dtype) -> Tensor:
+def read(
+    data: Tensor,
+    scales: Tensor | None,
+    where: Any,
+    dtype: torch.dtype,
+    profile: Tensor | None = None,
+) -> Tensor:
     """`data[where]`, as floats."""
     if scales is None:
         return data[where].to(dtype)
-    return (raw(data)[where].view(data.dtype).float() * scales[where][..., None]).to(dtype)
+    states = raw(data)[where].view(data.dtype).float() * scales[where][..., None]
+    if profile is not None:
+        states = states * profile[1, :, None] + profile[0, :, None]
+    return states.to(dtype)

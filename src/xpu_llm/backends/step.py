@@ -75,6 +75,8 @@ class KvPages:
     value_scales: Tensor | None = None
     first: int = 0
     """The index in the sequence of slot 0. A sliding layer has dropped the keys before it."""
+    key_profile: Tensor | None = None
+    """Float32 [2, head, dim] centers and spreads, if the codes are of (key - center) / spread."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # PyTorch cannot unpickle 8-bit floats, so they travel as bytes.
@@ -85,6 +87,7 @@ class KvPages:
             self.keys.dtype,
             *scales,
             self.first,
+            self.key_profile,
         )
 
 

@@ -10,8 +10,14 @@ MAX_SEGMENTS = 3
 MAX_BUFFERS = 16
 
 # Each in the order of its C++ enum.
-DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn)
-FORMATS = ("fp32", "fp16", "bf16", "sym_int4", "sym_int8")
+DTYPES = (
+    *(torch.float32, torch.float16, torch.bfloat16),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.int8),
+)
+FORMATS = (
+    *("fp32", "fp16", "bf16", "sym_int4", "sym_int8", "asym_int4", "zp_int4", "nf4", "fp4"),
+    *("iq4_nl", "q4_k", "sym_int5", "asym_int5", "q5_k", "q6_k", "fp8_e4m3", "fp8_e5m2"),
+)
 NORM_KINDS = ("none", "rms", "layer")
 ACTIVATIONS = ("none", "silu", "gelu", "gelu_tanh", "relu")
 COMBINES = ("store", "add", "multiply")
@@ -72,6 +78,8 @@ KvLayer = _struct(
     "KvLayer",
     keys=Pages,
     values=Pages,
+    key_centers=c_void_p,
+    key_spreads=c_void_p,
     dtype=c_int32,
     page_count=c_int32,
     page_size=c_int32,

@@ -66,17 +66,29 @@ def places(batch: Batch, device: torch.device) -> Tensor:
     )
 
 
-def rope_append(op: RopeAppend, step: Step) -> None:
-    heads, kv, qkv = op.heads, step.kv.layers[op.layer], step.buffers[op.qkv]
+def _rotate_(heads: Tensor, op: RopeAppend, step: Step) -> Tensor:
+    """`heads` is [token, head, dim]."""
     if op.angles is not None:
         cos, sin = step.buffers[op.angles][:, None].chunk(2, -1)
-        rotating = qkv.unflatten(1, (-1, heads.dim))[:, : -heads.keys, : op.angles.width]
+        rotating = heads[..., : op.angles.width]
         a, b = rotating.chunk(2, -1)
         rotating.copy_(torch.cat([a * cos - b * sin, a * sin + b * cos], -1))
+    return heads
+
+
+def keys_to_append(op: RopeAppend, step: Step) -> Tensor:
+    """What the op is about to append, as [token, head, dim]."""
+    heads = step.buffers[op.qkv].unflatten(1, (-1, op.heads.dim))
+    return _rotate_(heads[:, op.heads.queries : -op.heads.keys].clone(), op, step)
+
+
+def rope_append(op: RopeAppend, step: Step) -> None:
+    heads, kv, qkv = op.heads, step.kv.layers[op.layer], step.buffers[op.qkv]
+    _rotate_(qkv.unflatten(1, (-1, heads.dim))[:, : -heads.keys], op, step)
     for group in groups(step.batch):
         keys, values = group.heads_first(qkv[:, heads.query_width :], heads.dim).chunk(2, 1)
         where = group.where(kv, group.length - group.queries, group.length)
-        pages.write(kv.keys, kv.key_scales, where, keys)
+        pages.write(kv.keys, kv.key_scales, where, keys, kv.key_profile)
         pages.write(kv.values, kv.value_scales, where, values)
 
 
@@ -104,7 +116,10 @@ def visibility(op: Attention, step: Step, group: Group, queries: range, keys: ra
 def visible_states(
     kv: KvPages, group: Group, keys: range, seen: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """Keys and values as floats. Those that no query sees may hold anything, so are zeroed."""
+    """Keys and values as floats. Those that no query sees may hold anything, so are zeroed.
+
+    The keys are as stored, without their profile.
+    """
     where, unused = group.where(kv, keys.start, keys.stop), ~seen.any(2)[..., None]
     return (
         pages.read(kv.keys, kv.key_scales, where, dtype).masked_fill(unused, 0),
@@ -136,6 +151,9 @@ def _running_softmax(op: Attention, step: Step, group: Group, queries: range, q:
 def attend(op: Attention, step: Step, attend_chunk: Any = _running_softmax) -> None:
     for group in groups(step.batch):
         q = group.heads_first(step.buffers[op.queries][:, : op.heads.query_width], op.heads.dim)
+        if (profile := step.kv.layers[op.layer].key_profile) is not None:
+            # The center adds the same to all of a query's scores, which the softmax ignores.
+            q = (q.unflatten(1, (op.heads.keys, -1)) * profile[1, :, None, None]).flatten(1, 2)
         output = group.heads_first(step.buffers[op.output], op.heads.dim)
         for first in range(0, group.queries, _QUERY_CHUNK):
             queries = range(first, min(first + _QUERY_CHUNK, group.queries))

@@ -46,10 +46,12 @@ def slabs(segment: ops.Segment, elements: int = _SLAB_ELEMENTS) -> Iterator[ops.
     rows = max(1, elements // (segment.columns * group_rows)) * group_rows
     for first in range(0, segment.rows, rows):
         data = segment.data[first // group_rows : (first + rows) // group_rows]
-        yield ops.Segment(data, segment.format, min(rows, segment.rows - first), segment.columns)
+        count = min(rows, segment.rows - first)
+        yield ops.Segment(data, segment.format, count, segment.columns, None, segment.column_scale)
 
 
 def _multiply_decoded(x: Tensor, segment: ops.Segment) -> Tensor:
+    x = x if segment.column_scale is None else x * segment.column_scale
     products = [
         x @ slab.format.decode(slab.data, slab.columns)[: slab.rows].T for slab in slabs(segment)
     ]
@@ -62,12 +64,10 @@ def linear(
     output: Tensor,
     multiply: Callable[[Tensor, ops.Segment], Tensor] = _multiply_decoded,
 ) -> None:
-    """Everything in a linear op that follows its norm."""
+    """Everything in a linear op that follows its norm. `multiply` applies the column scales."""
 
     def project(segment: ops.Segment) -> Tensor:
         columns = x if segment.permutation is None else x[:, segment.permutation]
-        if segment.column_scale is not None:
-            columns = columns * segment.column_scale
         y = multiply(columns, segment)
         return y if segment.bias is None else y + segment.bias
 
@@ -88,6 +88,8 @@ def _run(op: ops.Op, step: Step) -> None:
             # Indexing makes any other device check the ids itself, without a wait.
             rows = torch.arange(table.rows, device=step.ids.device).index_select(0, step.ids)
             buffers[output].copy_(table.format.decode_rows(table.data, rows, table.columns))
+            if table.column_scale is not None:
+                buffers[output].mul_(table.column_scale)
         case ops.RopeTable(frequencies, scale, output):
             positions = step.positions
             if positions is None:

@@ -2,11 +2,30 @@
 
 import torch
 
-from .cache import DynamicFp8Cache, DynamicNormalCache, SteppedCache
+from .cache import (
+    DynamicFp8Cache,
+    DynamicFp8E5m2Cache,
+    DynamicInt8Cache,
+    DynamicNormalCache,
+    SteppedCache,
+)
 
-__all__ = ["CACHE_NAMES", "DynamicFp8Cache", "DynamicNormalCache", "SteppedCache", "cache_name"]
+__all__ = [
+    "CACHE_NAMES",
+    "DynamicFp8Cache",
+    "DynamicFp8E5m2Cache",
+    "DynamicInt8Cache",
+    "DynamicNormalCache",
+    "SteppedCache",
+    "cache_name",
+]
 
-CACHES: dict[str, type[SteppedCache]] = {"normal": DynamicNormalCache, "fp8": DynamicFp8Cache}
+CACHES: dict[str, type[SteppedCache]] = {
+    "normal": DynamicNormalCache,
+    "fp8": DynamicFp8Cache,
+    "fp8_e5m2": DynamicFp8E5m2Cache,
+    "int8": DynamicInt8Cache,
+}
 CACHE_NAMES = ("auto", *CACHES)
 
 # From this many sequences on, a GPU's memory and bandwidth go more to the cache than to weights.

@@ -9,7 +9,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 
 from ..backends.ops import Heads
 from ..backends.step import KvTable
-from .layer import Fp8Layer, NormalLayer
+from .layer import E5m2Layer, Fp8Layer, Int8Layer, NormalLayer
 
 C = TypeVar("C", bound="SteppedCache")
 LegacyCache = Iterable[Sequence[Tensor | None]]
@@ -95,8 +95,12 @@ class SteppedCache(DynamicCache):
     def nbytes(self) -> int:
         """The memory that keys, values and scales take, room to spare included."""
         pages = [layer.pages for layer in self.layers if isinstance(layer, NormalLayer)]
-        parts = (part for each in pages if each is not None for part in vars(each).values())
-        return sum(part.nbytes for part in parts if isinstance(part, Tensor))
+        parts = (
+            part
+            for each in filter(None, pages)
+            for part in (each.keys, each.values, each.key_scales, each.value_scales)
+        )
+        return sum(part.nbytes for part in parts if part is not None)
 
     def fits(self, windows: Sequence[int | None]) -> bool:
         """Whether the kernels can append to the layers of a model with these windows."""
@@ -147,4 +151,16 @@ class DynamicNormalCache(SteppedCache):
 class DynamicFp8Cache(SteppedCache):
     """Keys and values as E4M3 codes, with a scale for each token and head."""
 
-    layer_class = Fp8Layer
+    layer_class: type[NormalLayer] = Fp8Layer
+
+
+class DynamicFp8E5m2Cache(DynamicFp8Cache):
+    """The FP8 cache with E5M2 codes, which have one bit less precision and widen more cheaply."""
+
+    layer_class = E5m2Layer
+
+
+class DynamicInt8Cache(SteppedCache):
+    """Keys and values as 8-bit integers, with a scale for each token and head."""
+
+    layer_class = Int8Layer

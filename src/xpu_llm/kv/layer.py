@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicLayer
 
 from ..backends import pages as page_io
 from ..backends.step import KvPages
+from .key_profile import ENOUGH_TOKENS, profile_of
 from .states import CachedStates
 
 # Room is added this many tokens at a time, or an eighth of the length if that is more.
@@ -26,7 +27,7 @@ def _map(pages: KvPages, change: Callable[[Tensor], Tensor], first: int) -> KvPa
     with torch.inference_mode(False):
         parts = pages.keys, pages.values, pages.key_scales, pages.value_scales
         keys, values, key_scales, value_scales = map(apply, parts)
-    return KvPages(keys, values, key_scales, value_scales, first)
+    return KvPages(keys, values, key_scales, value_scales, first, pages.key_profile)
 
 
 class NormalLayer(DynamicLayer):
@@ -49,6 +50,8 @@ class NormalLayer(DynamicLayer):
         # Whether `keys` or `values` has given out a view of the storage.
         self._is_lent = False
         self.is_initialized = False
+        # How many tokens the keys' profile was made from.
+        self._profiled = 0
         self._assigned: dict[int, Tensor] = {}
         # While gradients flow, what `update` last returned: the storage itself has no graph.
         self._graph: tuple[Tensor, Tensor] | None = None
@@ -59,6 +62,9 @@ class NormalLayer(DynamicLayer):
         twin.__dict__.update(vars(self), _assigned=dict(self._assigned))
         if self.pages is not None:
             twin.pages = _map(self.pages, Tensor.clone, self.pages.first)
+            if (profile := self.pages.key_profile) is not None:
+                with torch.inference_mode(False):
+                    twin.pages = replace(twin.pages, key_profile=profile.clone())
         return twin
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
@@ -71,7 +77,11 @@ class NormalLayer(DynamicLayer):
 
         with torch.inference_mode(False):
             (keys, key_scales), (values, value_scales) = empty(key_states), empty(value_states)
-        self.pages = KvPages(keys, values, key_scales, value_scales)
+            profile = None
+            if self.code_dtype and keys.ndim == 4:
+                profile = keys.new_ones(2, keys.shape[1], keys.shape[3], dtype=torch.float32)
+                profile[0] = 0
+        self.pages = KvPages(keys, values, key_scales, value_scales, key_profile=profile)
         self.is_initialized = True
 
     def _window_start(self, length: int) -> int:
@@ -99,12 +109,33 @@ class NormalLayer(DynamicLayer):
         self._end, self._is_lent = first + capacity, False
 
     def has_room(self, new_tokens: int) -> bool:
-        return self.length + new_tokens <= self._end and not self._assigned
+        fits = self.length + new_tokens <= self._end
+        return fits and not self._assigned and not self._has_outgrown_profile()
+
+    def _has_outgrown_profile(self) -> bool:
+        return 0 < self._profiled < ENOUGH_TOKENS <= self.length
+
+    @property
+    def wants_profile(self) -> bool:
+        """Whether the next keys are the only ones, so that `make_profile` may see them first."""
+        pages = self.pages
+        return pages is not None and pages.key_profile is not None and self.length == pages.first
+
+    def make_profile(self, keys: Tensor) -> None:
+        assert self.pages is not None and self.pages.key_profile is not None
+        self.pages.key_profile.copy_(profile_of(keys))
+        self._profiled = self.length + keys.shape[2]
 
     def reserve(self, new_tokens: int) -> KvPages:
         """Make room. Whoever fills it then calls `advance`."""
         if self._assigned:
             raise ValueError("This cache's keys and values differ in length. Assign both.")
+        if self._has_outgrown_profile():
+            # Once, and for few tokens: they are rounded again, under a better profile.
+            keys, values = self._states(self._oldest_needed(), self.length, torch.float32)
+            dtype = self.dtype
+            self.fill(keys.clone(), values.clone(), self.length)
+            self.dtype = dtype
         if not self.has_room(new_tokens):
             self._reallocate(new_tokens)
         assert self.pages is not None
@@ -133,9 +164,11 @@ class NormalLayer(DynamicLayer):
 
     def _write(self, keys: Tensor, values: Tensor) -> None:
         pages = self.reserve(keys.shape[2])
+        if self.wants_profile and keys.numel():
+            self.make_profile(keys)
         start = self.length - pages.first
         where = slice(None), slice(None), slice(start, start + keys.shape[2])
-        page_io.write(pages.keys, pages.key_scales, where, keys.detach())
+        page_io.write(pages.keys, pages.key_scales, where, keys.detach(), pages.key_profile)
         page_io.write(pages.values, pages.value_scales, where, values.detach())
 
     def update(
@@ -160,7 +193,9 @@ class NormalLayer(DynamicLayer):
                 self._graph = keys, values
         return keys, values
 
-    def _states(self, begin: int, end: int) -> tuple[Tensor, Tensor]:
+    def _states(
+        self, begin: int, end: int, dtype: torch.dtype | None = None
+    ) -> tuple[Tensor, Tensor]:
         pages = self.pages
         assert pages is not None
         held = slice(begin - pages.first, end - pages.first)
@@ -168,8 +203,10 @@ class NormalLayer(DynamicLayer):
         if pages.key_scales is None or pages.value_scales is None:
             return keys, values
         return (
-            CachedStates(keys, pages.key_scales[:, :, held], self.dtype),
-            CachedStates(values, pages.value_scales[:, :, held], self.dtype),
+            CachedStates(
+                keys, pages.key_scales[:, :, held], dtype or self.dtype, pages.key_profile
+            ),
+            CachedStates(values, pages.value_scales[:, :, held], dtype or self.dtype),
         )
 
     def contents(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
@@ -280,10 +317,17 @@ class NormalLayer(DynamicLayer):
         self._change_batch(lambda tensor: tensor.repeat_interleave(repeats, 0))
 
 
+# These hold 8-bit codes, with a float32 scale for each token and head.
 class Fp8Layer(NormalLayer):
-    """E4M3 codes, with a float32 scale for each token and head."""
+    code_dtype = torch.float8_e4m3fn
 
-    code_dtype = page_io.FP8
+
+class E5m2Layer(NormalLayer):
+    code_dtype = torch.float8_e5m2
+
+
+class Int8Layer(NormalLayer):
+    code_dtype = torch.int8
 
 
 def _with_graph(stored: Tensor, old: Tensor | None, new: Tensor) -> Tensor:

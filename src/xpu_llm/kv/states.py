@@ -13,17 +13,20 @@ class CachedStates(EncodedTensor):
 
     codes: Tensor
     scales: Tensor
+    profile: Tensor | None
 
-    def __new__(cls, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> "CachedStates":
+    def __new__(
+        cls, codes: Tensor, scales: Tensor, dtype: torch.dtype, profile: Tensor | None = None
+    ) -> "CachedStates":
         self = internals.make_wrapper(cls, codes.shape, None, dtype, codes.device)
-        self.codes, self.scales = codes, scales
+        self.codes, self.scales, self.profile = codes, scales, profile
         return self
 
     def dequantize(self) -> Tensor:
-        return pages.read(self.codes, self.scales, ..., self.dtype)
+        return pages.read(self.codes, self.scales, ..., self.dtype, self.profile)
 
     def assign(self, values: Tensor) -> None:
-        pages.write(self.codes, self.scales, ..., values)
+        pages.write(self.codes, self.scales, ..., values, self.profile)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"CachedStates({self.codes.dtype}, {list(self.shape)}, {self.dtype}, {self.device})"

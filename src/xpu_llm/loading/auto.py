@@ -12,7 +12,7 @@ from ..quant.recipe import LowBit
 from ..settings import Settings
 from .calibration import Statistics, check_calibration, gather
 from .config import METHOD, LowBitConfig
-from .importers import gguf_file, hub
+from .importers import gguf, hub
 from .importers.repository import Entries, Repository
 from .quantizer import Request, requesting
 
@@ -105,6 +105,7 @@ class AutoModelForCausalLM(_AutoModel):
         """Load a GGUF file as `(model, tokenizer)`. The weights keep their values and their size.
 
         The options of `optimize_model` apply, and `dtype` and `device_map` go to Transformers.
+        With `with_tokenizer=False`, the tokenizer is None.
         """
         given = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
-        return gguf_file.load(cls.stock, Path(_local(path)), Settings(None, **given), **kwargs)
+        return gguf.load(cls.stock, Path(_local(path)), Settings(None, **given), **kwargs)

@@ -9,7 +9,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..settings import Settings
 
 METHOD = "xpu_llm"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @register_quantization_config(METHOD)

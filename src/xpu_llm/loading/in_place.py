@@ -14,11 +14,12 @@ from ..backends import get_backend
 from ..mixins import extend
 from ..patches import give_own_config, patch
 from ..patches.model import PatchedModel
-from ..quant.convert import matches, pack, packed_weights, select, vocabulary_modules
-from ..quant.formats import get_format
+from ..quant.convert import pack, packed_weights, select, vocabulary_modules
 from ..quant.modules import CONVERTIBLE, PackedEmbedding, PackedModule, install
+from ..quant.recipe import matches
 from ..quant.weight import PackedWeight
 from ..settings import Record, Settings, record_of, set_record
+from .calibration import Statistics
 from .optimized_model import OptimizedModel
 
 
@@ -58,15 +59,22 @@ def _check_against_earlier(model: nn.Module, settings: Settings) -> Settings:
             f"This model's weights are already {record.settings.low_bit}. Start from the float "
             f"model to get {settings.low_bit}."
         )
+    if settings.mixed_precision and not record.settings.mixed_precision:
+        raise ValueError("This model is already low-bit. mixed_precision needs the float model.")
     kept = dict.fromkeys(record.settings.modules_to_not_convert + settings.modules_to_not_convert)
-    return replace(settings, low_bit=record.settings.low_bit, modules_to_not_convert=list(kept))
+    return replace(
+        settings,
+        low_bit=record.settings.low_bit,
+        mixed_precision=record.settings.mixed_precision,
+        modules_to_not_convert=list(kept),
+    )
 
 
-def _quantize(model: nn.Module, settings: Settings) -> list[str]:
+def _quantize(model: nn.Module, settings: Settings, statistics: Statistics) -> list[str]:
     if settings.low_bit is None:
         return []
     keep = settings.modules_to_not_convert
-    targets, notes = select(model, get_format(settings.low_bit), keep)
+    targets, notes = select(model, settings.recipe, keep)
     for target in logging.tqdm(targets, desc="Quantizing weights", delay=1):
         weight: Any = next(iter(target.modules.values())).weight
         if weight.is_meta:
@@ -74,7 +82,7 @@ def _quantize(model: nn.Module, settings: Settings) -> list[str]:
                 f"{target.name} has no data: it is offloaded, or was never loaded. Use "
                 "xpu_llm.AutoModelForCausalLM.from_pretrained, which quantizes while loading."
             )
-        packed = pack(target, weight, settings.backend)
+        packed = pack(target, weight, settings.backend, target.input_squares(statistics))
         for module in target.modules.values():
             install(module, packed)
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
@@ -109,14 +117,16 @@ def _keep_embeddings_on_host(model: nn.Module) -> list[str]:
     return notes
 
 
-def optimize_in_place(model: nn.Module, settings: Settings) -> None:
+def optimize_in_place(
+    model: nn.Module, settings: Settings, statistics: Statistics | None = None
+) -> None:
     settings = _check_against_earlier(model, settings)
     if settings.backend != "auto":
         for device in {parameter.device for parameter in model.parameters()}:
             if device.type != "meta" and not (device.type == "cpu" and settings.cpu_embedding):
                 get_backend(settings.backend, device)
     with _undone_on_failure(model):
-        notes = _quantize(model, settings)
+        notes = _quantize(model, settings, statistics or {})
         _adopt_packed_weights(model, settings.backend)
         if settings.cpu_embedding:
             notes += _keep_embeddings_on_host(model)

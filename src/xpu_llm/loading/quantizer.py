@@ -1,32 +1,58 @@
 """Plugs into `from_pretrained`: quantizes float tensors as they arrive, or restores packed ones."""
 
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps
+from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from .. import internals
 from ..quant import huge_pages
 from ..quant.convert import Target, pack, select, weight_name
-from ..quant.formats import Format, get_format
+from ..quant.formats import Format
+from ..quant.matrix import PackedMatrix
 from ..quant.modules import install
 from ..quant.weight import PackedWeight
 from ..settings import Record, set_record
+from .calibration import Statistics
 from .config import METHOD
 from .files import opened
 from .in_place import optimize_in_place
 from .mapped import MappedFiles
 from .restoring import SavedCheckpoint
 
-# Transformers ignores the caller's quantization config when the checkpoint has one, so options
-# that override saved ones arrive this way.
-overrides: ContextVar[dict[str, Any] | None] = ContextVar("overrides", default=None)
+
+@dataclass(frozen=True)
+class Request:
+    """What a quantization config cannot carry to the quantizer."""
+
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """Options that replace saved ones: Transformers ignores the caller's config for those."""
+    statistics: Statistics = field(default_factory=dict)
+    imported: dict[str, PackedMatrix] = field(default_factory=dict)
+    """Weights whose data is in the state dict already packed."""
+    files: Sequence[Path] = ()
+    """Those that the state dict's tensors are mapped from."""
+
+
+_request: ContextVar[Request | None] = ContextVar("request", default=None)
+
+
+@contextmanager
+def requesting(request: Request) -> Iterator[None]:
+    token = _request.set(request)
+    try:
+        yield
+    finally:
+        _request.reset(token)
 
 
 @register_quantizer(METHOD)
@@ -40,6 +66,7 @@ class LowBitQuantizer(HfQuantizer):
         self._saved: SavedCheckpoint | None = None
         self._error: Exception | None = None
         self._is_placed = False
+        self._request = _request.get() or Request()
 
     def is_serializable(self) -> bool:
         return True
@@ -57,7 +84,7 @@ class LowBitQuantizer(HfQuantizer):
         self, model: Any, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
         files = [Path(file) for file in checkpoint_files or ()]
-        self._mapped = MappedFiles(files)
+        self._mapped = MappedFiles([*files, *self._request.files])
         if self.pre_quantized:
             self._prepare_for_saved(model, files)
         else:
@@ -69,11 +96,11 @@ class LowBitQuantizer(HfQuantizer):
         if not files:
             raise ValueError("A low-bit checkpoint is loaded from its folder, not a state_dict.")
         self._saved = saved = SavedCheckpoint(self.quantization_config, files)
-        self._settings = replace(saved.settings, **overrides.get() or {})
-        if saved.segments and self._settings.low_bit != saved.settings.low_bit:
+        self._settings = replace(saved.settings, **self._request.overrides)
+        if saved.segments and self._settings.recipe != saved.settings.recipe:
             raise ValueError(
-                f"{files[0].parent} holds {saved.settings.low_bit} weights. Start from the float "
-                f"model to get {self._settings.low_bit}."
+                f"{files[0].parent} holds {saved.settings.recipe} weights. Start from the float "
+                f"model to get {self._settings.recipe}."
             )
         saved.verify()
         saved.prepare(model, self._settings.backend)
@@ -86,11 +113,10 @@ class LowBitQuantizer(HfQuantizer):
                 with opened(path):
                     pass
         if settings.low_bit is not None:
-            targets, _ = select(
-                model, get_format(settings.low_bit), settings.modules_to_not_convert
-            )
+            targets, _ = select(model, settings.recipe, settings.modules_to_not_convert)
             self._targets = {weight_name(name): each for each in targets for name in each.modules}
         self._formats = {name: target.format for name, target in self._targets.items()}
+        self._formats |= {name: each.format for name, each in self._request.imported.items()}
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self._formats
@@ -108,6 +134,8 @@ class LowBitQuantizer(HfQuantizer):
         return _Quantize(self)
 
     def quantize(self, model: Any, name: str, tensor: Tensor) -> Tensor:
+        if name in self._request.imported:
+            return self._adopt(model.get_submodule(name.removesuffix(".weight")), name, tensor)
         if name not in self._targets:
             return tensor.to(model.get_parameter_or_buffer(name).dtype)
         module = model.get_submodule(name.removesuffix(".weight"))
@@ -120,12 +148,21 @@ class LowBitQuantizer(HfQuantizer):
                     f"{list(expected.shape)}. Use the config that the weights were saved with."
                 )
             if self._error is None:
-                backend, release = self._settings.backend, self._mapped.release
-                packed = pack(self._targets[name], tensor, backend, expected.dtype, release)
+                target, release = self._targets[name], self._mapped.release
+                inputs = target.input_squares(self._request.statistics)
+                packed = pack(
+                    target, tensor, self._settings.backend, inputs, expected.dtype, release
+                )
                 release(tensor)
                 install(module, packed)
         except (ValueError, MemoryError, torch.OutOfMemoryError) as error:
             self._error = error
+        return module.weight
+
+    def _adopt(self, module: Any, name: str, data: Tensor) -> Tensor:
+        matrix = self._request.imported[name].with_data(data)
+        weight = PackedWeight(matrix, module.weight.dtype, isinstance(module, Conv1D))
+        install(module, weight.as_parameter())
         return module.weight
 
     def _copy_out_of_files(self, model: Any) -> None:

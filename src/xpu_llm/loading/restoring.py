@@ -8,12 +8,14 @@ from torch import nn
 
 from .. import internals
 from ..errors import CheckpointError
-from ..quant.convert import Target, pack
+from ..quant.convert import empty_weight
 from ..quant.formats import get_format
 from ..quant.modules import install
 from ..settings import Settings
 from .config import FORMAT_VERSION, LowBitConfig
 from .files import REMEDY, hashes_of
+
+_META = torch.device("meta")
 
 
 class SavedCheckpoint:
@@ -27,13 +29,16 @@ class SavedCheckpoint:
                 f"version {FORMAT_VERSION}. Upgrade xpu-llm."
             )
         try:
-            if version != FORMAT_VERSION:
+            if version not in range(1, FORMAT_VERSION + 1):
                 raise ValueError(f"format_version is {version!r}")
             self.settings: Settings = config.settings()
             self._hashes = dict(config.hashes)
             self.segments = {
                 name: (get_format(entry["format"]), (entry["rows"], entry["columns"]))
                 for name, entry in config.segments.items()
+            }
+            self._extras = {
+                name: list(entry.get("extras", ())) for name, entry in config.segments.items()
             }
             self._rounded = {
                 name: {"float16": torch.float16, "bfloat16": torch.bfloat16}[dtype]
@@ -67,9 +72,11 @@ class SavedCheckpoint:
         if extra := (self._hashes.keys() | self.segments.keys()) - expected:
             raise self._blame_config(f"describes a {type(model).__name__} without {min(extra)}")
         for name, (format, shape) in self.segments.items():
-            module_name = name.removesuffix(".weight")
-            module = model.get_submodule(module_name)
-            weight: Any = pack(Target({module_name: module}, format), module.weight, backend)
+            module = model.get_submodule(name.removesuffix(".weight"))
+            try:
+                weight: Any = empty_weight(module, format, backend, _META, self._extras[name])
+            except ValueError as error:
+                raise self._blame_config(f"misdescribes {name} ({error})") from error
             if (weight.matrix.rows, weight.matrix.columns) != shape:
                 raise self._blame_config(
                     f"gives {name} the shape {list(weight.shape)}, but {list(shape)} was saved"

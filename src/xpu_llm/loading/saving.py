@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..quant.convert import packed_weights
+from ..quant.matrix import PackedMatrix
 from ..settings import settings_of
 from .config import FORMAT_VERSION, METHOD
 from .files import hashes_of
@@ -26,14 +27,16 @@ def rope_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
 
 
+def _segment(matrix: PackedMatrix) -> dict[str, Any]:
+    entry = {"format": matrix.format.name, "rows": matrix.rows, "columns": matrix.columns}
+    return entry | {"extras": matrix.extras} if matrix.extras else entry
+
+
 def _describe(model: nn.Module, hashes: dict[str, str]) -> dict[str, Any]:
     settings = asdict(settings_of(model))
     # The machine that loads the checkpoint chooses its own.
     del settings["backend"]
-    segments = {
-        name: {"format": (m := weight.matrix).format.name, "rows": m.rows, "columns": m.columns}
-        for name, weight in packed_weights(model)
-    }
+    segments = {name: _segment(weight.matrix) for name, weight in packed_weights(model)}
     rounded = {
         name: str(buffer.dtype).removeprefix("torch.")
         for name, buffer in rope_buffers(model).items()

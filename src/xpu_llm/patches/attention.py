@@ -61,7 +61,7 @@ def attention(
             backend, query, key, value, attention_mask, causal, options.get("scaling")
         ), None
     if isinstance(key, CachedStates):
-        warn_slow_path("this attention call converts the FP8 cache to floats before reading it.")
+        warn_slow_path("this attention call converts the 8-bit cache to floats before reading it.")
     key, value = _floats(key), _floats(value)
     return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
@@ -101,6 +101,8 @@ def _kernels_serve(
         mask_fits
         and type(key) is type(value)
         and type(key) in (Tensor, CachedStates)
+        # Some models cache one thing as keys, and attend to it as values.
+        and getattr(value, "profile", None) is None
         and key.dtype == value.dtype
         and key.dtype in FLOAT_DTYPES
         and key.shape == value.shape
@@ -135,7 +137,7 @@ def _attend(
     plan = _plan(backend, query.device, heads, dim**-0.5 if scale is None else float(scale), causal)
     queries, output = plan.buffers()
     if isinstance(key, CachedStates):
-        pages = KvPages(key.codes, value.codes, key.scales, value.scales)
+        pages = KvPages(key.codes, value.codes, key.scales, value.scales, key_profile=key.profile)
     else:
         pages = KvPages(key, value)
     if mask is not None:

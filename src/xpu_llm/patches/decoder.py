@@ -26,7 +26,7 @@ class FusedDecoder(ForwardMixin, nn.Module):
     def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = by_name(type(self), args, kwargs)
         tokens = None if call is None else tokens_of(call)
-        if call is None or tokens is None or self.fusion.is_checking:
+        if call is None or tokens is None or self.fusion.is_bypassed:
             return stock(self, *args, **kwargs)
         self.add_cache(call, tokens)
         hidden = self.run_fused(call, tokens)

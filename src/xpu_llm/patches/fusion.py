@@ -1,6 +1,8 @@
 """A decoder's fused tier: builds the plan, keeps it current, and knows when it can't be used."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,16 +49,24 @@ class Fusion:
         """Why calls have gone to the module tier."""
         self._built: Built | None = None
         self._lock = threading.RLock()
-        self._checking_thread: int | None = None
+        self._bypassing_thread: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy builds its own plan, over its own tensors.
         return Fusion, (self.backend, self.kv_cache)
 
+    @contextmanager
+    def bypassed(self) -> Iterator[None]:
+        """This thread's calls run on the module tier, on purpose and so without a warning."""
+        self._bypassing_thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._bypassing_thread = None
+
     @property
-    def is_checking(self) -> bool:
-        """Whether this call is the self-check's run of the module tier."""
-        return self._checking_thread == threading.get_ident()
+    def is_bypassed(self) -> bool:
+        return self._bypassing_thread == threading.get_ident()
 
     @property
     def has_plan(self) -> bool:
@@ -107,16 +117,14 @@ class Fusion:
             arguments = {"position_ids": positions, cache_argument(type(root)): cache}
             return root.forward(ids, use_cache=True, **arguments)[0]
 
-        self._checking_thread = threading.get_ident()
         try:
             runner = Runner(family.read(decoder), head, backend)
-            self_check(runner, root, module_tier)
+            with self.bypassed():
+                self_check(runner, root, module_tier)
         except (NotFusable, BackendUnavailableError, MemoryError, torch.OutOfMemoryError):
             raise
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise NotFusable(f"building its plan raised {type(error).__name__}: {error}") from error
-        finally:
-            self._checking_thread = None
         return runner
 
 

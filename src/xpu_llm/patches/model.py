@@ -49,7 +49,7 @@ class PatchedModel(ForwardMixin, nn.Module):
         """Run from ids to logits in one call, if that is all that the stock forward would do."""
         call = by_name(type(self), args, kwargs)
         tokens = None if call is None else tokens_of(call)
-        if call is None or tokens is None or decoder.fusion.is_checking:
+        if call is None or tokens is None or decoder.fusion.is_bypassed:
             return None
         keep = call.pop("logits_to_keep", 0)
         if type(keep) is not int or not (keep == 0 or keep >= tokens.shape[1]):

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from ..backends import Backend
 from ..backends.base import check_ids
-from ..backends.ops import Buffer
+from ..backends.ops import Buffer, RopeAppend
 from ..backends.step import Batch, Step
+from ..backends.torch_attention import keys_to_append
 from ..kv import SteppedCache
 from .lowering import lower
 from .spec import DecoderSpec
@@ -72,12 +73,28 @@ class Runner:
             if length > columns:
                 chunk = [None if each is None else each[:, part] for each in chunk]
             step = self.step(*chunk, cache=cache, mask=mask, start=start, stop=stop)  # type: ignore[arg-type,misc]
-            self.plan.run(step, start, stop)
+            rest = (
+                self._make_profiles(step, cache, start) if cache.layers[0].wants_profile else start
+            )
+            self.plan.run(step, rest, stop)
             cache.advance(len(self.heads), step.batch.query_counts[0])
             outputs.append(
                 step.buffers[result].view(sequences, -1, result.width).to(self.like.dtype)
             )
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+    def _make_profiles(self, step: Step, cache: SteppedCache, start: int) -> int:
+        """Pause before each layer's append, for an 8-bit cache to see its first keys.
+
+        Returns the index of the op to go on from.
+        """
+        for index, op in enumerate(self.lowered.op_list):
+            if isinstance(op, RopeAppend) and cache.layers[op.layer].wants_profile:
+                self.plan.run(step, start, index)
+                keys = keys_to_append(op, step).unflatten(0, (step.batch.sequences, -1))
+                cache.layers[op.layer].make_profile(keys.transpose(1, 2))
+                start = index
+        return start
 
     def angles(self, inputs: Inputs) -> Tensor | None:
         """Cosines and sines from the model's rotary module, unless the plan makes its own."""

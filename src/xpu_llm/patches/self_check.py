@@ -27,7 +27,7 @@ _ROUNDINGS_IN_A_LAYER = 8
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     for module in modes:
         module.training = False
@@ -80,7 +80,7 @@ def measure(runner: Runner, root: nn.Module, module_tier: Callable[..., Any]) ->
     positions = torch.tensor([_POSITIONS], device=device)
 
     stock_cache, cache = DynamicNormalCache(), DynamicNormalCache()
-    with _evaluating(root), _recording_inputs(stages) as seen:
+    with evaluating(root), _recording_inputs(stages) as seen:
         result = module_tier(ids, positions, stock_cache)
     if [module for module, _ in seen] != stages or len(stock_cache.layers) != len(spec.layers):
         raise NotFusable("its layers do not each run once, in order")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import internals
 from ..quant import PackedWeight
 
-_matrix = operator.attrgetter("matrix")
+_matrix = operator.attrgetter("matrix.identity")
 _forward = operator.attrgetter("forward")
 
 

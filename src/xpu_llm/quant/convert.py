@@ -1,18 +1,22 @@
 """Decides which weights of a model get which format, and converts them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .. import internals
-from .formats import Format, vocabulary_format
+from .encoding import encode
+from .formats import Format
+from .levels import Floats
 from .matrix import PackedMatrix
 from .modules import CONVERTIBLE
+from .recipe import Recipe, layer_index, matches
+from .tiles import TileFormat
 from .weight import PackedWeight
 
 # Adapters are small, and have to stay trainable.
@@ -30,14 +34,18 @@ class Target:
     def name(self) -> str:
         return weight_name(next(iter(self.modules)))
 
+    @property
+    def scales_columns(self) -> bool:
+        """Floats have a range of their own for each weight, and take their inputs unrounded."""
+        return isinstance(self.format, TileFormat) and not isinstance(self.format.levels, Floats)
+
+    def input_squares(self, statistics: Mapping[str, Tensor]) -> Tensor | None:
+        names = map(weight_name, self.modules)
+        return next((statistics[name] for name in names if name in statistics), None)
+
 
 def weight_name(module_name: str) -> str:
     return f"{module_name}.weight".lstrip(".")
-
-
-def matches(name: str, patterns: Sequence[str]) -> bool:
-    """Whether a pattern matches whole parts of a dotted name: "mlp.gate" is not "mlp.gate_proj"."""
-    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
 
 def packed_weights(model: nn.Module) -> Iterator[tuple[str, PackedWeight]]:
@@ -72,13 +80,18 @@ def _sharing_groups(model: nn.Module) -> list[dict[str, nn.Module]]:
     return list(groups.values())
 
 
-def select(model: nn.Module, format: Format, keep: Sequence[str]) -> tuple[list[Target], list[str]]:
+def select(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> tuple[list[Target], list[str]]:
     """The float weights to convert, and notes on those that are left alone."""
     vocabulary = {
         module
         for getter in ("get_input_embeddings", "get_output_embeddings")
         for module in vocabulary_modules(model, getter)
     }
+    every = [
+        n for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, CONVERTIBLE)
+    ]
+    recipe.check_patterns(every)
+    layers = 1 + max((layer_index(name) or 0 for name in every), default=0)
     targets, left = [], defaultdict(list)
     for group in _sharing_groups(model):
         modules = list(group.values())
@@ -97,8 +110,10 @@ def select(model: nn.Module, format: Format, keep: Sequence[str]) -> tuple[list[
             left["tables other than the token embedding"].append(name)
         elif not _is_plain_matrix(weight, modules):
             left["not plain float matrices"].append(name)
+        elif (format := recipe.format_for(list(group), is_vocabulary, layers)) is None:
+            left["low_bit gives them no format"].append(name)
         else:
-            targets.append(Target(group, vocabulary_format(format) if is_vocabulary else format))
+            targets.append(Target(group, format))
     return targets, [f"left as they are ({why}): {_some(names)}" for why, names in left.items()]
 
 
@@ -124,11 +139,30 @@ def pack(
     target: Target,
     weight: Tensor,
     backend: str,
+    input_squares: Tensor | None = None,
     dtype: torch.dtype | None = None,
     consumed: Callable[[Tensor], None] | None = None,
 ) -> nn.Parameter:
     """The parameter that replaces the target's float `weight`."""
     transposed = all(isinstance(module, Conv1D) for module in target.modules.values())
-    rows = weight.detach().T if transposed else weight.detach()
-    matrix = PackedMatrix.encode(target.name, rows, target.format, backend, dtype, consumed)
+    matrix = encode(
+        target.name,
+        weight.detach().T if transposed else weight.detach(),
+        target.format,
+        backend,
+        scales_columns=target.scales_columns,
+        input_squares=input_squares,
+        dtype=dtype,
+        consumed=consumed,
+    )
     return PackedWeight(matrix, dtype or weight.dtype, transposed).as_parameter()
+
+
+def empty_weight(
+    module: Any, format: Format, backend: str, device: torch.device, extras: Sequence[str] = ()
+) -> nn.Parameter:
+    """A packed weight for a convertible module, whose `matrix` is still to be filled."""
+    transposed = isinstance(module, Conv1D)
+    rows, columns = module.weight.shape[:: -1 if transposed else 1]
+    matrix = PackedMatrix.empty(format, rows, columns, backend, device, extras)
+    return PackedWeight(matrix, module.weight.dtype, transposed).as_parameter()

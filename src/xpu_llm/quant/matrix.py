@@ -1,6 +1,7 @@
 """A weight matrix in one of the formats, and what the kernels can do with it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,20 +13,35 @@ from ..backends.step import Batch, Step
 from ..backends.torch_backend import slabs
 from . import huge_pages
 from .formats import Format
+from .tiles import TileFormat
 
 # Encoding this many weights at a time keeps the temporaries in the processor's cache.
 _SLAB_ELEMENTS = 1 << 18
 # A GPU would spend that time on launches.
 _DEVICE_SLAB_ELEMENTS = 1 << 23
 
+# What may follow the tiles: four bytes for each column. A permutation comes with column scales.
+_EXTRAS = {"column_scale": torch.float32, "permutation": torch.int32}
+_LAYOUTS = [tuple(_EXTRAS)[:count] for count in range(len(_EXTRAS) + 1)]
+
 
 class PackedMatrix:
+    """All of it is one tensor, `data`, so that it is moved, tied, saved and hashed as one.
+
+    That has the format's stored shape, or is flat if `extras` follow the tiles.
+    """
+
     def __init__(self, data: Tensor, format: Format, rows: int, columns: int, backend: str) -> None:
-        self.data = data
         self.format = format
         self.rows = rows
         self.columns = columns
         self.backend = backend
+        self._hold(data)
+
+    def _hold(self, data: Tensor) -> None:
+        self.data = data
+        self.identity = object()
+        """Replaced when the data moves to another tensor, which outdates any plan."""
         self._plans: dict[str, Plan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -33,44 +49,56 @@ class PackedMatrix:
         return PackedMatrix, (self.data, self.format, self.rows, self.columns, self.backend)
 
     @classmethod
-    def encode(
+    def empty(
         cls,
-        name: str,
-        weight: Tensor,
         format: Format,
+        rows: int,
+        columns: int,
         backend: str,
-        dtype: torch.dtype | None = None,
-        consumed: Callable[[Tensor], None] | None = None,
+        device: torch.device,
+        extras: Sequence[str] = (),
     ) -> "PackedMatrix":
-        """Pack `weight`, rounded to `dtype` first. `consumed` gets each slab after its last use."""
-        rows, columns = weight.shape
-        with torch.inference_mode(False), torch.no_grad():
-            shape = format.stored_shape(rows, columns)
-            data = huge_pages.empty(shape, format.stored_dtype, weight.device)
-            matrix = cls(data, format, rows, columns, backend)
-            if weight.is_meta:
-                return matrix
-            first, largest = 0, torch.zeros((), device=weight.device)
-            for slab in slabs(matrix.segment(), _slab_elements(weight)):
-                source = weight[first : first + slab.rows]
-                values = source.to(dtype or source.dtype).float()
-                largest = torch.maximum(largest, values.abs().amax())
-                slab.data.copy_(format.encode(values))
-                first += slab.rows
-                if consumed is not None:
-                    consumed(source)
-        _check_range(name, float(largest), format)
-        return matrix
+        """To be filled through `slabs()` and `extra()`."""
+        shapes = _shapes(format, rows, columns)
+        if tuple(extras) not in shapes:
+            raise ValueError(f"A {format.name} weight cannot have the extras {list(extras)}.")
+        with torch.inference_mode(False):
+            data = huge_pages.empty(shapes[tuple(extras)], format.stored_dtype, device)
+        return cls(data, format, rows, columns, backend)
+
+    def extras_of(self, data: Tensor) -> tuple[str, ...] | None:
+        """None if `data` cannot be this matrix's."""
+        shapes = _shapes(self.format, self.rows, self.columns).items()
+        fitting = (extras for extras, shape in shapes if data.shape == shape)
+        return next(fitting, None) if data.dtype == self.format.stored_dtype else None
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return self.extras_of(self.data) or ()
+
+    def extra(self, name: str) -> Tensor:
+        """A view of one of `extras`, which mean what `ops.Segment` says."""
+        size, later = 4 * self.columns, len(self.extras) - self.extras.index(name)
+        return self.data[-later * size :][:size].view(_EXTRAS[name])
 
     def with_data(self, data: Tensor) -> "PackedMatrix":
-        """The same matrix over other packed data."""
-        expected = self.format.stored_shape(self.rows, self.columns)
-        if data.shape != expected or data.dtype != self.format.stored_dtype:
+        """A matrix of the same format and size, over other packed data."""
+        if self.extras_of(data) is None:
             raise ValueError(
                 f"A {self.rows}x{self.columns} {self.format.name} weight is stored as "
-                f"{self.format.stored_dtype} {list(expected)}, not {data.dtype} {list(data.shape)}."
+                f"{self.format.stored_dtype} {list(self.data.shape)}, not {data.dtype} "
+                f"{list(data.shape)}."
             )
         return PackedMatrix(data, self.format, self.rows, self.columns, self.backend)
+
+    def take(self, other: "PackedMatrix") -> None:
+        """Copy a matrix of the same format and size."""
+        if other.extras == self.extras and "permutation" not in self.extras:
+            self.data.copy_(other.data)
+        else:
+            # New plans, which also check a new permutation.
+            with torch.inference_mode(False):
+                self._hold(other.data.to(self.data.device, copy=True))
 
     def align(self) -> None:
         """Data that is mapped from a file may start anywhere, which the kernels cannot take."""
@@ -81,16 +109,28 @@ class PackedMatrix:
 
     def segment(self, bias: Tensor | None = None) -> ops.Segment:
         self.align()
-        return ops.Segment(self.data, self.format, self.rows, self.columns, bias)
+        tiles, shape = self.data, self.format.stored_shape(self.rows, self.columns)
+        if self.extras:
+            tiles = tiles[: math.prod(shape)].view(shape)
+        extras = {name: self.extra(name) for name in self.extras}
+        return ops.Segment(tiles, self.format, self.rows, self.columns, bias, **extras)
+
+    def slabs(self) -> Iterator[tuple[slice, Tensor]]:
+        """Bounded runs of rows, each with a view of the data that `format` lays them out in."""
+        first = 0
+        for slab in slabs(self.segment(), slab_elements(self.data)):
+            yield slice(first, first + slab.rows), slab.data
+            first += slab.rows
 
     def decode(self, dtype: torch.dtype) -> Tensor:
         out = torch.empty(self.rows, self.columns, dtype=dtype, device=self.data.device)
-        first = 0
-        for slab in slabs(self.segment(), _slab_elements(self.data)):
-            out[first : first + slab.rows] = slab.format.decode(slab.data, self.columns)[
-                : slab.rows
-            ]
-            first += slab.rows
+        segment = self.segment()
+        order = None if segment.permutation is None else segment.permutation.argsort()
+        for rows, slab in self.slabs():
+            values = self.format.decode(slab, self.columns)[: rows.stop - rows.start]
+            if segment.column_scale is not None:
+                values = values * segment.column_scale
+            out[rows] = values if order is None else values[:, order]
         return out
 
     def _plan(self, kind: str, make_op: Callable[[], ops.Op]) -> Plan:
@@ -124,18 +164,15 @@ class PackedMatrix:
         return buffers[result].view(*ids.shape, self.columns)
 
 
-def _slab_elements(tensor: Tensor) -> int:
+def slab_elements(tensor: Tensor) -> int:
     return _SLAB_ELEMENTS if tensor.device.type == "cpu" else _DEVICE_SLAB_ELEMENTS
 
 
-def _check_range(name: str, largest: float, format: Format) -> None:
-    if largest != largest or largest == float("inf"):
-        raise ValueError(
-            f"{name} holds NaN or infinity, so it cannot be converted. The weights are damaged, "
-            "or overflowed their dtype: load them again."
-        )
-    if largest > format.largest:
-        raise ValueError(
-            f"{name} holds {largest:g}, more than {format.name} can store. List its module in "
-            "modules_to_not_convert."
-        )
+def _shapes(format: Format, rows: int, columns: int) -> dict[tuple[str, ...], tuple[int, ...]]:
+    """The shape of the data, for each list of extras that it can have."""
+    plain = format.stored_shape(rows, columns)
+    layouts = _LAYOUTS if isinstance(format, TileFormat) else _LAYOUTS[:1]
+    return {
+        extras: (math.prod(plain) + 4 * columns * len(extras),) if extras else plain
+        for extras in layouts
+    }

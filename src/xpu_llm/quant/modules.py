@@ -57,10 +57,12 @@ class PackedModule(Mixin, nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         weight, given = self.packed_weight, state_dict.get(prefix + "weight")
-        if weight is not None and type(given) is Tensor:
-            stored = weight.packed
-            if (given.shape, given.dtype) == (stored.shape, stored.dtype):
-                state_dict[prefix + "weight"] = weight.with_data(given)
+        if (
+            weight is not None
+            and type(given) is Tensor
+            and weight.matrix.extras_of(given) is not None
+        ):
+            state_dict[prefix + "weight"] = weight.with_data(given)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:

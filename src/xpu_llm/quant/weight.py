@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import internals
 from ..encoded_tensor import EncodedTensor
+from . import encoding
 from .matrix import PackedMatrix
 
 aten = torch.ops.aten
@@ -49,11 +50,11 @@ class PackedWeight(EncodedTensor):
 
     def assign(self, values: Tensor) -> None:
         """Replace the contents in place, so that tied modules and plans see the change."""
-        if not self.has_layout_of(values):
-            rows = values.expand(self.shape).to(self.device)
-            values = self.encode_like(rows)
-        assert isinstance(values, PackedWeight)
-        self.packed.copy_(values.packed)
+        if isinstance(values, PackedWeight) and self.has_layout_of(values):
+            return self.matrix.take(values.matrix)
+        values = values.dequantize() if isinstance(values, EncodedTensor) else values
+        rows = values.expand(self.shape).to(self.device, self.dtype)
+        encoding.overwrite(self.matrix, rows.T if self.transposed else rows)
 
     @property
     def data(self) -> Tensor:
@@ -73,8 +74,7 @@ class PackedWeight(EncodedTensor):
         return isinstance(self, torch.nn.Parameter)
 
     def encode_like(self, values: Tensor) -> "PackedWeight":
-        rows, old = values.T if self.transposed else values, self.matrix
-        matrix = PackedMatrix.encode("The new weight", rows, old.format, old.backend)
+        matrix = encoding.encode_like(self.matrix, values.T if self.transposed else values)
         return PackedWeight(matrix, values.dtype, self.transposed)
 
     def has_layout_of(self, other: Tensor) -> bool:
@@ -176,7 +176,9 @@ def _permute(weight: PackedWeight, dims: list[int]) -> PackedWeight:
 
 
 def _embedding(weight: PackedWeight, ids: Tensor, *_: Any) -> Any:
-    return NotImplemented if weight.transposed else weight.matrix.lookup(ids).to(weight.dtype)
+    if weight.transposed or "permutation" in weight.matrix.extras:
+        return NotImplemented
+    return weight.matrix.lookup(ids).to(weight.dtype)
 
 
 def _equal(a: Tensor, b: Tensor) -> Any:

@@ -92,7 +92,7 @@ class KernelSet:
         return torch.empty(floats, dtype=torch.float32, device=self.device)
 
     def decode(self, segment: Segment, dtype: torch.dtype) -> Tensor:
-        """The segment's weights as a float matrix."""
+        """The segment's weights as a float matrix, times their column scales."""
         encoded = boundary.Encoder([], self.device).lone_segment(segment)
         out = torch.empty(segment.rows, segment.columns, dtype=dtype, device=self.device)
         code = boundary.FLOAT_DTYPES.index(dtype)

@@ -36,8 +36,9 @@ def _linear(op: ops.Linear, step: Step, kernels: KernelSet) -> None:
 
     def multiply(x: Tensor, segment: ops.Segment) -> Tensor:
         x = x.to(dtype)
-        if segment.data.dtype == dtype:
+        if segment.data.dtype == dtype and segment.column_scale is None:
             return (x @ segment.data.T).float()
+        # The column scales go into the weights: in the input, they could overflow float16.
         slabs = torch_backend.slabs(segment, _SLAB_ELEMENTS)
         return torch.cat([x @ kernels.decode(slab, dtype).T for slab in slabs], -1).float()
 

@@ -16,11 +16,15 @@ CACHE_DTYPES = {
     "fp32": torch.float32,
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
-    "e4m3": pages.FP8,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "int8": torch.int8,
 }
 _EXACT = 2e-3
 # The reference does not round activations to int8, and a cached value may round the other way.
 _ROUNDED = 2e-2
+# Its steps are twice as large.
+_ROUNDED_E5M2 = 2 * _ROUNDED
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,9 @@ class Trials:
     def _segment(self, format: str, rows: int, columns: int, bias: bool = True) -> ops.Segment:
         kind = self._formats[format]
         data = kind.encode(self._random(rows, columns) / columns**0.5)
-        return ops.Segment(data, kind, rows, columns, self._random(rows).half() if bias else None)
+        offsets = self._random(rows).half() if bias else None
+        scale = (self._random(columns) / 4).exp() if kind.group_rows > 1 else None
+        return ops.Segment(data, kind, rows, columns, offsets, scale)
 
     def _norm(self, width: int, layer: bool) -> ops.Norm:
         weight = (1 + self._random(width) / 4).bfloat16()
@@ -102,10 +108,12 @@ class Trials:
             states = self._random(2, heads.keys, length + 8, heads.dim)
             states[:, :, length:] = torch.nan
             data = torch.empty(states.shape, dtype=dtype)
-            scales = torch.empty_like(states[..., 0]) if dtype == pages.FP8 else None
+            scales = torch.empty_like(states[..., 0]) if dtype in pages.LARGEST_CODE else None
             pages.write(data, scales, ..., states)
             parts.append((data, scales))
-        return KvPages(parts[0][0], parts[1][0], parts[0][1], parts[1][1])
+        (keys, key_scales), (values, value_scales) = parts
+        profile = None if key_scales is None else (self._random(2, heads.keys, heads.dim) / 4).exp()
+        return KvPages(keys, values, key_scales, value_scales, key_profile=profile)
 
     def _attention(self, dtype: str, rows: str) -> Iterator[Trial]:
         heads = Heads(6, 2, 22) if rows == "any" else Heads(2 * int(rows), 2, 128)
@@ -122,7 +130,8 @@ class Trials:
         for dtype in CACHE_DTYPES.values():
             inputs = {buffer: self._random(2 * 20, buffer.width) for buffer in (qkv, angles)}
             kv = self._cache(dtype, heads, 30)
-            yield Trial(ops.RopeAppend(qkv, angles, heads, 0), inputs, 2, 20, 35, _ROUNDED, kv)
+            tolerance = _ROUNDED_E5M2 if dtype == torch.float8_e5m2 else _ROUNDED
+            yield Trial(ops.RopeAppend(qkv, angles, heads, 0), inputs, 2, 20, 35, tolerance, kv)
 
     def for_kernel(self, name: str, attention: str = "attention_fp32_1") -> Iterator[Trial]:
         family, _, rest = name.partition("_")

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ class Imported:
     notes: list[str] = field(default_factory=list)
     model_class: Any = None
     """None leaves the choice to the Auto class."""
+    files: list[Path] = field(default_factory=list)
+    """Those that the float tensors are mapped from."""
 
 
 def skeleton(stock: Any, config: Any, model_class: Any = None, **options: Any) -> Any:
@@ -69,7 +72,7 @@ def assemble(stock: Any, imported: Imported, settings: Settings, **options: Any)
     check_against(empty, imported)
     packed = {k: each for k, each in imported.tensors.items() if isinstance(each, PackedMatrix)}
     state = imported.tensors | {name: matrix.data for name, matrix in packed.items()}
-    with requesting(Request(imported=packed)):
+    with requesting(Request(imported=packed, files=imported.files)):
         result = type(empty).from_pretrained(
             None,
             config=imported.config,

@@ -163,6 +163,7 @@ def load(
     empty = _empty_model(stock, repository, code, options)
 
     imported = _read(empty, layout, stored, options.pop("key_mapping", None))
+    imported.files += paths
     if settings.low_bit is not None:
         imported.notes.append(
             "load_in_low_bit applies only to the weights that the checkpoint stores as floats"

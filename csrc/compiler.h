@@ -1,7 +1,11 @@
 // Hints that only some compilers take.
 #pragma once
 
-#if defined(__GNUC__)
+#if defined(SYCL_LANGUAGE_VERSION)
+#define XPU_LLM_INLINE inline __attribute__((always_inline))
+#define XPU_LLM_UNROLL _Pragma("unroll")
+#define XPU_LLM_NO_UNROLL _Pragma("nounroll")
+#elif defined(__GNUC__)
 #define XPU_LLM_INLINE inline __attribute__((always_inline))
 #define XPU_LLM_NOINLINE __attribute__((noinline))
 #define XPU_LLM_UNROLL _Pragma("GCC unroll 16")

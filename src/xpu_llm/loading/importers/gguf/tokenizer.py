@@ -14,7 +14,7 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
-from .gguf_header import Header, damaged, unsupported
+from .header import Header, damaged, unsupported
 
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"

@@ -7,15 +7,15 @@ import gguf
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from ...quant.matrix import PackedMatrix
-from ...quant.recipe import matches
-from ...settings import Settings
-from .assembly import Imported, assemble, skeleton
-from .gguf_config import ARCHITECTURES, Architecture, architecture_of, read_config
-from .gguf_header import Header, Stored, damaged, read_header, unsupported
-from .gguf_rope import FACTOR_TENSORS
-from .gguf_tensors import check_type, notes_on, read_floats, read_matrix, unpaired_rows
-from .gguf_tokenizer import Vocabulary
+from ....quant.matrix import PackedMatrix
+from ....quant.recipe import matches
+from ....settings import Settings
+from ..assembly import Imported, assemble, skeleton
+from .config import ARCHITECTURES, Architecture, architecture_of, read_config
+from .header import Header, Stored, damaged, read_header, unsupported
+from .rope import FACTOR_TENSORS
+from .tensors import check_type, notes_on, read_floats, read_matrix, unpaired_rows
+from .tokenizer import Vocabulary
 
 _NO_TOKENIZER = "the file holds no tokenizer: load the original model's with AutoTokenizer"
 

@@ -14,11 +14,11 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from ...quant.formats import FORMATS, Format
-from ...quant.matrix import PackedMatrix
-from ...quant.tiles import TileFormat
-from .gguf_blocks import EXACT, REPACKED, Array
-from .gguf_header import Stored, damaged, unsupported
+from ....quant.formats import FORMATS, Format
+from ....quant.matrix import PackedMatrix
+from ....quant.tiles import TileFormat
+from .blocks import EXACT, REPACKED, Array
+from .header import Stored, damaged, unsupported
 
 _HALVES = {Type.F16: "fp16", Type.BF16: "bf16"}
 _TERNARY = dict.fromkeys((Type.TQ1_0, Type.TQ2_0), "sym_int4")

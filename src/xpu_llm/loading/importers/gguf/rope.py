@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gguf_header import Header, damaged, unsupported
-from .gguf_tensors import check_type, read_floats
+from .header import Header, damaged, unsupported
+from .tensors import check_type, read_floats
 
 _FIXED, _SHORT, _LONG = FACTOR_TENSORS = (
     "rope_freqs.weight",

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import transformers
 
-from .gguf_header import Header, damaged, unsupported
-from .gguf_rope import LONGEST_CONTEXT, rope_parameters, theta_of
+from .header import Header, damaged, unsupported
+from .rope import LONGEST_CONTEXT, rope_parameters, theta_of
 
 Options = dict[str, Any]
 

@@ -1,0 +1,86 @@
+// Reads quantized tiles, all 16 rows at once, with the decoders of tiles.h.
+#pragma once
+
+#include "cpu/kernels/common.h"
+
+namespace xpu_llm {
+namespace {
+
+// How far ahead of the kernel the weights are prefetched, in bytes.
+constexpr size_t kWeightPrefetch = 2048;
+
+struct TileReader {
+  const uint8_t* bytes;
+
+  XPU_LLM_INLINE Codes word(int at) const { return load_codes(bytes + at); }
+  XPU_LLM_INLINE Floats half(int at) const {
+    return load(reinterpret_cast<const Half*>(bytes + at));
+  }
+  XPU_LLM_INLINE Floats single(int at) const {
+    return load(reinterpret_cast<const float*>(bytes + at));
+  }
+  static XPU_LLM_INLINE Floats number(Codes words, int plus) {
+    return to_floats(as_ints(words), plus);
+  }
+  template <class Levels>
+  static XPU_LLM_INLINE Codes look_up(Codes indices, Levels) {
+    return entries_at(Levels::kEntries, indices);
+  }
+};
+
+// quad(q) is every row's codes for inputs 4q to 4q + 3.
+template <class Tile>
+struct StoredTile {
+  TileReader header, block;
+  int index;
+
+  XPU_LLM_INLINE Codes quad(int q) const {
+    return Tile::template quad<TileReader>([&](int i) { return block.word(i * kWordRun); }, q);
+  }
+  XPU_LLM_INLINE Floats scales(int part) const { return Tile::scale(header, block, index, part); }
+  XPU_LLM_INLINE Floats minimums() const { return Tile::minimum(header, block, index); }
+};
+
+// Rows of tiles, from some block on.
+template <class Tile>
+struct StoredTiles {
+  // With its share of the header.
+  static constexpr int kBytesForBlock = ceil_div(Tile::row_bytes(Tile::kSpan), Tile::kSpan);
+
+  const uint8_t* data;
+  size_t row_bytes;
+  size_t first_block = 0;
+
+  StoredTiles from(size_t row, size_t block) const {
+    return {data + row * row_bytes, row_bytes, first_block + block};
+  }
+  XPU_LLM_INLINE StoredTile<Tile> at(size_t row, size_t block) const {
+    const uint8_t* tiles = data + row * row_bytes;
+    block += first_block;
+    return {{tiles + Tile::header_at(block)},
+            {tiles + Tile::block_at(block)},
+            static_cast<int>(block % Tile::kSpan)};
+  }
+};
+
+template <class Tile>
+StoredTiles<Tile> tiles_of(const Segment& segment, size_t blocks) {
+  return {static_cast<const uint8_t*>(segment.data), Tile::row_bytes(blocks)};
+}
+
+// Asks for memory a few lines at a time, so that it arrives while the arithmetic goes on.
+template <bool Near>
+struct Prefetcher {
+  const void* base;
+  size_t offset;
+  int bytes_per_step;
+
+  XPU_LLM_INLINE void step() {
+    for (int i = 0; i < bytes_per_step; i += 64)
+      Near ? prefetch(base, offset + i) : prefetch_far(base, offset + i);
+    offset += bytes_per_step;
+  }
+};
+
+}  // namespace
+}  // namespace xpu_llm

@@ -1,0 +1,165 @@
+"""Measures the inputs of a model's linears on some text, for the quantizer to fit."""
+
+import inspect
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging
+
+from ..patches import fused_decoders
+from ..patches.arguments import cache_argument
+from ..patches.self_check import evaluating
+from ..quant.convert import weight_name
+from ..settings import Settings
+
+Statistics = dict[str, Tensor]
+"""For a weight's name, the mean square of each of its inputs."""
+Calibration = Literal["self"] | list[Tensor]
+
+_SAMPLES = 32
+_SAMPLE_LENGTH = 128
+# Longer sequences are cut up, which bounds the memory of a forward.
+_WINDOW = 512
+_USAGE = 'calibration takes "self", or token ids such as tokenizer(texts).input_ids'
+
+
+def check_calibration(given: Any, settings: Settings, is_low_bit: bool) -> Calibration | None:
+    if given is None:
+        return None
+    if is_low_bit or settings.low_bit is None:
+        raise ValueError(
+            "calibration guides the rounding of float weights. It needs a float model, and a "
+            "low-bit format to convert it to."
+        )
+    if isinstance(given, str):
+        if given.lower() != "self":
+            raise ValueError(f"{_USAGE}, not the text {given[:40]!r}.")
+        return "self"
+    try:
+        sequences = _sequences(given)
+    except (TypeError, ValueError, RuntimeError, LookupError) as error:
+        raise TypeError(f"{_USAGE}, not this {type(given).__name__}.") from error
+    if not sequences:
+        raise ValueError(f"{_USAGE}, and these are empty.")
+    return sequences
+
+
+def _sequences(given: Any) -> list[Tensor]:
+    if hasattr(given, "keys"):
+        rows = _sequences(given["input_ids"])
+        if "attention_mask" not in given:
+            return rows
+        masks = _sequences(given["attention_mask"])
+        return [row[mask > 0] for row, mask in zip(rows, masks, strict=True) if mask.any()]
+    if isinstance(given, str):
+        raise TypeError("text is not ids")
+    items = given if isinstance(given, Tensor) else list(given)
+    if len(items) == 0:
+        return []
+    if isinstance(items[0], Sequence) or getattr(items[0], "ndim", 0) > 0:
+        return [row for each in items for row in _sequences(each)]
+    ids = torch.as_tensor(items)
+    if ids.is_floating_point():
+        raise TypeError("floats are not ids")
+    return [ids.long().cpu()]
+
+
+def _text_config(model: Any) -> Any:
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
+def _longest(model: nn.Module, most: int) -> int:
+    return min(most, getattr(_text_config(model), "max_position_embeddings", None) or most)
+
+
+def _is_encoder_decoder(model: Any) -> bool:
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+
+def _sample(model: Any, device: torch.device) -> list[Tensor]:
+    """The same text in every run, and PyTorch's random state is left alone."""
+    if not getattr(model, "can_generate", bool)() or _is_encoder_decoder(model):
+        raise ValueError(
+            f'calibration="self" needs a causal language model, and a {type(model).__name__} is '
+            "not one. Pass token ids instead."
+        )
+    generator = torch.Generator().manual_seed(0)
+    config = _text_config(model)
+    ids = torch.randint(config.vocab_size, (_SAMPLES, 1), generator=generator, device="cpu")
+    # Half start as the model's texts do, which for a chat model is a conversation.
+    if (first := getattr(config, "bos_token_id", None)) is not None and first < config.vocab_size:
+        ids[::2] = first
+    cache, keyword = None, cache_argument(type(model))
+    for _ in logging.tqdm(range(_longest(model, _SAMPLE_LENGTH) - 1), desc="Sampling", delay=1):
+        new = ids if cache is None else ids[:, -1:]
+        past: dict[str, Any] = {} if cache is None else {keyword: cache}
+        output = model(new.to(device), use_cache=True, **past)
+        cache = output.get(keyword)
+        # The first token past a uniform draw from the cumulative odds.
+        odds = output.logits[:, -1].float().softmax(-1).nan_to_num(0).cumsum(-1).cpu()
+        draws = torch.rand(_SAMPLES, 1, generator=generator, device="cpu") * odds[:, -1:]
+        chosen = torch.searchsorted(odds, draws).clamp_max(odds.shape[1] - 1)
+        ids = torch.cat([ids, chosen], 1)
+    return list(ids)
+
+
+def _batches(model: Any, sequences: list[Tensor]) -> Iterator[Tensor]:
+    table = next((each for each in model.modules() if isinstance(each, nn.Embedding)), None)
+    size = getattr(_text_config(model), "vocab_size", getattr(table, "num_embeddings", None))
+    every = torch.cat(sequences)
+    if size is not None and not 0 <= int(every.min()) <= int(every.max()) < size:
+        raise ValueError(
+            f"calibration has ids outside the model's vocabulary of {size}. Use its own tokenizer."
+        )
+    windows = [part for each in sequences for part in each.split(_longest(model, _WINDOW))]
+    for length in sorted({len(each) for each in windows}):
+        yield from torch.stack([w for w in windows if len(w) == length]).split(_WINDOW // length)
+
+
+def _options(model: nn.Module, ids: Tensor) -> dict[str, Any]:
+    wanted = {"use_cache": False, "logits_to_keep": 1}
+    accepted = inspect.signature(model.forward).parameters
+    options: dict[str, Any] = {key: value for key, value in wanted.items() if key in accepted}
+    return options | ({"decoder_input_ids": ids} if _is_encoder_decoder(model) else {})
+
+
+def gather(model: nn.Module, calibration: Calibration) -> Statistics:
+    """This changes nothing in the model."""
+    sums: Statistics = {}
+    counts: Counter[str] = Counter()
+
+    def record(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        rows = (args[0] if args else next(iter(kwargs.values()))).flatten(0, -2).float()
+        sums[name] = rows.square().sum(0) + sums.get(name, 0)
+        counts[name] += len(rows)
+
+    device = next(model.parameters()).device
+    if getattr(model, "main_input_name", "input_ids") != "input_ids":
+        raise ValueError(
+            f"calibration needs a model that reads text, not a {type(model).__name__}."
+        )
+    with torch.no_grad(), evaluating(model), ExitStack() as stack:
+        sequences = _sample(model, device) if calibration == "self" else calibration
+        for decoder, _ in fused_decoders(model):
+            stack.enter_context(decoder.fusion.bypassed())
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Linear | Conv1D):
+                hook = partial(record, weight_name(name))
+                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        for ids in logging.tqdm(list(_batches(model, sequences)), desc="Calibrating", delay=1):
+            model(ids.to(device), **_options(model, ids.to(device)))
+    statistics = {name: (total / counts[name]).cpu() for name, total in sums.items()}
+    for name, squares in statistics.items():
+        if not squares.isfinite().all():
+            raise ValueError(
+                f"On the calibration text, the input of {name} is not finite. Load the model in "
+                "bfloat16 or float32."
+            )
+    return statistics

@@ -1,0 +1,112 @@
+"""Turns float weights into a `PackedMatrix`, a slab of rows at a time."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from ..backends.ops import TILE_ROWS
+from . import columns as column_scales
+from .formats import Format
+from .matrix import PackedMatrix
+from .tiles import TileFormat
+
+# Columns are measured this many rows at a time, on any device, and for 8 bits in this many places.
+_MEASURED_ROWS = 128
+_MEASURED_RUNS = 16
+
+
+def encode(
+    name: str,
+    weight: Tensor,
+    format: Format,
+    backend: str,
+    *,
+    scales_columns: bool = False,
+    input_squares: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    consumed: Callable[[Tensor], None] | None = None,
+) -> PackedMatrix:
+    """Pack `weight`, rounded to `dtype` first. `consumed` gets each slab after its last use.
+
+    `input_squares` is the mean square of each of the layer's inputs, where that is known.
+    """
+    rows, columns = weight.shape
+    # A few rows say little about a column, and its scale would outweigh them.
+    scales_columns = scales_columns and rows >= TILE_ROWS
+    extras = ("column_scale",) if scales_columns else ()
+
+    def floats(source: Tensor) -> Tensor:
+        return source.to(dtype or source.dtype).float().contiguous()
+
+    with torch.inference_mode(False), torch.no_grad():
+        matrix = PackedMatrix.empty(format, rows, columns, backend, weight.device, extras)
+        if weight.is_meta:
+            return matrix
+        scale = importance = None
+        if scales_columns:
+            parts = weight.split(_MEASURED_ROWS)
+            known = None if input_squares is None else input_squares.to(weight.device)
+            if format.bits < 8:
+                scale, importance = column_scales.for_few_bits(map(floats, parts), known)
+            else:
+                # A sample, or all of a mapped embedding table would be in memory at once.
+                some = parts[:: -(-len(parts) // _MEASURED_RUNS)]
+                scale = column_scales.for_8_bits(map(floats, some), known)
+            matrix.extra("column_scale").copy_(scale)
+        largest = torch.zeros((), device=weight.device)
+        for slab, source in _slabs_with_rows(matrix, weight):
+            values = floats(source) if scale is None else floats(source) / scale
+            largest = torch.maximum(largest, values.abs().amax())
+            slab.copy_(format.encode(values, importance))
+            if consumed is not None:
+                consumed(source)
+    _check_range(name, float(largest), format)
+    return matrix
+
+
+def encode_like(old: PackedMatrix, weight: Tensor) -> PackedMatrix:
+    name, scaled = "The new weight", bool(old.extras)
+    return encode(name, weight, old.format, old.backend, scales_columns=scaled)
+
+
+def overwrite(matrix: PackedMatrix, weight: Tensor) -> None:
+    """Store `weight`. Unchanged rows keep their codes, as rounding again would move them."""
+    format, changed = matrix.format, (matrix.decode(weight.dtype) != weight).any(1)
+    if not isinstance(format, TileFormat) or bool(changed.all()):
+        return matrix.take(encode_like(matrix, weight))
+    segment = matrix.segment()
+    weight = weight.float()
+    if segment.permutation is not None:
+        weight = weight[:, segment.permutation]
+    if segment.column_scale is not None:
+        weight = weight / segment.column_scale
+    _check_range("The new weight", float(weight.abs().amax()), format)
+    pairs = zip(_slabs_with_rows(matrix, weight), _slabs_with_rows(matrix, changed), strict=True)
+    for (slab, values), (_, is_new) in pairs:
+        codes, fields = format.unpack(slab, matrix.columns)
+        new_codes, new_fields = format.quantize(values)
+
+        def merged(new: Tensor, old: Tensor, is_new: Tensor = is_new) -> Tensor:
+            return torch.where(is_new[:, None], new, old[: len(new), : new.shape[1]])
+
+        fields = {key: merged(new_fields[key], old) for key, old in fields.items()}
+        slab.copy_(format.pack(merged(new_codes, codes), fields))
+
+
+def _slabs_with_rows(matrix: PackedMatrix, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    for where, slab in matrix.slabs():
+        yield slab, rows[where]
+
+
+def _check_range(name: str, largest: float, format: Format) -> None:
+    if largest != largest or largest == float("inf"):
+        raise ValueError(
+            f"{name} holds NaN or infinity, so it cannot be converted. The weights are damaged, "
+            "or overflowed their dtype: load them again."
+        )
+    if largest > format.largest:
+        raise ValueError(
+            f"{name} holds {largest:g}, more than {format.name} can store. List its module in "
+            "modules_to_not_convert."
+        )

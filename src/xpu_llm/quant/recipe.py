@@ -1,0 +1,78 @@
+"""Which format each module gets, from `low_bit` and `mixed_precision`."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from .formats import FORMATS, Format, get_format, vocabulary_format
+
+LowBit = str | Mapping[str, str | None] | None
+EVERY_OTHER = "*"
+
+_VALUES = ("v_proj", "v", "value", "wv")
+_MLP_OUTPUTS = ("down_proj", "mlp.c_proj", "fc2", "dense_4h_to_h", "wo", "w2")
+_LAYER_INDEX = re.compile(r"\.(\d+)\.")
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    """Whether a pattern matches whole parts of a dotted name: "mlp.gate" is not "mlp.gate_proj"."""
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+
+
+def checked(low_bit: object) -> LowBit:
+    """With each format under its own name."""
+    if not isinstance(low_bit, Mapping):
+        return None if low_bit is None else get_format(low_bit).name
+    if not low_bit or not all(isinstance(pattern, str) for pattern in low_bit):
+        raise ValueError(
+            'A low_bit mapping goes from module names to formats, such as {"*": "sym_int4", '
+            '"down_proj": "q6_k"}.'
+        )
+    return {key: None if name is None else get_format(name).name for key, name in low_bit.items()}
+
+
+def layer_index(name: str) -> int | None:
+    found = _LAYER_INDEX.search(f".{name}.")
+    return int(found[1]) if found else None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    low_bit: LowBit
+    mixed_precision: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.low_bit}{' with mixed precision' * self.mixed_precision}"
+
+    @property
+    def _formats(self) -> Mapping[str, str | None]:
+        return self.low_bit if isinstance(self.low_bit, Mapping) else {EVERY_OTHER: self.low_bit}
+
+    def check_patterns(self, names: Collection[str]) -> None:
+        for pattern in self._formats:
+            if pattern != EVERY_OTHER and not any(matches(name, [pattern]) for name in names):
+                raise ValueError(
+                    f"low_bit names {pattern!r}, and no linear or embedding is called that. A "
+                    "pattern matches whole parts of a name in model.named_modules()."
+                )
+
+    def format_for(self, names: Sequence[str], is_vocabulary: bool, layers: int) -> Format | None:
+        """For the weight that the named modules share. None keeps it as it is."""
+        for pattern, name in self._formats.items():
+            if pattern != EVERY_OTHER and any(matches(each, [pattern]) for each in names):
+                return None if name is None else FORMATS[name]
+        if (name := self._formats.get(EVERY_OTHER)) is None:
+            return None
+        format = FORMATS[name]
+        if is_vocabulary:
+            return vocabulary_format(format)
+        if self.mixed_precision and format.bits < 8 and _is_sensitive(names[0], layers):
+            return FORMATS["q6_k" if format.bits < 6 else "sym_int8"]
+        return format
+
+
+def _is_sensitive(name: str, layers: int) -> bool:
+    index, eighth = layer_index(name), -(-layers // 8)
+    at_an_end = index is not None and not eighth <= index < layers - eighth
+    return matches(name, _VALUES) or (at_an_end and matches(name, _MLP_OUTPUTS))

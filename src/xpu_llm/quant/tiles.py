@@ -1,0 +1,186 @@
+"""Quantized formats, which store tiles of 16 rows. docs/checkpoint-format.md has the layouts."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backends.ops import BLOCK, TILE_ROWS
+from ..backends.search import divided
+from .levels import Floats, Levels
+from .scalings import Fields, Scaling, Slot, reinterpreted
+
+_LOW_NIBBLES = 0x0F0F0F0F
+# A lookup copies a whole tile for each id, so it takes this many at a time.
+_IDS_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class TileFormat:
+    name: str
+    bits: int
+    """Of a code. `bytes_per_weight` counts the scales too."""
+    levels: Levels = field(compare=False, repr=False)
+    scaling: Scaling = field(compare=False, repr=False)
+    stored_dtype = torch.uint8
+    group_rows = TILE_ROWS
+
+    @property
+    def _block(self) -> tuple[Slot, ...]:
+        return Slot(torch.int32, self.bits), *self.scaling.trailer
+
+    def _row_bytes(self, blocks: int) -> int:
+        spans = -(-blocks // self.scaling.span)
+        return spans * _size(self.scaling.header) + blocks * _size(self._block)
+
+    @property
+    def bytes_per_weight(self) -> float:
+        span = self.scaling.span
+        return self._row_bytes(span) / (TILE_ROWS * BLOCK * span)
+
+    @property
+    def largest(self) -> float:
+        if isinstance(self.levels, Floats):
+            return torch.finfo(torch.float32).max / 2
+        return torch.finfo(torch.float16).max * max(1, -self.levels.low)
+
+    def stored_shape(self, rows: int, columns: int) -> tuple[int, ...]:
+        tiles, blocks = -(-rows // TILE_ROWS), -(-columns // BLOCK)
+        if self.scaling.header:
+            return tiles, 1, self._row_bytes(blocks)
+        return tiles, blocks, self._row_bytes(1)
+
+    def _whole_spans(self, columns: int) -> int:
+        return columns + -columns % (self.scaling.span * BLOCK)
+
+    def quantize(self, weight: Tensor, importance: Tensor | None = None) -> tuple[Tensor, Fields]:
+        """Codes and fields for `pack`. `importance` weighs each column's squared errors."""
+        columns = weight.shape[1]
+        padded = self._whole_spans(columns)
+
+        def in_groups(matrix: Tensor) -> Tensor:
+            return _padded(matrix.float(), len(matrix), padded).unflatten(
+                1, (-1, self.scaling.group)
+            )
+
+        x = in_groups(weight)
+        importance = weight.new_ones(columns) if importance is None else importance
+        fields = self.scaling.fit(x, in_groups(importance[None])[0], self.levels)
+        scale, minimum = self.scaling.terms(fields)
+        x = divided(x if minimum is None else x - minimum[..., None], scale[..., None])
+        return self.levels.codes_for(x).flatten(1)[:, :columns], fields
+
+    def encode(self, weight: Tensor, importance: Tensor | None = None) -> Tensor:
+        return self.pack(*self.quantize(weight, importance))
+
+    def pack(self, codes: Tensor, fields: Fields) -> Tensor:
+        """Lay out uint8 [row, column] codes, and the fields that `scaling.fields` describes."""
+        shape = self.stored_shape(*codes.shape)
+        rows, columns = shape[0] * TILE_ROWS, self._whole_spans(codes.shape[1])
+        whole = {}
+        for name, (dtype, group) in self.scaling.fields.items():
+            given = fields[name]
+            needed = -(-codes.shape[1] // group)
+            if given.dtype != dtype or len(given) != len(codes) or given.shape[1] < needed:
+                raise ValueError(
+                    f"{self.name} needs its {name} as {dtype} {[len(codes), needed]}, not "
+                    f"{given.dtype} {list(given.shape)}."
+                )
+            whole[name] = _padded(given, rows, columns // group)
+        slots, in_header = self.scaling.to_slots(whole), len(self.scaling.header)
+        words = _pack_codes(_padded(codes, rows, columns), self.bits)
+        data = torch.cat([_interleaved(each) for each in [words, *slots[in_header:]]], -1)
+        if in_header:
+            spans = data.unflatten(1, (-1, self.scaling.span)).flatten(2)
+            data = torch.cat([*map(_interleaved, slots[:in_header]), spans], -1)
+        return data.flatten(1)[:, : shape[1] * shape[2]].contiguous().view(shape)
+
+    def unpack(
+        self, data: Tensor, columns: int, lanes: Tensor | None = None
+    ) -> tuple[Tensor, Fields]:
+        """The inverse of `pack`, in whole spans. `lanes` picks one row of each tile."""
+        scaling = self.scaling
+        blocks = self._whole_spans(columns) // BLOCK
+        spans = _padded(data.flatten(1), len(data), self._row_bytes(blocks))
+        spans = spans.unflatten(1, (blocks // scaling.span, -1))
+        header_size = _size(scaling.header)
+        header = _read_slots(spans[..., :header_size], scaling.header, lanes)
+        body = spans[..., header_size:].unflatten(2, (scaling.span, -1)).flatten(1, 2)
+        words, *trailer = _read_slots(body, self._block, lanes)
+        return _unpack_codes(words, self.bits), scaling.from_slots([*header, *trailer])
+
+    def _values(self, codes: Tensor, fields: Fields, columns: int) -> Tensor:
+        scale, minimum = self.scaling.terms(fields)
+        values = self.levels.of(codes).unflatten(1, (-1, self.scaling.group)).mul_(scale[..., None])
+        if minimum is not None:
+            values += minimum[..., None]
+        return values.flatten(1)[:, :columns]
+
+    def decode(self, data: Tensor, columns: int) -> Tensor:
+        return self._values(*self.unpack(data, columns), columns)
+
+    def decode_rows(self, data: Tensor, rows: Tensor, columns: int) -> Tensor:
+        parts = (
+            self.unpack(data[some // TILE_ROWS], columns, some % TILE_ROWS)
+            for some in rows.split(_IDS_AT_ONCE)
+        )
+        return torch.cat([self._values(*part, columns) for part in parts])
+
+
+def _size(slots: tuple[Slot, ...]) -> int:
+    return sum(TILE_ROWS * slot.count * slot.dtype.itemsize for slot in slots)
+
+
+def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    if matrix.shape == (rows, columns):
+        return matrix
+    return F.pad(matrix, (0, columns - matrix.shape[1], 0, rows - len(matrix)))
+
+
+def _interleaved(slot: Tensor) -> Tensor:
+    """From [row, unit, count] values to [tile, unit, byte], where the 16 rows alternate."""
+    lanes_last = slot.unflatten(0, (-1, TILE_ROWS)).permute(0, 2, 3, 1)
+    return reinterpreted(lanes_last, torch.uint8).flatten(2)
+
+
+def _read_slots(data: Tensor, slots: tuple[Slot, ...], lanes: Tensor | None) -> list[Tensor]:
+    found = []
+    for slot, part in zip(slots, data.split([_size((s,)) for s in slots], -1), strict=False):
+        values = reinterpreted(part, slot.dtype)
+        values = values.unflatten(2, (slot.count, TILE_ROWS)).permute(0, 3, 1, 2)
+        if lanes is None:
+            found.append(values.flatten(0, 1))
+        else:
+            found.append(values[torch.arange(len(lanes), device=lanes.device), lanes])
+    return found
+
+
+def _high_bit_places(bits: int, device: torch.device) -> tuple[Tensor, int]:
+    """For the quads that share a word of high bits: each one's shift, and their mask."""
+    extra = bits - 4
+    return torch.arange(0, 8, extra, dtype=torch.int32, device=device), (2**extra - 1) * 0x01010101
+
+
+def _pack_codes(codes: Tensor, bits: int) -> Tensor:
+    """[row, block, bits] words. Four neighbouring codes, a quad, always move together."""
+    quads = reinterpreted(codes, torch.int32).unflatten(1, (-1, BLOCK // 4))
+    if bits == 8:
+        return quads
+    low = quads if bits == 4 else quads & _LOW_NIBBLES
+    words = low[..., 0::2] | low[..., 1::2] << 4
+    if bits == 4:
+        return words
+    shifts, mask = _high_bit_places(bits, codes.device)
+    high = (quads >> 4 & mask).unflatten(2, (bits - 4, -1)) << shifts
+    return torch.cat([words, high.sum(-1, dtype=torch.int32)], -1)
+
+
+def _unpack_codes(words: Tensor, bits: int) -> Tensor:
+    quads = words
+    if bits < 8:
+        quads = torch.stack([words[..., :4], words[..., :4] >> 4], -1).flatten(2) & _LOW_NIBBLES
+    if 4 < bits < 8:
+        shifts, mask = _high_bit_places(bits, words.device)
+        quads |= (words[..., 4:, None] >> shifts & mask).flatten(2) << 4
+    return reinterpreted(quads, torch.uint8).flatten(1)

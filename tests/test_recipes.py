@@ -1,0 +1,103 @@
+"""Formats in whole models: each on the fused tier, by module, and with mixed precision."""
+
+import pytest
+import torch
+
+from support import ROUNDED, dequantized, error, ids_of, pair, same_tensors, tiny
+from xpu_llm import AutoModelForCausalLM, explain, optimize_model
+from xpu_llm.quant import FORMATS
+from xpu_llm.quant.convert import packed_weights
+
+IDS = ids_of(1, 4)
+
+
+def formats_of(model):
+    return {
+        name.removesuffix(".weight").removeprefix("model."): weight.matrix.format.name
+        for name, weight in packed_weights(model)
+    }
+
+
+@pytest.mark.parametrize("low_bit", FORMATS)
+def test_every_format_runs_fused(low_bit, backend, runs):
+    ours, stock = pair(tiny(), low_bit, backend=backend)
+    runs.clear()
+    assert error(ours(IDS).logits, stock(IDS).logits) < ROUNDED
+    assert runs.fused == [backend] and formats_of(ours)["layers.0.mlp.up_proj"] == low_bit
+
+
+@pytest.mark.parametrize("low_bit", FORMATS)
+def test_every_format_is_saved_exactly(low_bit, tmp_path):
+    model = optimize_model(tiny(), {"*": low_bit, "embed_tokens": low_bit})
+    model.save_low_bit(tmp_path)
+    loaded = AutoModelForCausalLM.load_low_bit(tmp_path)
+    assert same_tensors(loaded.state_dict(), model.state_dict())
+    assert torch.equal(loaded(IDS).logits, model(IDS).logits) and explain(loaded).fused
+
+
+def test_fp8_means_e5m2():
+    assert explain(optimize_model(tiny(), "FP8")).low_bit == "fp8_e5m2"
+
+
+def test_a_mapping_gives_each_module_its_first_match(runs):
+    low_bit = {"*": "NF4", "layers.1.*_proj": "q5_k", "up_proj": "q6_k", "o_proj": None}
+    ours, stock = pair(tiny(), low_bit)
+    found = formats_of(ours)
+    assert found["layers.1.mlp.up_proj"] == found["layers.1.self_attn.o_proj"] == "q5_k"
+    assert (found["layers.0.mlp.up_proj"], found["layers.0.mlp.gate_proj"]) == ("q6_k", "nf4")
+    assert found["lm_head"] == "sym_int8" and "layers.0.self_attn.o_proj" not in found
+    runs.clear()
+    assert error(ours(IDS).logits, stock(IDS).logits) < ROUNDED and runs.fused == ["cpu"]
+    assert explain(ours).formats.keys() == {"nf4", "q5_k", "q6_k", "sym_int8"}
+
+
+def test_modules_that_a_mapping_leaves_out_keep_their_weights():
+    model = optimize_model(tiny(tie_word_embeddings=True), {"lm_head": "q6_k"})
+    assert formats_of(model) == {"embed_tokens": "q6_k", "lm_head": "q6_k"}
+    assert any("low_bit gives them no format" in note for note in explain(model).notes)
+
+
+@pytest.mark.parametrize(
+    ("low_bit", "message"),
+    [
+        ({"dwon_proj": "q6_k", "*": "sym_int4"}, "'dwon_proj'.*no linear"),
+        ({"*": "int3"}, "'int3'.*sym_int4"),
+        ({}, "module names to formats"),
+        ({3: "nf4"}, "module names to formats"),
+    ],
+)
+def test_a_bad_mapping_changes_nothing(low_bit, message):
+    model = tiny()
+    before = dequantized(model)
+    with pytest.raises(ValueError, match=message):
+        optimize_model(model, low_bit)
+    assert same_tensors(dequantized(model), before) and explain(model).backend is None
+
+
+def test_mixed_precision_widens_the_sensitive_weights():
+    plain, mixed = (
+        formats_of(optimize_model(tiny(num_hidden_layers=8), mixed_precision=on))
+        for on in (False, True)
+    )
+    widened = {name for name in plain if mixed[name] != plain[name]}
+    values = {f"layers.{index}.self_attn.v_proj" for index in range(8)}
+    assert widened == values | {"layers.0.mlp.down_proj", "layers.7.mlp.down_proj"}
+    assert {mixed[name] for name in widened} == {"q6_k"}
+
+
+def test_loading_follows_a_recipe_and_a_checkpoint_keeps_it(tmp_path):
+    tiny().save_pretrained(tmp_path / "floats")
+    low_bit = {"*": "q4_k", "o_proj": None}
+    load = AutoModelForCausalLM.from_pretrained
+    model = load(tmp_path / "floats", load_in_low_bit=low_bit, mixed_precision=True)
+    expected = optimize_model(tiny(), low_bit, mixed_precision=True)
+    assert same_tensors(model.state_dict(), expected.state_dict())
+    model.save_low_bit(tmp_path / "saved")
+    assert explain(load(tmp_path / "saved")) == explain(model)
+    with pytest.raises(ValueError, match=r"with mixed precision.*Start from the float model"):
+        load(tmp_path / "saved", mixed_precision=False)
+
+
+def test_mixed_precision_cannot_be_added_afterwards():
+    with pytest.raises(ValueError, match="needs the float model"):
+        optimize_model(optimize_model(tiny()), mixed_precision=True)
