@@ -93,15 +93,29 @@ void prepare_token(const LinearOp& op, const PreparedInputs& inputs, const float
   }
   for (int s = 0; s < op.segment_count; ++s) {
     if (inputs.is_copy[s]) continue;
-    const float* row = arrange_columns(op.segments[s], x, op.input.width, inputs.padded,
-                                       temporary + inputs.padded);
+    const Segment& segment = op.segments[s];
+    const auto arranged = [&] {
+      return arrange_columns(segment, x, op.input.width, inputs.padded, temporary + inputs.padded);
+    };
     std::byte* out = prepared + inputs.offset_of(s, token);
-    const bool is_rounded = with_integer_tile(op.segments[s].format, [&](auto tag) {
+    const bool is_rounded = with_integer_tile(segment.format, [&](auto tag) {
       using Tile = typename decltype(tag)::Type;
-      quantize_input<Tile>(row, inputs.padded / kBlock, reinterpret_cast<InputBlockOf<Tile>*>(out));
+      const bool is_direct = !segment.permutation && op.input.width == inputs.padded;
+      quantize_input<Tile>(is_direct ? x : arranged(), is_direct ? segment.column_scale : nullptr,
+                           inputs.padded / kBlock, reinterpret_cast<InputBlockOf<Tile>*>(out));
     });
-    if (!is_rounded) std::memcpy(out, row, inputs.token_bytes[s]);
+    if (!is_rounded) std::memcpy(out, arranged(), inputs.token_bytes[s]);
   }
+}
+
+// These vectors are too short for the processor's own prefetcher to get going.
+void look_ahead(const LinearOp& op) {
+  const auto fetch = [&](const void* data, int item_bytes) {
+    for (int at = 0; data && at < smaller(op.input.width, 2048) * item_bytes; at += 64)
+      prefetch_far(data, at);
+  };
+  fetch(op.norm.weight.data, op.norm.weight.dtype == DType::f32 ? 4 : 2);
+  for (int s = 0; s < op.segment_count; ++s) fetch(op.segments[s].column_scale, 4);
 }
 
 template <class T>

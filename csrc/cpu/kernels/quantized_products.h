@@ -64,15 +64,19 @@ using KindOf = Kind<Tile::kBits % 4 ? 7 : Tile::kBits, Tile::kHasMinimum, Tile::
 template <class Tile>
 using InputBlockOf = typename KindOf<Tile>::InputBlock;
 
-// `x` is padded with zeros to whole blocks.
+// Rounds x, times `scales` if there are any. Both fill whole blocks.
 template <class Tile>
-void quantize_input(const float* x, int blocks, InputBlockOf<Tile>* out) {
+void quantize_input(const float* x, const float* scales, int blocks, InputBlockOf<Tile>* out) {
   constexpr int kZeroLeft = Tile::kBits == 8 ? kByteZeroLeft : Tile::kZero;
   for (int b = 0; b < blocks; ++b, x += kBlock) {
-    const Floats low = load(x), high = load(x + kLanes);
+    Floats low = load(x), high = load(x + kLanes);
+    if (scales) {
+      low = low * load(scales + b * kBlock);
+      high = high * load(scales + b * kBlock + kLanes);
+    }
     const float largest = largest_magnitude(low, high);
     const Floats inverse = splat(largest > kTiny ? 127 / largest : 0);
-    out[b].scale = largest / 127;
+    out[b].scale = largest * (1.0f / 127);
     const int32_t sum = store_rounded(out[b].codes, low * inverse, high * inverse);
     if constexpr (Tile::kHasMinimum) {
       out[b].sum = Tile::kMinimumSign * out[b].scale * static_cast<float>(sum);

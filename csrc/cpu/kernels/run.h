@@ -26,8 +26,11 @@ struct Call {
 
 void run_ops(Worker& worker, const void* context) {
   const Call& call = *static_cast<const Call*>(context);
-  for (int i = 0; i < call.count; ++i)
+  for (int i = 0; i < call.count; ++i) {
+    if (i + 1 < call.count && call.ops[i + 1].kind == OpKind::linear)
+      look_ahead(call.ops[i + 1].linear);
     visit(call.ops[i], [&](const auto& op) { run(op, call.step, worker); });
+  }
 }
 
 void run_in_team(const Op* ops, int count, const Step& step, int threads) {

@@ -10,7 +10,7 @@ from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from . import ops, structs
 from .step import Batch, KvPages, KvTable, Step
@@ -36,11 +36,13 @@ class Addresses:
     """Notices when a tensor's memory moves, as it does on being sent to another process."""
 
     def __init__(self, holders: Iterable[Any]) -> None:
-        self._tensors = [each for each in _tensors_in(tuple(holders)) if type(each) is Tensor]
-        self._known = list(map(Tensor.data_ptr, self._tensors))
+        tensors = (each for each in _tensors_in(tuple(holders)) if type(each) is Tensor)
+        # Views share one, and a storage is quicker to ask than a tensor.
+        self._storages = list(dict.fromkeys(map(Tensor.untyped_storage, tensors)))
+        self._known = list(map(UntypedStorage.data_ptr, self._storages))
 
     def have_moved(self) -> bool:
-        return list(map(Tensor.data_ptr, self._tensors)) != self._known
+        return list(map(UntypedStorage.data_ptr, self._storages)) != self._known
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
