@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 
 from ..errors import CheckpointError
+from ..models import MODEL_TYPES
 from ..quant.recipe import LowBit
 from ..settings import Settings
 from .calibration import Statistics, check_calibration, gather
@@ -66,6 +67,9 @@ class _AutoModel:
         kwargs.setdefault("use_kernels", False)
 
         repository = Repository(name, kwargs)
+        if repository.config.values.get("model_type") in MODEL_TYPES:
+            # We have our own code for these, and scripts written for theirs all pass True.
+            kwargs["trust_remote_code"] = False
         quantization = repository.quantization()
         method = _method(quantization)
         calibration = check_calibration(calibration, settings, is_low_bit=quantization is not None)
