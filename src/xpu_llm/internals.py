@@ -97,6 +97,12 @@ def uses_attention_interface(model: nn.Module) -> bool:
     return getattr(model, "_supports_attention_backend", False)
 
 
+def eager_experts_forward(forward: Any) -> Callable[..., Any]:
+    """The forward that `use_experts_implementation` wrapped. Any other is returned as it is."""
+    origin = getattr(forward, "__globals__", {}).get("__name__")
+    return forward.__wrapped__ if origin == "transformers.integrations.moe" else forward
+
+
 def has_own_adapters(model: nn.Module) -> bool:
     """Whether `save_pretrained` would write a PEFT adapter instead of the model."""
     return getattr(model, "_hf_peft_config_loaded", False)

@@ -16,6 +16,7 @@ from ..patches import fused_decoders
 from ..patches.arguments import cache_argument
 from ..patches.self_check import evaluating
 from ..quant.convert import weight_name
+from ..quant.mixtures import first_projections
 from ..settings import Settings
 
 Statistics = dict[str, Tensor]
@@ -150,8 +151,10 @@ def gather(model: nn.Module, calibration: Calibration) -> Statistics:
         for decoder, _ in fused_decoders(model):
             stack.enter_context(decoder.fusion.bypassed())
         for name, module in model.named_modules():
-            if isinstance(module, nn.Linear | Conv1D):
-                hook = partial(record, weight_name(name))
+            # Experts share the statistics of all tokens, since each may see only a few of them.
+            is_linear = isinstance(module, nn.Linear | Conv1D)
+            for attribute in ["weight"] if is_linear else first_projections(module):
+                hook = partial(record, weight_name(name, attribute))
                 stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         for ids in logging.tqdm(list(_batches(model, sequences)), desc="Calibrating", delay=1):
             model(ids.to(device), **_options(model, ids.to(device)))

@@ -14,10 +14,17 @@ from ..backends import get_backend
 from ..mixins import extend
 from ..patches import give_own_config, patch
 from ..patches.model import PatchedModel
-from ..quant.convert import pack, packed_weights, select, vocabulary_modules
-from ..quant.modules import CONVERTIBLE, PackedEmbedding, PackedModule, install
+from ..quant.convert import (
+    left_alone,
+    pack,
+    packed_weights,
+    select,
+    stack_names,
+    vocabulary_modules,
+)
+from ..quant.mixtures import stacks_of
+from ..quant.modules import CONVERTIBLE, PackedEmbedding, PackedModule, install, own_packed_weights
 from ..quant.recipe import matches
-from ..quant.weight import PackedWeight
 from ..settings import Record, Settings, record_of, set_record
 from .calibration import Statistics
 from .optimized_model import OptimizedModel
@@ -70,13 +77,18 @@ def _check_against_earlier(model: nn.Module, settings: Settings) -> Settings:
     )
 
 
-def _quantize(model: nn.Module, settings: Settings, statistics: Statistics) -> list[str]:
+def _quantize(
+    model: nn.Module, settings: Settings, statistics: Statistics, is_restored: bool
+) -> list[str]:
     if settings.low_bit is None:
         return []
     keep = settings.modules_to_not_convert
     targets, notes = select(model, settings.recipe, keep)
+    if is_restored and targets:
+        notes.append(left_alone("saved as floats", [target.name for target in targets]))
+        targets = []
     for target in logging.tqdm(targets, desc="Quantizing weights", delay=1):
-        weight: Any = next(iter(target.modules.values())).weight
+        weight = getattr(target.module, target.attribute)
         if weight.is_meta:
             raise ValueError(
                 f"{target.name} has no data: it is offloaded, or was never loaded. Use "
@@ -84,8 +96,8 @@ def _quantize(model: nn.Module, settings: Settings, statistics: Statistics) -> l
             )
         packed = pack(target, weight, settings.backend, target.input_squares(statistics))
         for module in target.modules.values():
-            install(module, packed)
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+            install(module, packed, target.attribute)
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)] + stack_names(model)
     unused = [each for each in keep if not any(matches(name, [each]) for name in names)]
     return notes + [f"modules_to_not_convert: no module is called {each!r}" for each in unused]
 
@@ -94,13 +106,14 @@ def _adopt_packed_weights(model: nn.Module, backend: str) -> None:
     """Reach the modules that got a packed weight by being tied, or had one for another backend."""
     renewed: dict[int, nn.Parameter] = {}
     for module in model.modules():
-        weight: Any = internals.parameters_of(module).get("weight")
-        if not isinstance(module, CONVERTIBLE) or not isinstance(weight, PackedWeight):
-            continue
-        if weight.matrix.backend != backend:
-            install(module, renewed.setdefault(id(weight), weight.on_backend(backend)))
-        elif not isinstance(module, PackedModule):
-            install(module, weight)  # type: ignore[arg-type]
+        for name, weight in own_packed_weights(module).items():
+            is_matrix = name == "weight" and isinstance(module, CONVERTIBLE)
+            if not is_matrix and name not in stacks_of(module):
+                continue
+            if weight.matrix.backend != backend:
+                install(module, renewed.setdefault(id(weight), weight.on_backend(backend)), name)
+            elif not isinstance(module, PackedModule):
+                install(module, weight, name)  # type: ignore[arg-type]
 
 
 def _keep_embeddings_on_host(model: nn.Module) -> list[str]:
@@ -118,15 +131,19 @@ def _keep_embeddings_on_host(model: nn.Module) -> list[str]:
 
 
 def optimize_in_place(
-    model: nn.Module, settings: Settings, statistics: Statistics | None = None
+    model: nn.Module,
+    settings: Settings,
+    statistics: Statistics | None = None,
+    is_restored: bool = False,
 ) -> None:
+    """A restored model keeps the weights that it was saved with, whatever we would convert now."""
     settings = _check_against_earlier(model, settings)
     if settings.backend != "auto":
         for device in {parameter.device for parameter in model.parameters()}:
             if device.type != "meta" and not (device.type == "cpu" and settings.cpu_embedding):
                 get_backend(settings.backend, device)
     with _undone_on_failure(model):
-        notes = _quantize(model, settings, statistics or {})
+        notes = _quantize(model, settings, statistics or {}, is_restored)
         _adopt_packed_weights(model, settings.backend)
         if settings.cpu_embedding:
             notes += _keep_embeddings_on_host(model)

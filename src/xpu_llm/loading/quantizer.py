@@ -1,5 +1,6 @@
 """Plugs into `from_pretrained`: quantizes float tensors as they arrive, or restores packed ones."""
 
+import copy
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,13 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import ConversionOps
+from transformers.core_model_loading import ConversionOps, MergeModulelist, WeightConverter
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from .. import internals
 from ..quant import huge_pages
-from ..quant.convert import Target, pack, select, weight_name
+from ..quant.convert import Target, pack, select
 from ..quant.formats import Format
 from ..quant.matrix import PackedMatrix
 from ..quant.modules import install
@@ -114,7 +115,7 @@ class LowBitQuantizer(HfQuantizer):
                     pass
         if settings.low_bit is not None:
             targets, _ = select(model, settings.recipe, settings.modules_to_not_convert)
-            self._targets = {weight_name(name): each for each in targets for name in each.modules}
+            self._targets = {name: each for each in targets for name in each.names}
         self._formats = {name: target.format for name, target in self._targets.items()}
         self._formats |= {name: each.format for name, each in self._request.imported.items()}
 
@@ -126,9 +127,24 @@ class LowBitQuantizer(HfQuantizer):
             # Sizes now serve only to warm the allocator with one block as large as the model,
             # and an Arc A770 allows 4 GB.
             return 0
-        if param_name in self._formats and param.ndim == 2:
+        if param_name in self._formats and param.is_floating_point():
             return self._formats[param_name].bytes_per_weight
         return param.element_size()
+
+    def update_weight_conversions(self, conversions: list[Any], *args: Any) -> list[Any]:
+        conversions = super().update_weight_conversions(conversions, *args)
+        if self._saved is not None:
+            # Saved tensors have the model's own names and layouts, and packed ones can't be turned.
+            return [each for each in conversions if not isinstance(each, WeightConverter)]
+        if self._targets:
+            conversions = copy.deepcopy(conversions)
+            for each in conversions:
+                if (
+                    isinstance(each, WeightConverter)
+                    and type(each.operations[0]) is MergeModulelist
+                ):
+                    each.operations[0] = _MergeAndRelease(each.operations[0].dim, self._mapped)
+        return conversions
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self)
@@ -138,8 +154,9 @@ class LowBitQuantizer(HfQuantizer):
             return self._adopt(model.get_submodule(name.removesuffix(".weight")), name, tensor)
         if name not in self._targets:
             return tensor.to(model.get_parameter_or_buffer(name).dtype)
-        module = model.get_submodule(name.removesuffix(".weight"))
-        expected = module.weight
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        expected = getattr(module, attribute)
         # Transformers would bury an error in a report, so keep the first and raise it afterwards.
         try:
             if self._error is None and tensor.shape != expected.shape:
@@ -154,10 +171,10 @@ class LowBitQuantizer(HfQuantizer):
                     target, tensor, self._settings.backend, inputs, expected.dtype, release
                 )
                 release(tensor)
-                install(module, packed)
+                install(module, packed, attribute)
         except (ValueError, MemoryError, torch.OutOfMemoryError) as error:
             self._error = error
-        return module.weight
+        return getattr(module, attribute)
 
     def _adopt(self, module: Any, name: str, data: Tensor) -> Tensor:
         matrix = self._request.imported[name].with_data(data)
@@ -184,8 +201,27 @@ class LowBitQuantizer(HfQuantizer):
             self._saved.finish(model)
             self._copy_out_of_files(model)
             set_record(model, Record(self._saved.settings, []))
-        optimize_in_place(model, self._settings)
+        is_restored = self._saved is not None and bool(self._saved.segments)
+        optimize_in_place(model, self._settings, is_restored=is_restored)
         return model
+
+
+class _MergeAndRelease(MergeModulelist):
+    """The quantizer sees only the stack, so the pages of each expert are given back here."""
+
+    def __init__(self, dim: int, mapped: MappedFiles) -> None:
+        super().__init__(dim)
+        self.mapped = mapped
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_MergeAndRelease":
+        return self
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        sources = [each for part in input_dict.values() if isinstance(part, list) for each in part]
+        merged = super().convert(input_dict, *args, **kwargs)
+        for source in sources:
+            self.mapped.release(source)
+        return merged
 
 
 class _Quantize(ConversionOps):

@@ -14,8 +14,14 @@ from ..quant.modules import install
 from ..settings import Settings
 from .config import FORMAT_VERSION, LowBitConfig
 from .files import REMEDY, hashes_of
+from .saving import segment_of
 
 _META = torch.device("meta")
+
+
+def _shape(entry: dict[str, Any]) -> list[int]:
+    experts = [entry["experts"]] if "experts" in entry else []
+    return [*experts, entry["rows"], entry["columns"]]
 
 
 class SavedCheckpoint:
@@ -34,7 +40,7 @@ class SavedCheckpoint:
             self.settings: Settings = config.settings()
             self._hashes = dict(config.hashes)
             self.segments = {
-                name: (get_format(entry["format"]), (entry["rows"], entry["columns"]))
+                name: (get_format(entry["format"]), _shape(entry))
                 for name, entry in config.segments.items()
             }
             self._extras = {
@@ -72,16 +78,17 @@ class SavedCheckpoint:
         if extra := (self._hashes.keys() | self.segments.keys()) - expected:
             raise self._blame_config(f"describes a {type(model).__name__} without {min(extra)}")
         for name, (format, shape) in self.segments.items():
-            module = model.get_submodule(name.removesuffix(".weight"))
+            path, _, attribute = name.rpartition(".")
+            module, extras = model.get_submodule(path), self._extras[name]
             try:
-                weight: Any = empty_weight(module, format, backend, _META, self._extras[name])
+                weight: Any = empty_weight(module, attribute, format, backend, _META, extras)
             except ValueError as error:
                 raise self._blame_config(f"misdescribes {name} ({error})") from error
-            if (weight.matrix.rows, weight.matrix.columns) != shape:
+            if _shape(segment_of(weight.matrix)) != shape:
                 raise self._blame_config(
-                    f"gives {name} the shape {list(weight.shape)}, but {list(shape)} was saved"
+                    f"gives {name} the shape {list(weight.shape)}, but {shape} was saved"
                 )
-            install(module, weight)
+            install(module, weight, attribute)
 
     def finish(self, model: nn.Module) -> None:
         """Transformers computes rope frequencies anew, so round those that had been rounded."""

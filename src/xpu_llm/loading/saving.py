@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..quant.convert import packed_weights
 from ..quant.matrix import PackedMatrix
+from ..quant.stack import ExpertStack
 from ..settings import settings_of
 from .config import FORMAT_VERSION, METHOD
 from .files import hashes_of
@@ -27,8 +28,10 @@ def rope_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
 
 
-def _segment(matrix: PackedMatrix) -> dict[str, Any]:
+def segment_of(matrix: PackedMatrix | ExpertStack) -> dict[str, Any]:
     entry = {"format": matrix.format.name, "rows": matrix.rows, "columns": matrix.columns}
+    if isinstance(matrix, ExpertStack):
+        entry["experts"] = matrix.count
     return entry | {"extras": matrix.extras} if matrix.extras else entry
 
 
@@ -36,7 +39,7 @@ def _describe(model: nn.Module, hashes: dict[str, str]) -> dict[str, Any]:
     settings = asdict(settings_of(model))
     # The machine that loads the checkpoint chooses its own.
     del settings["backend"]
-    segments = {name: _segment(weight.matrix) for name, weight in packed_weights(model)}
+    segments = {name: segment_of(weight.matrix) for name, weight in packed_weights(model)}
     rounded = {
         name: str(buffer.dtype).removeprefix("torch.")
         for name, buffer in rope_buffers(model).items()

@@ -11,11 +11,14 @@ from transformers.pytorch_utils import Conv1D
 
 from .. import internals
 from .encoding import encode
+from .experts import PackedExperts
 from .formats import Format
 from .levels import Floats
 from .matrix import PackedMatrix
+from .mixtures import routers, stacks_of, unknown_stacks
 from .modules import CONVERTIBLE
 from .recipe import Recipe, layer_index, matches
+from .stack import ExpertStack, encode_stack
 from .tiles import TileFormat
 from .weight import PackedWeight
 
@@ -29,10 +32,19 @@ class Target:
 
     modules: dict[str, nn.Module]
     format: Format
+    attribute: str = "weight"
+
+    @property
+    def names(self) -> list[str]:
+        return [weight_name(name, self.attribute) for name in self.modules]
 
     @property
     def name(self) -> str:
-        return weight_name(next(iter(self.modules)))
+        return self.names[0]
+
+    @property
+    def module(self) -> nn.Module:
+        return next(iter(self.modules.values()))
 
     @property
     def scales_columns(self) -> bool:
@@ -40,16 +52,21 @@ class Target:
         return isinstance(self.format, TileFormat) and not isinstance(self.format.levels, Floats)
 
     def input_squares(self, statistics: Mapping[str, Tensor]) -> Tensor | None:
-        names = map(weight_name, self.modules)
-        return next((statistics[name] for name in names if name in statistics), None)
+        return next((statistics[name] for name in self.names if name in statistics), None)
 
 
-def weight_name(module_name: str) -> str:
-    return f"{module_name}.weight".lstrip(".")
+def weight_name(module_name: str, attribute: str = "weight") -> str:
+    return f"{module_name}.{attribute}".lstrip(".")
+
+
+def stack_names(model: nn.Module) -> list[str]:
+    """Patterns match these as they match modules: "down_proj" also means the experts' one."""
+    modules = model.named_modules(remove_duplicate=False)
+    return [weight_name(name, each) for name, module in modules for each in stacks_of(module)]
 
 
 def packed_weights(model: nn.Module) -> Iterator[tuple[str, PackedWeight]]:
-    """A tied weight comes once under each of its names."""
+    """Experts too. A tied weight comes once under each of its names."""
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if isinstance(parameter, PackedWeight):
             yield name, parameter
@@ -66,18 +83,19 @@ def vocabulary_modules(model: nn.Module, getter: str) -> list[nn.Module]:
     return [module for module in found if isinstance(module, nn.Module)]
 
 
-def _sharing_groups(model: nn.Module) -> list[dict[str, nn.Module]]:
-    """Modules by the `weight` that they hold. While loading, ties exist only as names."""
+def _sharing_groups(model: nn.Module) -> list[tuple[str, dict[str, nn.Module]]]:
+    """Modules by the weight that they hold, and its attribute. While loading, ties are names."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     promised = getattr(model, "all_tied_weights_keys", None) or {}
-    groups: dict[int, dict[str, nn.Module]] = defaultdict(dict)
+    groups: dict[tuple[str, int], dict[str, nn.Module]] = defaultdict(dict)
     for name, module in model.named_modules(remove_duplicate=False):
-        weight = parameters.get(weight_name(name))
-        if weight is not None and weight.is_meta:
-            weight = parameters.get(promised.get(weight_name(name), ""), weight)
-        if weight is not None:
-            groups[id(weight)][name] = module
-    return list(groups.values())
+        for attribute in dict.fromkeys(["weight", *stacks_of(module)]):
+            weight = parameters.get(weight_name(name, attribute))
+            if weight is not None and weight.is_meta:
+                weight = parameters.get(promised.get(weight_name(name, attribute), ""), weight)
+            if weight is not None:
+                groups[attribute, id(weight)][name] = module
+    return [(attribute, group) for (attribute, _), group in groups.items()]
 
 
 def select(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> tuple[list[Target], list[str]]:
@@ -90,49 +108,63 @@ def select(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> tuple[list[
     every = [
         n for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, CONVERTIBLE)
     ]
+    every += stack_names(model)
     recipe.check_patterns(every)
     layers = 1 + max((layer_index(name) or 0 for name in every), default=0)
+    routing = routers(model)
     targets, left = [], defaultdict(list)
-    for group in _sharing_groups(model):
+    for attribute, group in _sharing_groups(model):
         modules = list(group.values())
-        name, weight = next(iter(group)), modules[0].weight
-        if isinstance(weight, PackedWeight) or not any(isinstance(m, CONVERTIBLE) for m in modules):
+        weight = getattr(modules[0], attribute)
+        is_stack = all(attribute in stacks_of(module) for module in modules)
+        is_known = is_stack or any(isinstance(module, CONVERTIBLE) for module in modules)
+        if isinstance(weight, PackedWeight) or not is_known:
             continue
-        assert isinstance(weight, Tensor)
+        names = [weight_name(each, attribute) if is_stack else each for each in group]
+        name = names[0]
         is_vocabulary = any(module in vocabulary for module in modules)
-        if any(matches(each, keep) for each in group):
+        if any(matches(each, keep) for each in names):
             left["listed in modules_to_not_convert, or tied to a module that is"].append(name)
         elif any(
-            matches(each, [*_ADAPTER_PARTS, *internals.fp32_modules(model)]) for each in group
+            matches(each, [*_ADAPTER_PARTS, *internals.fp32_modules(model)]) for each in names
         ):
             left["adapters, or modules that the model keeps in float32"].append(name)
+        elif any(module in routing for module in modules):
+            left["routers, which choose or weigh experts"].append(name)
         elif not is_vocabulary and any(isinstance(module, nn.Embedding) for module in modules):
             left["tables other than the token embedding"].append(name)
-        elif not _is_plain_matrix(weight, modules):
+        elif not _is_plain(weight) or not (is_stack or _is_matrix(weight, modules)):
             left["not plain float matrices"].append(name)
-        elif (format := recipe.format_for(list(group), is_vocabulary, layers)) is None:
+        elif (format := recipe.format_for(names, is_vocabulary, layers)) is None:
             left["low_bit gives them no format"].append(name)
         else:
-            targets.append(Target(group, format))
-    return targets, [f"left as they are ({why}): {_some(names)}" for why, names in left.items()]
+            targets.append(Target(group, format, attribute))
+    if unknown := unknown_stacks(model):
+        left["experts of an unknown kind"] = unknown
+    return targets, [left_alone(why, names) for why, names in left.items()]
 
 
-def _is_plain_matrix(weight: Tensor, modules: list[nn.Module]) -> bool:
+def _is_plain(weight: Tensor) -> bool:
     return (
         type(weight) is nn.Parameter
         and weight.is_floating_point()
         and weight.dtype.itemsize > 1
-        and weight.ndim == 2
         and weight.numel() > 0
+    )
+
+
+def _is_matrix(weight: Tensor, modules: list[nn.Module]) -> bool:
+    return (
+        weight.ndim == 2
         and all(isinstance(module, CONVERTIBLE) for module in modules)
         # Such an embedding rewrites its table on every lookup.
         and all(getattr(module, "max_norm", None) is None for module in modules)
     )
 
 
-def _some(names: list[str], most: int = 4) -> str:
+def left_alone(why: str, names: list[str], most: int = 4) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    return f"left as they are ({why}): {', '.join(names[:most])}{more}"
 
 
 def pack(
@@ -144,25 +176,40 @@ def pack(
     consumed: Callable[[Tensor], None] | None = None,
 ) -> nn.Parameter:
     """The parameter that replaces the target's float `weight`."""
+    options: dict[str, Any] = {
+        "scales_columns": target.scales_columns,
+        "input_squares": input_squares,
+        "dtype": dtype,
+        "consumed": consumed,
+    }
+    weight, dtype = weight.detach(), dtype or weight.dtype
+    if (stacking := stacks_of(target.module).get(target.attribute)) is not None:
+        weights = stacking.as_stack(weight)
+        stack = encode_stack(target.name, weights, target.format, backend, **options)
+        return PackedExperts(stack, dtype, stacking.transposed, weight.ndim == 2).as_parameter()
     transposed = all(isinstance(module, Conv1D) for module in target.modules.values())
-    matrix = encode(
-        target.name,
-        weight.detach().T if transposed else weight.detach(),
-        target.format,
-        backend,
-        scales_columns=target.scales_columns,
-        input_squares=input_squares,
-        dtype=dtype,
-        consumed=consumed,
-    )
-    return PackedWeight(matrix, dtype or weight.dtype, transposed).as_parameter()
+    rows = weight.T if transposed else weight
+    matrix = encode(target.name, rows, target.format, backend, **options)
+    return PackedWeight(matrix, dtype, transposed).as_parameter()
 
 
 def empty_weight(
-    module: Any, format: Format, backend: str, device: torch.device, extras: Sequence[str] = ()
+    module: nn.Module,
+    attribute: str,
+    format: Format,
+    backend: str,
+    device: torch.device,
+    extras: Sequence[str] = (),
 ) -> nn.Parameter:
     """A packed weight for a convertible module, whose `matrix` is still to be filled."""
+    old = getattr(module, attribute)
+    if (stacking := stacks_of(module).get(attribute)) is not None:
+        count, rows, columns = stacking.as_stack(old).shape
+        stack = ExpertStack.empty(format, count, rows, columns, backend, device, extras)
+        return PackedExperts(stack, old.dtype, stacking.transposed, old.ndim == 2).as_parameter()
+    if attribute != "weight" or not isinstance(module, CONVERTIBLE):
+        raise ValueError(f"The {attribute} of a {type(module).__name__} cannot be packed.")
     transposed = isinstance(module, Conv1D)
-    rows, columns = module.weight.shape[:: -1 if transposed else 1]
+    rows, columns = old.shape[:: -1 if transposed else 1]
     matrix = PackedMatrix.empty(format, rows, columns, backend, device, extras)
-    return PackedWeight(matrix, module.weight.dtype, transposed).as_parameter()
+    return PackedWeight(matrix, old.dtype, transposed).as_parameter()

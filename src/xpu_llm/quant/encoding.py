@@ -32,19 +32,35 @@ def encode(
     `input_squares` is the mean square of each of the layer's inputs, where that is known.
     """
     rows, columns = weight.shape
+    extras = extras_for(rows, scales_columns)
+    matrix = PackedMatrix.empty(format, rows, columns, backend, weight.device, extras)
+    if not weight.is_meta:
+        fill(matrix, name, weight, input_squares, dtype, consumed)
+    return matrix
+
+
+def extras_for(rows: int, scales_columns: bool) -> tuple[str, ...]:
     # A few rows say little about a column, and its scale would outweigh them.
-    scales_columns = scales_columns and rows >= TILE_ROWS
-    extras = ("column_scale",) if scales_columns else ()
+    return ("column_scale",) if scales_columns and rows >= TILE_ROWS else ()
+
+
+def fill(
+    matrix: PackedMatrix,
+    name: str,
+    weight: Tensor,
+    input_squares: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    consumed: Callable[[Tensor], None] | None = None,
+) -> None:
+    """`encode`, into an empty matrix."""
+    format = matrix.format
 
     def floats(source: Tensor) -> Tensor:
         return source.to(dtype or source.dtype).float().contiguous()
 
     with torch.inference_mode(False), torch.no_grad():
-        matrix = PackedMatrix.empty(format, rows, columns, backend, weight.device, extras)
-        if weight.is_meta:
-            return matrix
         scale = importance = None
-        if scales_columns:
+        if matrix.extras:
             parts = weight.split(_MEASURED_ROWS)
             known = None if input_squares is None else input_squares.to(weight.device)
             if format.bits < 8:
@@ -62,7 +78,6 @@ def encode(
             if consumed is not None:
                 consumed(source)
     _check_range(name, float(largest), format)
-    return matrix
 
 
 def encode_like(old: PackedMatrix, weight: Tensor) -> PackedMatrix:

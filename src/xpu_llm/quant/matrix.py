@@ -59,7 +59,7 @@ class PackedMatrix:
         extras: Sequence[str] = (),
     ) -> "PackedMatrix":
         """To be filled through `slabs()` and `extra()`."""
-        shapes = _shapes(format, rows, columns)
+        shapes = data_shapes(format, rows, columns)
         if tuple(extras) not in shapes:
             raise ValueError(f"A {format.name} weight cannot have the extras {list(extras)}.")
         with torch.inference_mode(False):
@@ -68,7 +68,7 @@ class PackedMatrix:
 
     def extras_of(self, data: Tensor) -> tuple[str, ...] | None:
         """None if `data` cannot be this matrix's."""
-        shapes = _shapes(self.format, self.rows, self.columns).items()
+        shapes = data_shapes(self.format, self.rows, self.columns).items()
         fitting = (extras for extras, shape in shapes if data.shape == shape)
         return next(fitting, None) if data.dtype == self.format.stored_dtype else None
 
@@ -100,12 +100,11 @@ class PackedMatrix:
             with torch.inference_mode(False):
                 self._hold(other.data.to(self.data.device, copy=True))
 
+    def on_backend(self, backend: str) -> "PackedMatrix":
+        return PackedMatrix(self.data, self.format, self.rows, self.columns, backend)
+
     def align(self) -> None:
-        """Data that is mapped from a file may start anywhere, which the kernels cannot take."""
-        data = self.data
-        if (type(data) is Tensor and data.data_ptr() % TILE_ALIGNMENT) or not data.is_contiguous():
-            with torch.inference_mode(False):
-                self.data = data.clone(memory_format=torch.contiguous_format)
+        self.data = aligned(self.data)
 
     def segment(self, bias: Tensor | None = None) -> ops.Segment:
         self.align()
@@ -145,6 +144,8 @@ class PackedMatrix:
                 f"An input of shape {list(x.shape)} on {x.device} cannot be multiplied with a "
                 f"{self.rows}x{self.columns} weight on {self.data.device}."
             )
+        if x.numel() == 0:
+            return x.new_empty(*x.shape[:-1], self.rows, dtype=torch.float32)
         source, result = ops.Buffer("x", self.columns), ops.Buffer("y", self.rows)
         plan = self._plan("multiply", lambda: ops.Linear((self.segment(),), source, result))
         rows = x.reshape(-1, self.columns).float().contiguous()
@@ -164,11 +165,19 @@ class PackedMatrix:
         return buffers[result].view(*ids.shape, self.columns)
 
 
+def aligned(data: Tensor) -> Tensor:
+    """Data that is mapped from a file may start anywhere, which the kernels cannot take."""
+    if (type(data) is Tensor and data.data_ptr() % TILE_ALIGNMENT) or not data.is_contiguous():
+        with torch.inference_mode(False):
+            return data.clone(memory_format=torch.contiguous_format)
+    return data
+
+
 def slab_elements(tensor: Tensor) -> int:
     return _SLAB_ELEMENTS if tensor.device.type == "cpu" else _DEVICE_SLAB_ELEMENTS
 
 
-def _shapes(format: Format, rows: int, columns: int) -> dict[tuple[str, ...], tuple[int, ...]]:
+def data_shapes(format: Format, rows: int, columns: int) -> dict[tuple[str, ...], tuple[int, ...]]:
     """The shape of the data, for each list of extras that it can have."""
     plain = format.stored_shape(rows, columns)
     layouts = _LAYOUTS if isinstance(format, TileFormat) else _LAYOUTS[:1]

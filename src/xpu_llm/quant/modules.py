@@ -1,4 +1,4 @@
-"""Linear and embedding modules whose weight is packed."""
+"""Linear, embedding and expert modules whose weights are packed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +8,20 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .. import internals
-from ..mixins import Mixin, extend, set_class
+from ..mixins import ForwardMixin, Mixin, extend, set_class
+from .experts import PackedExperts
 from .weight import PackedWeight
 
 CONVERTIBLE = (nn.Linear, nn.Embedding, Conv1D)
 
 
+def own_packed_weights(module: nn.Module) -> dict[str, PackedWeight]:
+    parameters = internals.parameters_of(module).items()
+    return {name: each for name, each in parameters if isinstance(each, PackedWeight)}
+
+
 class PackedModule(Mixin, nn.Module):
-    """Keeps `weight` packed through casts, moves, assignment and state dicts."""
+    """Keeps weights packed through casts, moves, assignment and state dicts."""
 
     weight: Any
     stays_on_host = False
@@ -28,10 +34,12 @@ class PackedModule(Mixin, nn.Module):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Assigned packed data gets its wrapper. A float parameter is kept as it is."""
-        old = self.packed_weight
-        if name == "weight" and old is not None and param is not None:
+        old = internals.parameters_of(self).get(name)
+        if isinstance(old, PackedWeight) and param is not None:
             stored = old.packed
-            is_data = param.dtype == stored.dtype and (stored.is_meta or stored.ndim != 2)
+            is_data = param.dtype == stored.dtype and (
+                stored.is_meta or stored.dtype == torch.uint8
+            )
             if is_data and not isinstance(param, PackedWeight):
                 param = old.with_data(param.detach()).as_parameter()
         super().register_parameter(name, param)
@@ -52,23 +60,20 @@ class PackedModule(Mixin, nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if (weight := self.packed_weight) is not None:
-            destination[prefix + "weight"] = weight.packed
+        for name, weight in own_packed_weights(self).items():
+            destination[prefix + name] = weight.packed
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        weight, given = self.packed_weight, state_dict.get(prefix + "weight")
-        if (
-            weight is not None
-            and type(given) is Tensor
-            and weight.matrix.extras_of(given) is not None
-        ):
-            state_dict[prefix + "weight"] = weight.with_data(given)
+        for name, weight in own_packed_weights(self).items():
+            given = state_dict.get(prefix + name)
+            if type(given) is Tensor and weight.matrix.extras_of(given) is not None:
+                state_dict[prefix + name] = weight.with_data(given)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
         parts = [super().extra_repr()]
-        if (weight := self.packed_weight) is not None:
-            parts.append(f"low_bit={weight.matrix.format.name}")
+        if formats := [each.matrix.format.name for each in own_packed_weights(self).values()]:
+            parts.append(f"low_bit={'/'.join(dict.fromkeys(formats))}")
         return ", ".join(filter(None, parts))
 
 
@@ -101,8 +106,23 @@ class LowBitEmbedding(PackedEmbedding, nn.Embedding):
     pass
 
 
-def install(module: nn.Module, weight: nn.Parameter) -> None:
+class LowBitExperts(PackedModule, ForwardMixin):
+    """Runs the model's own loop over the chosen experts.
+
+    Transformers' grouped and batched implementations would dequantize all of them.
+    """
+
+    def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return internals.eager_experts_forward(stock)(self, *args, **kwargs)
+
+
+def install(module: nn.Module, weight: nn.Parameter, attribute: str = "weight") -> None:
     """Give a convertible module a packed weight. It keeps its identity, hooks and own forward."""
+    if isinstance(weight, PackedExperts):
+        extend(module, LowBitExperts)
+        # The module stays unmarked, since its other parameters may still need the initializer.
+        setattr(module, attribute, weight)
+        return
     if type(module) is nn.Linear:
         set_class(module, LowBitLinear)
     elif type(module) is nn.Embedding:

@@ -54,7 +54,8 @@ class Recipe:
             if pattern != EVERY_OTHER and not any(matches(name, [pattern]) for name in names):
                 raise ValueError(
                     f"low_bit names {pattern!r}, and no linear or embedding is called that. A "
-                    "pattern matches whole parts of a name in model.named_modules()."
+                    "pattern matches whole parts of a name in model.named_modules(), or of the "
+                    "name of a parameter that stacks experts."
                 )
 
     def format_for(self, names: Sequence[str], is_vocabulary: bool, layers: int) -> Format | None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from . import encoding
 from .matrix import PackedMatrix
 
 aten = torch.ops.aten
+_FIXED_FACTS = ("__class__", "shape", "dtype", "device")
 
 
 class PackedWeight(EncodedTensor):
@@ -24,6 +25,8 @@ class PackedWeight(EncodedTensor):
 
     matrix: PackedMatrix
     transposed: bool
+    handlers: ClassVar[dict[Any, Callable[..., Any]]]
+    """The ops that need no floats. A handler may return NotImplemented."""
 
     def __new__(
         cls, matrix: PackedMatrix, dtype: torch.dtype, transposed: bool = False
@@ -34,6 +37,10 @@ class PackedWeight(EncodedTensor):
         self = internals.make_wrapper(cls, shape, strides, dtype, matrix.data.device)
         self.matrix, self.transposed = matrix, transposed
         return self
+
+    def over(self, matrix: Any, dtype: torch.dtype | None = None) -> "PackedWeight":
+        """The same kind of tensor, for another matrix."""
+        return PackedWeight(matrix, dtype or self.dtype, self.transposed)
 
     def as_parameter(self) -> torch.nn.Parameter:
         parameter = torch.nn.Parameter(self, requires_grad=False)
@@ -64,7 +71,7 @@ class PackedWeight(EncodedTensor):
     def data(self, values: Tensor) -> None:
         new = values.detach() if isinstance(values, PackedWeight) else self.encode_like(values)
         assert isinstance(new, PackedWeight)
-        if (new.shape, new.dtype, new.device) == (self.shape, self.dtype, self.device):
+        if all(getattr(new, fact) == getattr(self, fact) for fact in _FIXED_FACTS):
             self.matrix, self.transposed = new.matrix, new.transposed
         else:
             torch.utils.swap_tensors(self, new.as_parameter() if self.is_parameter else new)
@@ -75,27 +82,26 @@ class PackedWeight(EncodedTensor):
 
     def encode_like(self, values: Tensor) -> "PackedWeight":
         matrix = encoding.encode_like(self.matrix, values.T if self.transposed else values)
-        return PackedWeight(matrix, values.dtype, self.transposed)
+        return self.over(matrix, values.dtype)
 
     def has_layout_of(self, other: Tensor) -> bool:
         return (
             isinstance(other, PackedWeight)
+            and type(other) is type(self)
             and (self.shape, self.transposed) == (other.shape, other.transposed)
             and self.matrix.format == other.matrix.format
         )
 
     def with_data(self, data: Tensor, dtype: torch.dtype | None = None) -> "PackedWeight":
         matrix = self.matrix if data is self.packed else self.matrix.with_data(data)
-        return PackedWeight(matrix, dtype or self.dtype, self.transposed)
+        return self.over(matrix, dtype)
 
     def on_backend(self, backend: str) -> torch.nn.Parameter:
-        m = self.matrix
-        matrix = PackedMatrix(m.data, m.format, m.rows, m.columns, backend)
-        return PackedWeight(matrix, self.dtype, self.transposed).as_parameter()
+        return self.over(self.matrix.on_backend(backend)).as_parameter()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        format = self.matrix.format.name
-        return f"PackedWeight({format}, {list(self.shape)}, {self.dtype}, {self.device})"
+        kind, format = type(self).__name__, self.matrix.format.name
+        return f"{kind}({format}, {list(self.shape)}, {self.dtype}, {self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _restore, (self.matrix, self.dtype, self.transposed, self.is_parameter)
@@ -118,8 +124,8 @@ class PackedWeight(EncodedTensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _HANDLERS:
-            result = _HANDLERS[func](*args, **kwargs)
+        if func in cls.handlers:
+            result = cls.handlers[func](*args, **kwargs)
             if result is not NotImplemented:
                 return result
         return super().__torch_dispatch__(func, types, args, kwargs)
@@ -187,11 +193,14 @@ def _equal(a: Tensor, b: Tensor) -> Any:
     return NotImplemented
 
 
-_HANDLERS: dict[Any, Callable[..., Any]] = {
+COMMON_HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.detach.default: _alias,
     aten.alias.default: _alias,
     internals.TO_COPY: _move,
     aten.copy_.default: _copy,
+    aten.equal.default: _equal,
+}
+PackedWeight.handlers = COMMON_HANDLERS | {
     aten.t.default: _transpose,
     aten.numpy_T.default: _transpose,
     aten.permute.default: _permute,
@@ -201,5 +210,4 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.matmul.default: _matmul,
     aten.addmm.default: _addmm,
     aten.embedding.default: _embedding,
-    aten.equal.default: _equal,
 }

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from ...quant.mixtures import stacks_of
 from ...quant.modules import CONVERTIBLE
 from .layout import FLOATS_ONLY
 from .stored import Layer, StoredTensors
@@ -88,6 +89,8 @@ class Matcher:
                 raise self._stored.damaged(key, f"is a second {name}")
             if name in self._expected:
                 is_float = tensor.is_floating_point() and tensor.itemsize > 1
+                if not is_float:
+                    self._refuse_experts(key, self._owner(name))
                 if self._expected[name].is_floating_point() and not is_float:
                     raise self._stored.damaged(key, f"is {tensor.dtype}, and has no scales")
                 found[name] = tensor
@@ -100,10 +103,13 @@ class Matcher:
             warnings.warn(f"xpu_llm: {self._stored.place}: {note}", stacklevel=2)
         return found
 
-    def _check_unused(self, key: str, owner: nn.Module) -> None:
-        """A vision tower or a further layer may go unused. Part of a layer in use may not."""
-        if any(each.ndim == 3 for each in owner.parameters(recurse=False)):
+    def _refuse_experts(self, key: str, owner: nn.Module) -> None:
+        if stacks_of(owner):
             problem = f"is for a {self._kind}, and that holds all experts in one 3-D parameter"
             raise self._stored.unsupported(key, problem)
+
+    def _check_unused(self, key: str, owner: nn.Module) -> None:
+        """A vision tower or a further layer may go unused. Part of a layer in use may not."""
+        self._refuse_experts(key, owner)
         if not isinstance(owner, PreTrainedModel | nn.ModuleList):
             raise self._stored.damaged(key, f"has no place in a {type(owner).__name__}")

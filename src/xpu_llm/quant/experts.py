@@ -1,0 +1,120 @@
+"""What a parameter that stacks experts is on a converted module."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .. import internals
+from ..encoded_tensor import EncodedTensor
+from .stack import ExpertStack, encode_stack
+from .weight import COMMON_HANDLERS, PackedWeight
+
+aten = torch.ops.aten
+
+
+class PackedExperts(PackedWeight):
+    """[expert, output, input], or [expert, input, output] if `transposed`.
+
+    `experts[e]` is a `PackedWeight` over the same memory, so a model's own loop over its chosen
+    experts runs on the kernels. If `flat`, the first two dimensions are one, as in DBRX.
+    """
+
+    matrix: ExpertStack  # type: ignore[assignment]
+    flat: bool
+    handlers: ClassVar[dict[Any, Callable[..., Any]]]
+
+    def __new__(
+        cls, matrix: ExpertStack, dtype: torch.dtype, transposed: bool = False, flat: bool = False
+    ) -> "PackedExperts":
+        first, last = (matrix.rows, matrix.columns)[:: -1 if transposed else 1]
+        shape = (matrix.count * first, last) if flat else (matrix.count, first, last)
+        self = internals.make_wrapper(cls, shape, None, dtype, matrix.data.device)
+        self.matrix, self.transposed, self.flat = matrix, transposed, flat
+        return self
+
+    def over(self, matrix: Any, dtype: torch.dtype | None = None) -> "PackedExperts":
+        return PackedExperts(matrix, dtype or self.dtype, self.transposed, self.flat)
+
+    def expert(self, index: int) -> PackedWeight:
+        return PackedWeight(self.matrix.expert(index), self.dtype, self.transposed)
+
+    def _by_expert(self, values: Tensor) -> Tensor:
+        return values.unflatten(0, (self.matrix.count, -1)) if self.flat else values
+
+    def dequantize(self) -> Tensor:
+        values = self.matrix.decode(self.dtype)
+        return (values.mT.contiguous() if self.transposed else values).view(self.shape)
+
+    def assign(self, values: Tensor) -> None:
+        if isinstance(values, PackedExperts) and self.has_layout_of(values):
+            return self.matrix.take(values.matrix)
+        values = values.dequantize() if isinstance(values, EncodedTensor) else values
+        for index, each in enumerate(self._by_expert(values.expand(self.shape))):
+            self.expert(index).assign(each)
+
+    def encode_like(self, values: Tensor) -> "PackedExperts":
+        old, weights = self.matrix, self._by_expert(values.detach())
+        weights = weights.mT if self.transposed else weights
+        scaled = bool(old.extras)
+        new = encode_stack(
+            "the new weight", weights, old.format, old.backend, scales_columns=scaled
+        )
+        return self.over(new, values.dtype)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _restore, (self.matrix, self.dtype, self.transposed, self.flat, self.is_parameter)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["packed"], (self.matrix.facts, self.dtype, self.transposed, self.flat)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], facts: tuple[Any, ...], *_: Any) -> Tensor:
+        return PackedExperts(ExpertStack(inner["packed"], *facts[0]), *facts[1:])
+
+
+def _restore(
+    matrix: ExpertStack, dtype: torch.dtype, transposed: bool, flat: bool, parameter: bool
+) -> Tensor:
+    experts = PackedExperts(matrix, dtype, transposed, flat)
+    return experts.as_parameter() if parameter else experts
+
+
+def _select(experts: PackedExperts, dim: int, index: int) -> Any:
+    if experts.flat or dim not in (0, -3):
+        return NotImplemented
+    return experts.expert(index + experts.matrix.count if index < 0 else index)
+
+
+def _transpose(experts: PackedExperts, a: int, b: int) -> Any:
+    if experts.flat or {a % 3, b % 3} != {1, 2}:
+        return NotImplemented
+    return PackedExperts(experts.matrix, experts.dtype, not experts.transposed)
+
+
+def _view(experts: PackedExperts, shape: list[int]) -> Any:
+    stacked = PackedExperts(experts.matrix, experts.dtype, experts.transposed)
+    fits = len(shape) == 3 and shape[0] in (-1, len(stacked)) and stacked.shape[1:] == (*shape[1:],)
+    return stacked if fits else NotImplemented
+
+
+def _bmm(x: Tensor, experts: Tensor) -> Any:
+    """Llama 4 gives every token to every expert, as zeros where it was not chosen."""
+    if isinstance(x, EncodedTensor) or not isinstance(experts, PackedExperts) or experts.flat:
+        return NotImplemented
+    if x.ndim != 3 or x.shape[::2] != experts.shape[:2]:
+        return NotImplemented
+    out, chosen = x.new_zeros(*x.shape[:2], experts.shape[2]), (x != 0).any(2)
+    for index in chosen.any(1).nonzero()[:, 0].tolist():
+        tokens = chosen[index].nonzero()[:, 0]
+        out[index, tokens] = torch.mm(x[index, tokens], experts.expert(index))
+    return out
+
+
+PackedExperts.handlers = COMMON_HANDLERS | {
+    aten.select.int: _select,
+    aten.transpose.int: _transpose,
+    aten.view.default: _view,
+    aten.bmm.default: _bmm,
+}

@@ -1,0 +1,154 @@
+"""The weight matrices of a layer's experts, packed into one tensor."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.boundary import TILE_ALIGNMENT
+from . import encoding, huge_pages
+from .formats import Format
+from .matrix import PackedMatrix, aligned, data_shapes
+
+
+class ExpertStack:
+    """`data[e]` is expert `e`, laid out as a `PackedMatrix`, so a kernel finds it by a stride."""
+
+    def __init__(
+        self, data: Tensor, format: Format, count: int, rows: int, columns: int, backend: str
+    ) -> None:
+        self.format = format
+        self.count = count
+        self.rows = rows
+        self.columns = columns
+        self.backend = backend
+        self._hold(data)
+
+    def _hold(self, data: Tensor) -> None:
+        self.data = aligned(data)
+        self.identity = object()
+        """Replaced when the data moves to another tensor, which outdates any plan."""
+        self._experts: dict[int, PackedMatrix] = {}
+
+    @property
+    def facts(self) -> tuple[Format, int, int, int, str]:
+        """What the constructor takes after the data."""
+        return self.format, self.count, self.rows, self.columns, self.backend
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExpertStack, (self.data, *self.facts)
+
+    @classmethod
+    def empty(
+        cls,
+        format: Format,
+        count: int,
+        rows: int,
+        columns: int,
+        backend: str,
+        device: torch.device,
+        extras: Sequence[str] = (),
+    ) -> "ExpertStack":
+        """To be filled through `expert()`."""
+        shape = _shapes(format, count, rows, columns).get(tuple(extras))
+        if shape is None:
+            raise ValueError(f"{format.name} experts cannot have the extras {list(extras)}.")
+        with torch.inference_mode(False):
+            data = huge_pages.empty(shape, format.stored_dtype, device)
+            if extras:
+                # The padding is saved and hashed too.
+                data[:, -TILE_ALIGNMENT:] = 0
+        return cls(data, format, count, rows, columns, backend)
+
+    def extras_of(self, data: Tensor) -> tuple[str, ...] | None:
+        """None if `data` cannot be this stack's."""
+        shapes = _shapes(self.format, self.count, self.rows, self.columns).items()
+        fitting = (extras for extras, shape in shapes if data.shape == shape)
+        return next(fitting, None) if data.dtype == self.format.stored_dtype else None
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return self.extras_of(self.data) or ()
+
+    def expert(self, index: int) -> PackedMatrix:
+        """A view, which is kept because it keeps its plans."""
+        if not 0 <= index < self.count:
+            raise IndexError(f"There is no expert {index} among these {self.count}.")
+        if index not in self._experts:
+            shape = data_shapes(self.format, self.rows, self.columns)[self.extras]
+            with torch.inference_mode(False):
+                data = self.data[index].view(-1)[: math.prod(shape)].view(shape)
+            self._experts[index] = _Expert(data, self.format, self.rows, self.columns, self.backend)
+        return self._experts[index]
+
+    def with_data(self, data: Tensor) -> "ExpertStack":
+        """A stack of the same format and size, over other packed data."""
+        if self.extras_of(data) is None:
+            raise ValueError(
+                f"{self.count} {self.rows}x{self.columns} {self.format.name} experts are stored as "
+                f"{self.format.stored_dtype} {list(self.data.shape)}, not {data.dtype} "
+                f"{list(data.shape)}."
+            )
+        return ExpertStack(data, *self.facts)
+
+    def on_backend(self, backend: str) -> "ExpertStack":
+        return ExpertStack(self.data, self.format, self.count, self.rows, self.columns, backend)
+
+    def take(self, other: "ExpertStack") -> None:
+        """Copy a stack of the same format and size."""
+        if other.extras == self.extras:
+            self.data.copy_(other.data)
+        else:
+            with torch.inference_mode(False):
+                self._hold(other.data.to(self.data.device, copy=True))
+
+    def decode(self, dtype: torch.dtype) -> Tensor:
+        out = torch.empty(self.count, self.rows, self.columns, dtype=dtype, device=self.data.device)
+        for index in range(self.count):
+            out[index] = self.expert(index).decode(dtype)
+        return out
+
+
+class _Expert(PackedMatrix):
+    def take(self, other: PackedMatrix) -> None:
+        # Other extras would need new memory, which the stack would not see.
+        if other.extras != self.extras:
+            other = encoding.encode_like(self, other.decode(torch.float32))
+        self.data.copy_(other.data)
+
+
+def encode_stack(
+    name: str,
+    weights: Tensor,
+    format: Format,
+    backend: str,
+    *,
+    scales_columns: bool = False,
+    input_squares: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    consumed: Callable[[Tensor], None] | None = None,
+) -> ExpertStack:
+    """`encoding.encode` for [expert, output, input] weights. Each has its own column scales."""
+    count, rows, columns = weights.shape
+    extras = encoding.extras_for(rows, scales_columns)
+    stack = ExpertStack.empty(format, count, rows, columns, backend, weights.device, extras)
+    for index, weight in enumerate(() if weights.is_meta else weights):
+        encoding.fill(
+            stack.expert(index), f"Expert {index} of {name}", weight, input_squares, dtype
+        )
+        if consumed is not None:
+            consumed(weight if weight.is_contiguous() else weight.T)
+    return stack
+
+
+def _shapes(
+    format: Format, count: int, rows: int, columns: int
+) -> dict[tuple[str, ...], tuple[int, ...]]:
+    """Tiles are a multiple of the alignment by themselves, and column scales are padded to one."""
+    return {
+        extras: (count, shape[0] + -shape[0] % TILE_ALIGNMENT) if extras else (count, *shape)
+        for extras, shape in data_shapes(format, rows, columns).items()
+        if "permutation" not in extras
+    }
