@@ -10,7 +10,7 @@ namespace xpu_llm {
 constexpr int kTileRows = 16;
 constexpr int kBlock = 32;
 constexpr int kMaxSegments = 3;
-constexpr int kMaxBuffers = 16;
+constexpr int kMaxBuffers = 32;
 
 // Each quantized format's name, and the arguments of its Tile in tiles.h.
 #define XPU_LLM_TILE_FORMATS(ROW)           \
@@ -35,9 +35,9 @@ enum class Format : int32_t { f32, f16, bf16, XPU_LLM_TILE_FORMATS(XPU_LLM_FORMA
 
 enum class DType : int32_t { f32, f16, bf16, e4m3, e5m2, int8 };
 enum class NormKind : int32_t { none, rms, layer };
-enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu };
+enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu, relu2, sigmoid, quick_gelu };
 enum class Combine : int32_t { store, add, multiply };
-enum class OpKind : int32_t { embed, rope_table, norm, linear, rope_append, attention };
+enum class Scoring : int32_t { softmax, sigmoid };
 
 // A 1-D parameter in the model's own dtype. `data` is null when there is none.
 struct Vector {
@@ -52,6 +52,7 @@ struct Segment {
   Vector bias;
   Format format;
   int32_t rows;
+  int32_t transposed;  // floats only
 };
 
 struct Norm {
@@ -59,12 +60,14 @@ struct Norm {
   Vector bias;
   NormKind kind;
   float eps;
+  float weight_offset;
 };
 
 struct Heads {
   int32_t queries;
   int32_t keys;
   int32_t dim;
+  int32_t grouped;
 };
 
 // An index into Step::buffers, and the length of that buffer's rows.
@@ -88,6 +91,11 @@ struct NormOp {
   Norm norm;
   Buffer input;
   Buffer output;
+  int32_t first_column;
+  int32_t groups;
+  int32_t group_width;
+  int32_t adds;
+  float scale;
 };
 
 struct LinearOp {
@@ -99,52 +107,114 @@ struct LinearOp {
   int32_t gated;
   Activation activation;
   Combine combine;
+  float scale;
+};
+
+struct GateOp {
+  Buffer input;
+  Buffer output;
+  Activation activation;
+  int32_t groups;
+  int32_t interleaved;
+  float limit;  // infinity: none
+  float up_offset;
+};
+
+struct RouteOp {
+  Vector bias;
+  Buffer logits;
+  Buffer output;
+  Scoring scoring;
+  int32_t groups;  // 16 at most
+  int32_t open_groups;
+  int32_t normalizes;
+  float scale;
+};
+
+struct ExpertLinearOp {
+  Segment first_expert;
+  int64_t data_stride;          // in bytes
+  int64_t column_scale_stride;  // in floats
+  Buffer input;
+  Buffer routes;
+  Buffer output;
+  int32_t experts;
+  int32_t columns;
+};
+
+struct MixOp {
+  Buffer input;
+  Buffer weights;
+  Buffer output;
+  int32_t adds;
+  float scale;
 };
 
 struct RopeAppendOp {
+  Norm query_norm;
+  Norm key_norm;
   Buffer qkv;
-  Buffer angles;  // width 0: no rotation
+  Buffer angles;        // width 0: no rotation
+  Buffer query_scales;  // width 0: none
   Heads heads;
   int32_t layer;
+  int32_t interleaved;
+};
+
+struct BlockPattern {
+  int32_t size;  // 0: dense
+  int32_t local;
+  int32_t stride;
+  int32_t head_step;
 };
 
 struct AttentionOp {
+  Vector sinks;
+  Vector slopes;
   Buffer queries;
   Buffer output;
   Heads heads;
+  BlockPattern blocks;
   int32_t layer;
   int32_t window;  // 0: unlimited
   int32_t causal;
   float scale;
+  float softcap;  // 0: none
 };
+
+#define XPU_LLM_OPS(ROW)             \
+  ROW(embed, EmbedOp)                \
+  ROW(rope_table, RopeTableOp)       \
+  ROW(norm, NormOp)                  \
+  ROW(linear, LinearOp)              \
+  ROW(rope_append, RopeAppendOp)     \
+  ROW(attention, AttentionOp)        \
+  ROW(gate, GateOp)                  \
+  ROW(route, RouteOp)                \
+  ROW(expert_linear, ExpertLinearOp) \
+  ROW(mix, MixOp)
+
+#define XPU_LLM_OP_NAME(name, Type) name,
+enum class OpKind : int32_t { XPU_LLM_OPS(XPU_LLM_OP_NAME) };
+#undef XPU_LLM_OP_NAME
 
 struct Op {
   OpKind kind;
   union {
-    EmbedOp embed;
-    RopeTableOp rope_table;
-    NormOp norm;
-    LinearOp linear;
-    RopeAppendOp rope_append;
-    AttentionOp attention;
+#define XPU_LLM_OP_FIELD(name, Type) Type name;
+    XPU_LLM_OPS(XPU_LLM_OP_FIELD)
+#undef XPU_LLM_OP_FIELD
   };
 };
 
 template <class Body>
 static inline void visit(const Op& op, Body body) {
   switch (op.kind) {
-    case OpKind::embed:
-      return body(op.embed);
-    case OpKind::rope_table:
-      return body(op.rope_table);
-    case OpKind::norm:
-      return body(op.norm);
-    case OpKind::linear:
-      return body(op.linear);
-    case OpKind::rope_append:
-      return body(op.rope_append);
-    case OpKind::attention:
-      return body(op.attention);
+#define XPU_LLM_OP_CASE(name, Type) \
+  case OpKind::name:                \
+    return body(op.name);
+    XPU_LLM_OPS(XPU_LLM_OP_CASE)
+#undef XPU_LLM_OP_CASE
   }
 }
 
@@ -180,13 +250,14 @@ struct Step {
   float* buffers[kMaxBuffers];
   const KvLayer* layers;
   const int64_t* ids;
-  const int64_t* positions;    // null: a token's index in its sequence
-  const int32_t* starts;       // [sequences + 1]; null: each sequence has max_queries tokens
-  const int32_t* lengths;      // [sequences]; null: each sequence has max_length keys
-  const int32_t* block_table;  // [sequences, table_width]; null: sequence s is page s
-  const uint8_t* mask;         // [sequence, query, key]; null: no key is hidden
-  int64_t* bad_id;             // SYCL only: host memory, for a flag and then the id
-  float* workspace;            // SYCL only
+  const int64_t* positions;      // null: a token's index in its sequence
+  const int32_t* starts;         // [sequences + 1]; null: each sequence has max_queries tokens
+  const int32_t* lengths;        // [sequences]; null: each sequence has max_length keys
+  const int32_t* block_table;    // [sequences, table_width]; null: sequence s is page s
+  const uint8_t* mask;           // [sequence, query, key]; null: no key is hidden
+  const int32_t* key_positions;  // [sequences, max_length]; null: a key's index in its sequence
+  int64_t* bad_id;               // SYCL only: host memory, for a flag and then the id
+  float* workspace;              // SYCL only
   int64_t workspace_floats;
   int64_t mask_sequence_stride;
   int64_t mask_query_stride;  // 0: one row serves all of a sequence's queries

@@ -30,6 +30,9 @@ constexpr float kLargestCode = std::is_same_v<T, E4m3>   ? 448.0f
                                : std::is_same_v<T, E5m2> ? 57344.0f
                                                          : 127.0f;
 static constexpr bool is_code(DType dtype) { return dtype >= DType::e4m3; }
+static constexpr int size_of(DType dtype) {
+  return dtype == DType::f32 ? 4 : is_code(dtype) ? 1 : 2;
+}
 
 // Below this a block counts as zero, which keeps reciprocals finite.
 constexpr float kTiny = 1e-30f;
@@ -172,6 +175,52 @@ static inline Sequence sequence_of_token(BatchShape shape, const int32_t* starts
     }
   }
   return sequence_at(shape, starts, lengths, low);
+}
+
+// Which head of a q|k|v row holds each query, key and value.
+static inline int query_head_at(Heads heads, int query) {
+  return heads.grouped ? query + 2 * (query / (heads.queries / heads.keys)) : query;
+}
+static inline int key_head_at(Heads heads, int key) {
+  return heads.grouped ? (key + 1) * (heads.queries / heads.keys + 2) - 2 : heads.queries + key;
+}
+static inline int value_head_at(Heads heads, int key) {
+  return key_head_at(heads, key) + (heads.grouped ? 1 : heads.keys);
+}
+
+// The query heads of a KV head that see the same blocks, and so can share each read of a key.
+static inline int heads_together(const AttentionOp& op) {
+  return op.blocks.size && op.blocks.head_step ? 1 : op.heads.queries / op.heads.keys;
+}
+
+static inline bool uses_positions(const AttentionOp& op) {
+  return op.blocks.size || op.slopes.data;
+}
+
+// Whether `head` sees this block of keys from any distance.
+static inline bool is_vertical(BlockPattern pattern, int head, int key_block) {
+  return (static_cast<uint32_t>(key_block) + head * pattern.head_step + 1) % pattern.stride == 0;
+}
+
+// A finite stand-in that orders the same way, with NaN on top, so that it reaches the output.
+static inline float rank_of(float score) { return score < 3e38f ? larger(score, -3e38f) : 3e38f; }
+
+// The sum of the two best of `size` ranks from `first` on.
+template <class Rank>
+static inline float group_rank(Rank rank, int first, int size) {
+  float best = -3e38f, second = best;
+  for (int i = first; i < first + size; ++i) {
+    const float next = rank(i);
+    second = larger(second, smaller(best, next));
+    best = larger(best, next);
+  }
+  return best + second;
+}
+
+// A route holds an expert's index as a float. This is a valid one whatever it holds.
+static inline int expert_of(const float* routes, int chosen, int choice, int experts) {
+  const float index = routes[static_cast<int64_t>(choice / chosen) * chosen + chosen + choice];
+  return index > 0 ? static_cast<int>(smaller(index, static_cast<float>(experts - 1))) : 0;
 }
 
 struct Slot {

@@ -4,7 +4,7 @@ A case is called with a `Machine`, runs its op there, and compares with the floa
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -64,7 +64,7 @@ def segment_of(format, rows, columns, bias=None, scaled=False, permuted=False):
 def norm_of(kind, width, dtype=torch.float32, affine=True):
     weight = (torch.rand(width) + 0.5).to(dtype) if affine else None
     bias = torch.randn(width).to(dtype) if affine and kind == "layer" else None
-    return kind and ops.Norm(kind, 1e-5, weight, bias)
+    return kind and ops.Norm(kind, 1e-5, weight, bias, float(dtype == torch.bfloat16))
 
 
 def _away_from_ties(op, x):
@@ -91,6 +91,8 @@ def linear(
         segment_of(format, count, width, dtype, "scaled" in extras, "permuted" in extras)
         for format, count in zip(itertools.cycle(formats), rows, strict=False)
     )
+    if "transposed" in extras:
+        segments = tuple(replace(each, data=each.data.T.contiguous().T) for each in segments)
     x = Buffer("x", width)
     y = Buffer("y", rows[0] if options.get("gated") else sum(rows))
     op = ops.Linear(segments, x, y, norm_of(norm, width, dtype or torch.float32), **options)
@@ -137,6 +139,84 @@ def normalize(machine, kind, width, dtype, affine=True):
     op = ops.Normalize(norm_of(kind, width, dtype, affine), x, y)
     actual = machine.run(op, rows_step(5, {x: inputs}))[y]
     assert_close(actual, reference.normalized(op.norm, inputs))
+
+
+def normalize_part(machine, columns, groups, adds):
+    """In place, or added to another buffer."""
+    x, y, inputs, before = Buffer("x", 200), Buffer("y", 200), *torch.randn(2, 3, 200)
+    norm = norm_of("layer", len(columns))
+    op = ops.Normalize(norm, x, y if adds else x, adds, 0.3, columns, groups)
+    actual = machine.run(op, rows_step(3, {x: inputs.clone(), y: before.clone()}))[op.output]
+    runs = inputs[:, columns].unflatten(1, (groups, -1))
+    normed = reference.normalized(ops.Norm("layer", norm.eps), runs).flatten(1)
+    expected = (before if adds else inputs).double()
+    expected[:, columns] = (normed * norm.weight + norm.bias) * 0.3 + adds * before[:, columns]
+    assert_close(actual, expected)
+
+
+def gate(machine, width, groups, interleaved, limit=None):
+    x, y = Buffer("x", 2 * groups * width), Buffer("y", groups * width)
+    gates, ups = 3 * torch.randn(2, 3, groups, width)
+    ups[2, 0, 0] = -torch.inf
+    inputs = torch.stack([gates, ups], 3 if interleaved else 2).flatten(1)
+    op = ops.Gate(x, y, "quick_gelu", groups, interleaved, limit, 1.0)
+    actual = machine.run(op, rows_step(3, {x: inputs}))[y]
+    bound = limit or torch.inf
+    activated = reference.ACTIVATIONS["quick_gelu"](gates.double().clamp(max=bound))
+    assert_close(actual[:2], (activated * (ups.clamp(-bound, bound) + 1)).flatten(1)[:2])
+    assert actual[2, 0].isinf()
+
+
+def route(machine, experts, chosen, scoring, normalizes, biased, groups=(1, 1)):
+    x, y, logits = Buffer("x", experts), Buffer("y", 2 * chosen), 2 * torch.randn(9, experts)
+    logits[0], logits[8, experts // 2] = 1, torch.nan
+    bias = torch.randn(experts).bfloat16() / 8 if biased else None
+    op = ops.Route(x, y, scoring, normalizes, 2.5, bias, *groups)
+    weights, indices = machine.run(op, rows_step(9, {x: logits}))[y].chunk(2, 1)
+    scores = (
+        logits[:8].double().softmax(1) if scoring == "softmax" else logits[:8].double().sigmoid()
+    )
+    ranks = (scores + (bias if biased else 0)).view(8, groups[0], -1)
+    for row in ranks:
+        row[(-row.sort().values[:, -2:].sum(1)).argsort(stable=True)[groups[1] :]] = -9
+    best = (-ranks.flatten(1)).argsort(stable=True)[:, :chosen]
+    expected = scores.gather(1, best)
+    assert torch.equal(indices[:8], best.float())
+    assert_close(weights[:8], 2.5 * expected / (expected.sum(1, keepdim=True) if normalizes else 1))
+    assert weights[8].isnan().any() and 0 <= indices[8].min() <= indices[8].max() < experts
+
+
+def expert_linear(machine, format, rows, width, tokens, shared_input, extras=()):
+    """Expert 2 is never chosen, and all its bits are set, which makes NaN if it is read."""
+    bias = torch.float16 if "biased" in extras else None
+    experts = [segment_of(format, rows, width, bias, "scaled" in extras) for _ in range(5)]
+    names = [name for name, value in vars(experts[0]).items() if torch.is_tensor(value)]
+    stack = {name: torch.stack([getattr(each, name) for each in experts]) for name in names}
+    stack["data"][2].view(torch.uint8).fill_(255)
+    if "transposed" in extras:
+        stack["data"] = stack["data"].mT.contiguous().mT
+    chosen = torch.tensor([0, 1, 3, 4])[torch.rand(tokens, 4).argsort()[:, :3]]
+    x, routes = Buffer("x", width * (1 if shared_input else 3)), Buffer("routes", 6)
+    y, one = Buffer("y", 3 * rows), Buffer("one", width)
+    every = ops.Linear(tuple(experts), one, y)
+    vectors = _away_from_ties(every, torch.randn(tokens * x.width // width, width))
+    given = {x: vectors.view(tokens, -1), routes: torch.cat([torch.rand(tokens, 3), chosen], 1)}
+    op = ops.ExpertLinear(replace(experts[0], **stack), x, routes, y)
+    actual = machine.run(op, rows_step(tokens, given))[y]
+    products = reference.linear(every, vectors, 0, machine.rounds_input(tokens))
+    products = products.view(tokens, -1, 5, rows).expand(-1, 3, -1, -1)
+    assert_close(actual, products.take_along_dim(chosen[..., None, None], 2).flatten(1))
+
+
+def mix(machine, width, parts, adds):
+    x, w, y = Buffer("x", parts * width), Buffer("w", 2 * parts), Buffer("y", width)
+    inputs, weights, before = (torch.randn(3, each.width) for each in (x, w, y))
+    given = {x: inputs, w: weights} | ({y: before.clone()} if adds else {})
+    actual = machine.run(ops.Mix(x, w, y, adds, 0.7), rows_step(3, given))[y]
+    total = torch.einsum(
+        "tpw,tp->tw", inputs.double().view(3, parts, -1), weights[:, :parts].double()
+    )
+    assert_close(actual, 0.7 * total + adds * before)
 
 
 def rope_table(machine, half, dtype, given):
@@ -213,18 +293,37 @@ class Pool:
         return states if scales is None else states * scales[where][..., None].double()
 
 
-def rope_append(machine, dtype, heads, rotary, counts, lengths, **layout):
+def rope_append(
+    machine,
+    dtype,
+    heads,
+    rotary,
+    counts,
+    lengths,
+    interleaved=False,
+    norm=None,
+    scaled=False,
+    **layout,
+):
     pool = Pool(dtype, heads, counts, lengths, **layout)
     qkv, angles = Buffer("qkv", heads.qkv_width), Buffer("angles", rotary)
     # Sizes from e^-9 up reach every format's subnormals.
     inputs = torch.randn(sum(counts), qkv.width) * (torch.rand(qkv.width) * 12 - 9).exp()
     turns = torch.randn(sum(counts), rotary)
-    step = Step(pool.batch, {qkv: inputs.clone(), angles: turns}, KvTable([pool.pages]))
-    actual = machine.run(ops.RopeAppend(qkv, angles if rotary else None, heads, 0), step)[qkv]
+    scales, factors = Buffer("scales", 1), torch.rand(sum(counts), 1) + 1 if scaled else 1
+    given = {qkv: inputs.clone(), angles: turns} | ({scales: factors} if scaled else {})
+    norms = norm_of(norm, heads.dim), norm_of(norm, heads.dim, torch.bfloat16)
+    op = ops.RopeAppend(
+        qkv, angles if rotary else None, heads, 0, interleaved, *norms, scales if scaled else None
+    )
+    actual = machine.run(op, Step(pool.batch, given, KvTable([pool.pages])))[qkv]
 
-    q, k, v = inputs.unflatten(1, (-1, heads.dim)).split([heads.queries, heads.keys, heads.keys], 1)
-    assert_close(actual[:, : heads.query_width], reference.rotated(q, turns).flatten(1))
-    keys = reference.rotated(k, turns)
+    q, k, v = reference.split_heads(inputs, heads)
+    queries, keys = (
+        reference.rotated(reference.normalized(each, states), turns, interleaved)
+        for each, states in zip(norms, (q, k), strict=True)
+    )
+    assert_close(reference.split_heads(actual, heads)[0].flatten(1), queries.flatten(1) * factors)
     keys = keys if pool.profile is None else (keys - pool.profile[0]) / pool.profile[1]
     for which, states in enumerate((keys, v.double())):
         for s, expected in enumerate(states.split(counts)):
@@ -243,7 +342,17 @@ def rope_append(machine, dtype, heads, rotary, counts, lengths, **layout):
 
 
 def attention(
-    machine, dtype, heads, counts, lengths, mask=None, window=None, causal=True, **layout
+    machine,
+    dtype,
+    heads,
+    counts,
+    lengths,
+    mask=None,
+    window=None,
+    causal=True,
+    bends=(),
+    blocks=None,
+    **layout,
 ):
     pool = Pool(dtype, heads, counts, lengths, **layout)
     shown = torch.ones(len(counts), max(counts) if mask == "each" else 1, max(lengths), dtype=bool)
@@ -253,23 +362,44 @@ def attention(
     elif mask:
         shown = torch.rand(shown.shape) < 0.7
         shown[-1] &= mask != "blind"
+    # With padding, positions count the keys that are shown.
+    counted = (shown[:, 0].cumsum(1).int() - 1).clamp_min(0) if mask else None
+    positions = torch.arange(max(lengths)).expand(len(counts), -1) if counted is None else counted
     for s, length in enumerate(lengths):
         places = [i for i in range(pool.first, length) if mask == "each" or shown[s, 0, i]]
         for which in (0, 1):
-            pool.put(which, s, places, torch.randn(len(places), heads.keys, heads.dim))
+            states = torch.randn(len(places), heads.keys, heads.dim)
+            if blocks:
+                # A block that no head of a group sees must not be read.
+                first = positions[s, length - counts[s]]
+                sees = reference.pattern_shows(
+                    blocks, torch.arange(heads.queries), first, positions[s, places, None]
+                )
+                states[~sees.unflatten(1, (heads.keys, -1)).any(2)] = torch.nan
+            pool.put(which, s, places, states)
 
     q, out = Buffer("q", heads.qkv_width), Buffer("out", heads.query_width)
-    op = ops.Attention(q, out, heads, 0, 3 * heads.dim**-0.5, window, causal)
+    terms = {
+        "softcap": 3.0,
+        "sinks": torch.randn(heads.queries).half() + 4,
+        "slopes": torch.rand(heads.queries) / 9,
+    }
+    options = {name: terms[name] for name in bends}
+    op = ops.Attention(
+        q, out, heads, 0, 3 * heads.dim**-0.5, window, causal, blocks=blocks, **options
+    )
     inputs = torch.randn(sum(counts), q.width)
     step = Step(pool.batch, {q: inputs}, KvTable([pool.pages]), mask=shown if mask else None)
+    step.key_positions = counted
     actual = machine.run(op, step)[out]
-    queries = inputs[:, : heads.query_width].unflatten(1, (-1, heads.dim)).split(counts)
+    queries = reference.split_heads(inputs, heads)[0].split(counts)
     expected = []
     for s, length in enumerate(lengths):
         keys, values = (pool.get(which, s, range(pool.first, length)) for which in (0, 1))
         keys = keys if pool.profile is None else keys * pool.profile[1] + pool.profile[0]
+        held = slice(pool.first, length)
         expected.append(
-            reference.attention(op, queries[s], keys, values, shown[s, :, pool.first : length])
+            reference.attention(op, queries[s], keys, values, shown[s, :, held], positions[s, held])
         )
     assert_close(actual, torch.cat(expected))
 
@@ -338,7 +468,9 @@ def _table():
         for activation in reference.ACTIVATIONS:
             yield partial(case, rows=[45], activation=activation, size=8, dtype=torch.float16)
         for combine in ("add", "multiply"):
-            yield partial(case, rows=[45], combine=combine, dtype=torch.float32)
+            yield partial(case, rows=[45], combine=combine, dtype=torch.float32, scale=0.3)
+        for format in ("fp32", "bf16"):
+            yield partial(case, rows=[45, 70], formats=[format], width=304, extras=["transposed"])
         for formats in (["sym_int4", "sym_int4", "sym_int8"], ["fp32", "sym_int4", "bf16"]):
             yield partial(case, rows=[33, 16, 5], formats=formats, norm="rms")
         for extras in (["scaled"], ["permuted"], ["scaled", "permuted"]):
@@ -403,9 +535,82 @@ def _table():
         )
 
 
+def _mlp_table():
+    for width, groups in ((5, 3), (1100, 1)):
+        for interleaved in (False, True):
+            yield partial(gate, width=width, groups=groups, interleaved=interleaved)
+    yield partial(gate, width=70, groups=2, interleaved=True, limit=2.0)
+    for experts, chosen in ((2, 2), (8, 1), (70, 20)):
+        case = partial(route, experts=experts, chosen=chosen)
+        yield partial(case, scoring="softmax", normalizes=False, biased=False)
+        yield partial(case, scoring="softmax", normalizes=True, biased=True)
+        yield partial(case, scoring="sigmoid", normalizes=True, biased=True)
+    for groups in ((2, 1), (16, 5)):
+        yield partial(
+            route,
+            experts=48,
+            chosen=6,
+            scoring="sigmoid",
+            normalizes=True,
+            biased=True,
+            groups=groups,
+        )
+    for format in ALL_FORMATS:
+        extras = ["scaled"] if format in reference.LAYOUTS else ["transposed"]
+        yield partial(
+            expert_linear,
+            format=format,
+            rows=37,
+            width=300,
+            tokens=1,
+            shared_input=True,
+            extras=extras,
+        )
+    for format, tokens in itertools.product(("sym_int4", "bf16"), (5, 100)):
+        case = partial(expert_linear, format=format, tokens=tokens)
+        yield partial(case, rows=48, width=64, shared_input=True)
+        yield partial(case, rows=21, width=45, shared_input=False, extras=["biased", "scaled"])
+    for width, parts, adds in ((7, 1, True), (600, 3, False), (600, 3, True)):
+        yield partial(mix, width=width, parts=parts, adds=adds)
+    for columns, groups, adds in (
+        (range(200), 1, True),
+        (range(30, 120), 1, False),
+        (range(7, 112), 5, False),
+    ):
+        yield partial(normalize_part, columns=columns, groups=groups, adds=adds)
+
+
+def _attention_variants():
+    for dtype in (torch.float32, torch.float8_e4m3fn):
+        profiled = dtype in LARGEST_CODE
+        case = partial(rope_append, dtype=dtype, counts=[3, 3], lengths=[10, 10], profiled=profiled)
+        yield partial(case, heads=Heads(6, 2, 40, True), rotary=40, scaled=True)
+        yield partial(case, heads=Heads(3, 3, 22, True), rotary=10, interleaved=True, norm="layer")
+        yield partial(case, heads=Heads(4, 2, 64), rotary=64, interleaved=True, norm="rms")
+        yield partial(case, heads=Heads(4, 1, 24), rotary=0, norm="rms", scaled=True)
+        for count in (1, 5, 40):
+            case = partial(
+                attention,
+                dtype=dtype,
+                heads=Heads(6, 2, 32),
+                counts=[count] * 2,
+                lengths=[400, 400],
+                profiled=profiled,
+            )
+            yield partial(case, heads=Heads(6, 2, 32, True))
+            for bend in ("softcap", "sinks", "slopes"):
+                yield partial(case, bends=[bend])
+            yield partial(case, bends=["softcap", "sinks", "slopes"], mask="holes", window=350)
+            yield partial(case, heads=Heads(2, 2, 6), bends=["sinks"], mask="blind")
+            for step in (0, 1):
+                yield partial(case, blocks=ops.BlockPattern(16, 2, 8, step))
+            yield partial(case, blocks=ops.BlockPattern(24, 1, 7, 2), mask="left", page_size=50)
+            yield partial(case, blocks=ops.BlockPattern(130, 1, 5, 0), mask="holes")
+
+
 def _name(case):
     values = (f"{key}={value}" for key, value in case.keywords.items())
     return "-".join([case.func.__name__, *values]).replace("torch.", "").replace(" ", "")
 
 
-CASES = {_name(case): case for case in _table()}
+CASES = {_name(case): case for case in (*_table(), *_mlp_table(), *_attention_variants())}

@@ -10,6 +10,9 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
+    "relu2": lambda x: F.relu(x) ** 2,
+    "sigmoid": F.sigmoid,
+    "quick_gelu": lambda x: x / (1 + (-1.702 * x).exp()),
 }
 
 
@@ -99,7 +102,7 @@ def normalized(norm, x):
     if norm.kind == "layer":
         x = x - x.mean(-1, keepdim=True)
     x = x / (x.square().mean(-1, keepdim=True) + norm.eps).sqrt()
-    x = x if norm.weight is None else x * norm.weight.double()
+    x = x if norm.weight is None else x * (norm.weight.double() + norm.weight_offset)
     return x if norm.bias is None else x + norm.bias.double()
 
 
@@ -125,26 +128,58 @@ def linear(op, x, before, rounds_input):
         results.append(y if segment.bias is None else y + segment.bias.double())
     activation = ACTIVATIONS[op.activation]
     y = activation(results[0]) * results[1] if op.gated else activation(torch.cat(results, 1))
+    y = y * op.scale
     return {"store": y, "add": before + y, "multiply": before * y}[op.combine]
 
 
-def rotated(heads, angles):
+def rotated(heads, angles, interleaved=False):
     """`heads` is [token, head, dim], and `angles` [token, cosines then sines]."""
-    half = angles.shape[1] // 2
+    half, out = angles.shape[1] // 2, heads.double().clone()
+    real = 2 * torch.arange(half) if interleaved else torch.arange(half)
+    imaginary = real + (1 if interleaved else half)
     turn = torch.complex(angles[:, None, :half].double(), angles[:, None, half:].double())
-    pairs = torch.complex(heads[..., :half].double(), heads[..., half : 2 * half].double()) * turn
-    return torch.cat([pairs.real, pairs.imag, heads[..., 2 * half :].double()], -1)
+    pairs = torch.complex(out[..., real], out[..., imaginary]) * turn
+    out[..., real], out[..., imaginary] = pairs.real, pairs.imag
+    return out
 
 
-def attention(op, queries, keys, values, shown):
+def split_heads(rows, heads):
+    """The queries, keys and values in rows of a qkv buffer, each as [token, head, dim]."""
+    group = heads.queries // heads.keys
+    kinds = "q" * heads.queries + "k" * heads.keys + "v" * heads.keys
+    kinds = ("q" * group + "kv") * heads.keys if heads.grouped else kinds
+    every = rows.unflatten(1, (-1, heads.dim))
+    return [every[:, [i for i, kind in enumerate(kinds) if kind == each]] for each in "qkv"]
+
+
+def pattern_shows(blocks, head, query_position, key_positions):
+    own, other = query_position // blocks.size, key_positions // blocks.size
+    return (own - other < blocks.local) | (
+        (other + head * blocks.head_step + 1) % blocks.stride == 0
+    )
+
+
+def attention(op, queries, keys, values, shown, positions):
     """One sequence. All are [token, head, dim], and `shown` is [query or 1, key]."""
     group = op.heads.queries // op.heads.keys
     out = torch.zeros_like(queries, dtype=torch.float64)
     for i, query in enumerate(queries.double()):
-        distance = len(keys) - len(queries) + i - torch.arange(len(keys))
+        place = len(keys) - len(queries) + i
+        distance = place - torch.arange(len(keys))
         seen = shown[i % len(shown)] & (distance < (op.window or 2**31))
         seen &= (distance >= 0) | (not op.causal)
         k, v = (each[seen].repeat_interleave(group, 1) for each in (keys, values))
-        weights = (torch.einsum("hd,khd->hk", query, k) * op.scale).softmax(-1)
+        scores = torch.einsum("hd,khd->hk", query, k) * op.scale
+        if op.softcap:
+            scores = op.softcap * (scores / op.softcap).tanh()
+        if op.slopes is not None:
+            scores += op.slopes.double()[:, None] * (positions[seen] - positions[place])
+        if op.blocks:
+            head = torch.arange(len(query))[:, None]
+            shows = pattern_shows(op.blocks, head, positions[place], positions[seen])
+            scores, v = scores.where(shows, -torch.inf), v.where(shows.T[..., None], 0)
+        if op.sinks is not None:
+            scores = torch.cat([scores, op.sinks.double()[:, None]], 1)
+        weights = scores.softmax(-1)[:, : len(v)].nan_to_num(0)
         out[i] = torch.einsum("hk,khd->hd", weights, v)
     return out.flatten(1)

@@ -147,13 +147,12 @@ def test_changes_that_the_plan_follows(change, runs):
 
 
 def _foreign_calls(config):
-    causal = torch.ones(7, 7, dtype=torch.bool).tril().expand(2, 1, 7, 7).clone()
-    causal[:, :, :3, :3] = True
+    biased = torch.full((7, 7), -torch.inf).triu(1) + torch.arange(7.0)
     packed = torch.tensor([[0, 1, 2, 0, 1, 2, 3]] * 2)
     return {
         "DynamicCache": {CACHE: transformers.DynamicCache()},
         "StaticCache": {CACHE: transformers.StaticCache(config, 16)},
-        "attention_mask": {"attention_mask": causal},
+        "attention_mask": {"attention_mask": biased.expand(2, 1, 7, 7)},
         "packs": {"position_ids": packed, "use_cache": False},
         "is_causal": {"is_causal": False},
     }

@@ -26,6 +26,7 @@ struct NormShape {
   DType weight_dtype;
   DType bias_dtype;
   float eps;
+  float weight_offset;
 };
 
 struct DecodeRowsShape {
@@ -78,7 +79,16 @@ struct RopeTable {
   XPU_LLM_KERNEL_BODY
 };
 
-// A work-group for each token.
+struct NormalizeShape {
+  NormShape norm;
+  int32_t row_width;
+  int32_t groups;
+  int32_t width;
+  int32_t adds;
+  float scale;
+};
+
+// A work-group for each token and group of columns.
 template <class Body = void>
 struct Normalize {
   static constexpr int kItems = 256;
@@ -86,14 +96,97 @@ struct Normalize {
   const uint8_t* weight;
   const uint8_t* bias;
   float* output;
-  NormShape norm;
-  int32_t width;
+  NormalizeShape shape;
 
   template <class F>
   void each(F f) const {
-    f(input, weight, bias, output, norm, width);
+    f(input, weight, bias, output, shape);
   }
   XPU_LLM_KERNEL_BODY
+};
+
+struct GateShape {
+  int32_t outputs;
+  int32_t width;  // of a group's output
+  int32_t interleaved;
+  Activation activation;
+  float limit;
+  float up_offset;
+};
+
+// A work-item for each output.
+template <class Body = void>
+struct Gate {
+  static constexpr int kItems = 128;
+  const float* input;
+  float* output;
+  GateShape shape;
+
+  template <class F>
+  void each(F f) const {
+    f(input, output, shape);
+  }
+  XPU_LLM_KERNEL_BODY
+};
+
+struct RouteShape {
+  int32_t experts;
+  int32_t chosen;
+  DType bias_dtype;
+  Scoring scoring;
+  int32_t groups;
+  int32_t open_groups;
+  int32_t normalizes;
+  float scale;
+};
+
+// A sub-group for each token.
+template <class Body = void>
+struct Route {
+  static constexpr int kItems = kSubGroup;
+  const float* logits;
+  const uint8_t* bias;
+  float* output;
+  RouteShape shape;
+
+  template <class F>
+  void each(F f) const {
+    f(logits, bias, output, shape);
+  }
+  XPU_LLM_KERNEL_BODY
+};
+
+struct MixShape {
+  int32_t outputs;
+  int32_t width;
+  int32_t parts;
+  int32_t weights_width;
+  int32_t adds;
+  float scale;
+};
+
+// A work-item for each output.
+template <class Body = void>
+struct Mix {
+  static constexpr int kItems = 128;
+  const float *input, *weights;
+  float* output;
+  MixShape shape;
+
+  template <class F>
+  void each(F f) const {
+    f(input, weights, output, shape);
+  }
+  XPU_LLM_KERNEL_BODY
+};
+
+// With experts, each of a token's choices counts as a token, and meets its own weights.
+struct ExpertShape {
+  int32_t count;
+  int32_t chosen;
+  int32_t choices_per_input;
+  uint32_t data_stride;
+  uint32_t column_scale_stride;
 };
 
 struct GemvSegmentShape {
@@ -101,6 +194,7 @@ struct GemvSegmentShape {
   int32_t first_column;  // of the output
   int32_t first_group;
   DType bias_dtype;
+  int32_t transposed;
 };
 
 struct GemvShape {
@@ -115,6 +209,8 @@ struct GemvShape {
   int32_t aligned;  // every row of the input, its vectors and float weights takes 16-byte loads
   Activation activation;
   Combine combine;
+  float scale;
+  ExpertShape experts;
 };
 
 // The linear op, for segments of one format.
@@ -128,12 +224,14 @@ struct Gemv {
   const uint8_t *bias0, *bias1, *bias2;
   const float *column_scale0, *column_scale1, *column_scale2;
   const int32_t *permutation0, *permutation1, *permutation2;
+  const float* routes;  // for the kernels of one token only
   GemvShape shape;
 
   template <class F>
   void each(F f) const {
     f(input, output, norm_weight, norm_bias, weight0, weight1, weight2, bias0, bias1, bias2,
-      column_scale0, column_scale1, column_scale2, permutation0, permutation1, permutation2, shape);
+      column_scale0, column_scale1, column_scale2, permutation0, permutation1, permutation2, routes,
+      shape);
   }
   XPU_LLM_KERNEL_BODY
 };
@@ -157,23 +255,31 @@ struct CacheShape {
   int32_t table_width;
 };
 
+struct RopeShape {
+  NormShape query_norm, key_norm;
+  int32_t half;
+  int32_t interleaved;
+};
+
 // A sub-group for each token and each head of q, k and v.
 template <class Body = void>
 struct RopeAppend {
   static constexpr int kItems = kSubGroup;
   float* qkv;
-  const float* angles;
+  const float *angles, *query_scales;
+  const uint8_t *query_weight, *query_bias, *key_weight, *key_bias;
   uint8_t *keys, *values;
   float *key_scales, *value_scales;
   const float *key_centers, *key_spreads;
   const int32_t *starts, *lengths, *block_table;
   CacheShape cache;
-  int32_t half;
+  RopeShape shape;
 
   template <class F>
   void each(F f) const {
-    f(qkv, angles, keys, values, key_scales, value_scales, key_centers, key_spreads, starts,
-      lengths, block_table, cache, half);
+    f(qkv, angles, query_scales, query_weight, query_bias, key_weight, key_bias, keys, values,
+      key_scales, value_scales, key_centers, key_spreads, starts, lengths, block_table, cache,
+      shape);
   }
   XPU_LLM_KERNEL_BODY
 };
@@ -189,7 +295,12 @@ struct AttentionShape {
   int32_t window;
   int32_t causal;
   int32_t spans;
+  int32_t heads_together;
+  BlockPattern blocks;
+  DType sinks_dtype;
+  DType slopes_dtype;
   float scale;
+  float softcap;
 };
 
 // A work-group for each token, KV head, few of that head's query heads, and span of the keys. With
@@ -201,15 +312,16 @@ struct Attention {
   float* output;
   const uint8_t *keys, *values;
   const float *key_scales, *value_scales, *key_spreads;
-  const int32_t *starts, *lengths, *block_table;
-  const uint8_t* mask;
+  const float* key_centers;  // null if the softmax ignores them
+  const int32_t *starts, *lengths, *block_table, *key_positions;
+  const uint8_t *mask, *sinks, *slopes;
   CacheShape cache;
   AttentionShape shape;
 
   template <class F>
   void each(F f) const {
-    f(queries, output, keys, values, key_scales, value_scales, key_spreads, starts, lengths,
-      block_table, mask, cache, shape);
+    f(queries, output, keys, values, key_scales, value_scales, key_spreads, key_centers, starts,
+      lengths, block_table, key_positions, mask, sinks, slopes, cache, shape);
   }
   XPU_LLM_KERNEL_BODY
 };

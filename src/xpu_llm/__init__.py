@@ -4,6 +4,7 @@ from .errors import BackendUnavailableError, CheckpointError, SlowPathWarning
 from .explain import Explanation, explain
 from .loading import AutoModelForCausalLM
 from .optimize import optimize_model
+from .patches.families import register_family
 
 __version__ = "0.1.0"
 
@@ -15,4 +16,5 @@ __all__ = [
     "SlowPathWarning",
     "explain",
     "optimize_model",
+    "register_family",
 ]

@@ -31,12 +31,14 @@ class Explanation:
     runs_on: str = ""
     formats: dict[str, int] = field(default_factory=dict)
     """The bytes of packed weights in each format, the most first."""
+    fused_layers: int = 0
+    """How many layers run fused, which can be some even where `fused` is false."""
 
     def _rows(self) -> list[tuple[str, str]]:
         shares = ", ".join(f"{name} {size / 1e6:,.1f}" for name, size in self.formats.items())
         return [
             ("backend", f"{self.backend} ({self.runs_on})" if self.backend else "none"),
-            ("fused", "yes" if self.fused else "no"),
+            ("fused", "yes" if self.fused else "partly" if self.fused_layers else "no"),
             ("low_bit", str(self.low_bit or "none: float weights")),
             ("kv_cache", self.kv_cache or "Transformers' own"),
             ("weights", f"{self.weight_bytes / 1e6:,.1f} MB" + (f" ({shares})" if shares else "")),
@@ -77,14 +79,22 @@ def explain(model: nn.Module) -> Explanation:
 
     settings, notes = record.settings, list(record.notes)
     decoders = fused_decoders(model)
-    fused = bool(decoders)
+    fused, fused_layers = bool(decoders), 0
     for decoder, owner in decoders:
         with torch.no_grad():
             state = decoder.ready(owner)
+        reason = state if isinstance(state, str) else state.reason
+        because = f"because {reason or 'the kernels have no such layers as the others'}"
         if isinstance(state, str):
             fused = False
-            notes.append(f"not fused, because {state}")
-        earlier = (reason for reason in decoder.fusion.reasons if reason != state)
+            notes.append(f"not fused, because {reason or 'the kernels have no such layers'}")
+        elif state.whole is None:
+            count = len(decoder.fusion.layers(decoder, state).runners)
+            fused, fused_layers = False, fused_layers + count
+            notes.append(f"only {count} of the layers run fused, {because}")
+        else:
+            fused_layers += len(state.whole.runner.layers)
+        earlier = (each for each in decoder.fusion.reasons if each != reason)
         notes += [f"a call ran on the module tier, because {reason}" for reason in earlier]
 
     devices = [parameter.device for parameter in model.parameters()]
@@ -93,4 +103,6 @@ def explain(model: nn.Module) -> Explanation:
     kv_cache = cache_name(settings.kv_cache, device, 1) if settings.optimize_llm else None
     formats, size = _formats(model), _weight_bytes(model)
     low_bit = settings.low_bit or next(iter(formats), None)
-    return Explanation(backend.name, fused, low_bit, kv_cache, size, notes, backend.detail, formats)
+    return Explanation(
+        backend.name, fused, low_bit, kv_cache, size, notes, backend.detail, formats, fused_layers
+    )

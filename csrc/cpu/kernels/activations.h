@@ -32,6 +32,8 @@ XPU_LLM_INLINE Floats sigmoid(Floats x) {
   return if_less(x, splat(0), small, splat(1)) / (splat(1) + small);
 }
 
+XPU_LLM_INLINE Floats tanh_of(Floats x) { return mul_add(sigmoid(x + x), splat(2), splat(-1)); }
+
 // The standard normal distribution, by Abramowitz and Stegun's formula 7.1.26 for erf.
 XPU_LLM_INLINE Floats normal_cdf(Floats x) {
   const Floats z = magnitude(x) * splat(0.70710678f);
@@ -55,6 +57,12 @@ XPU_LLM_INLINE Floats activate(Activation activation, Floats x) {
       return x * sigmoid(x * mul_add(x * x, splat(0.0713548163f), splat(1.5957691216f)));
     case Activation::relu:
       return maximum(splat(0), x);
+    case Activation::relu2:
+      return maximum(splat(0), x) * maximum(splat(0), x);
+    case Activation::sigmoid:
+      return sigmoid(x);
+    case Activation::quick_gelu:
+      return x * sigmoid(x * splat(1.702f));
     case Activation::none:
       break;
   }

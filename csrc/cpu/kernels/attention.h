@@ -14,10 +14,11 @@ constexpr int kWantedPieces = 96;
 
 struct AttentionShape {
   AttentionShape(const AttentionOp& op, const Step& step)
-      : group(op.heads.queries / op.heads.keys),
+      : group(heads_together(op)),
+        groups(op.heads.queries / group),
         block_tokens(smaller(step.max_queries, larger(1, kBlockRows / group))),
         blocks(ceil_div(step.max_queries, block_tokens)),
-        pieces(int64_t{step.sequences} * op.heads.keys * blocks),
+        pieces(int64_t{step.sequences} * groups * blocks),
         partial_floats(op.heads.dim + 2) {
     const int keys = op.window ? smaller(op.window, step.max_length) : step.max_length;
     const int wanted = static_cast<int>(ceil_div<int64_t>(kWantedPieces, pieces));
@@ -27,6 +28,7 @@ struct AttentionShape {
   }
 
   int group;
+  int groups;
   int block_tokens;
   int blocks;
   int64_t pieces;
@@ -54,13 +56,37 @@ void gather_scales(const Pages& pages, Slot at, int head, int count, float gain,
   for (int i = count; i < kKeyTile; ++i) out[i] = 0;
 }
 
-// Keys that `mask` hides are never read, so padding costs nothing and may hold anything.
+// The keys that one block of queries attends to.
+struct KeySpan {
+  int sequence;
+  int kv_head;
+  int first_query_head;
+  const uint8_t* mask;
+  const int32_t* positions;
+  int begin;
+  int end;
+
+  int position_of(int key) const { return positions ? positions[key] : key; }
+};
+
+// Ends the tile with its block, and sets its horizon.
+void fit_to_block(BlockPattern pattern, const KeySpan& span, KeyTile& tile) {
+  const int key_block = span.position_of(tile.first) / pattern.size;
+  while (span.position_of(tile.first + tile.count - 1) / pattern.size != key_block) --tile.count;
+  tile.horizon = is_vertical(pattern, span.first_query_head, key_block)
+                     ? INT64_MAX
+                     : (int64_t{key_block} + pattern.local) * pattern.size;
+}
+
+// Keys that the mask or the pattern hides are never read, so they may hold anything.
 template <class T>
-void attend(AttentionBlock& block, const KvLayer& kv, const Step& step, int sequence, int head,
-            const uint8_t* mask, int begin, int end) {
+void attend(AttentionBlock& block, const AttentionOp& op, const Step& step, const KeySpan& span) {
+  const KvLayer& kv = step.layers[op.layer];
+  const uint8_t* mask = span.mask;
+  const int sequence = span.sequence, head = span.kv_head, end = span.end;
   KeyTile tile;
   tile.is_scaled = kIsCode<T>;
-  for (tile.first = begin; tile.first < end; tile.first += tile.count) {
+  for (tile.first = span.begin; tile.first < end; tile.first += tile.count) {
     if (mask && !mask[tile.first]) {
       tile.count = 1;
       continue;
@@ -73,6 +99,15 @@ void attend(AttentionBlock& block, const KvLayer& kv, const Step& step, int sequ
       while (shown < tile.count && mask[tile.first + shown]) ++shown;
       tile.count = shown;
     }
+    if (op.blocks.size) {
+      fit_to_block(op.blocks, span, tile);
+      if (!block.any_row_sees(tile)) continue;
+    }
+    if (op.slopes.data) {
+      for (int i = 0; i < kKeyTile; ++i)
+        tile.positions[i] =
+            i < tile.count ? static_cast<float>(span.position_of(tile.first + i)) : 0;
+    }
     const auto rows = [&](const Pages& pages) {
       return Matrix<const T>{static_cast<const T*>(pages.data) + offset_of(pages.strides, at, head),
                              pages.strides.slot};
@@ -82,6 +117,27 @@ void attend(AttentionBlock& block, const KvLayer& kv, const Step& step, int sequ
       gather_scales(kv.values, at, head, tile.count, kGain<T>, tile.value_scales);
     }
     block.add(tile, rows(kv.keys), rows(kv.values));
+  }
+}
+
+float element(Vector vector, int index) { return sum_lanes(load_up_to(vector, index, 1)); }
+
+// What bends a row's scores. A sink counts as a first key, whose value is zero.
+void add_head_terms(const AttentionOp& op, const KvLayer& kv, int head, int kv_head,
+                    const float* query, bool takes_sink, RowState& state) {
+  if (op.slopes.data) state.slope = element(op.slopes, head);
+  if (op.sinks.data && takes_sink) {
+    state.largest = larger(element(op.sinks, head), state.largest);
+    state.total = 1;
+  }
+  // A plain softmax ignores what is added to all of its scores.
+  if (kv.key_centers && (op.softcap != 0 || op.sinks.data)) {
+    const int dim = op.heads.dim;
+    Floats sum = splat(0);
+    for (int i = 0; i < dim; i += kLanes)
+      sum = mul_add(load_up_to(query + i, dim - i),
+                    load_up_to(kv.key_centers + kv_head * dim + i, dim - i), sum);
+    state.shift = sum_lanes(sum) * op.scale;
   }
 }
 
@@ -120,39 +176,46 @@ void run(const AttentionOp& op, const Step& step, Worker& worker) {
     const int first_query =
         (shape.blocks - 1 - static_cast<int>(item % shape.blocks)) * shape.block_tokens;
     item /= shape.blocks;
-    const int kv_head = static_cast<int>(item % op.heads.keys);
+    const int first_head = static_cast<int>(item % shape.groups) * shape.group;
+    const int kv_head = first_head / (op.heads.queries / op.heads.keys);
     const Sequence sequence = sequence_at(shape_of(step), step.starts, step.lengths,
-                                          static_cast<int>(item / op.heads.keys));
+                                          static_cast<int>(item / shape.groups));
     const int rows = smaller(shape.block_tokens, sequence.queries - first_query) * shape.group;
     if (rows <= 0) return;
     const auto token_of = [&](int row) {
       return sequence.first_token + first_query + row / shape.group;
     };
-    const auto head_of = [&](int row) { return kv_head * shape.group + row % shape.group; };
+    const auto head_of = [&](int row) { return first_head + row % shape.group; };
 
     const uint8_t* mask =
         step.mask ? step.mask + sequence.index * step.mask_sequence_stride : nullptr;
     const bool mask_per_query = mask && step.mask_query_stride;
-    // The keys' center adds the same to all of a query's scores, which the softmax ignores.
+    const int32_t* positions = step.key_positions && uses_positions(op)
+                                   ? step.key_positions + int64_t{sequence.index} * step.max_length
+                                   : nullptr;
+    KeySpan keys{sequence.index, kv_head, first_head, mask_per_query ? nullptr : mask,
+                 positions,      0,       0};
     const float* spreads = kv.key_spreads ? kv.key_spreads + kv_head * dim : nullptr;
-    AttentionBlock block(worker.own, rows, dim);
+    const int first_in_row = query_head_at(op.heads, first_head);
+    AttentionBlock block(worker.own, rows, dim, op.softcap);
     for (int row = 0; row < rows; ++row) {
       const int token = token_of(row), place = sequence.place_of(token);
-      block.set_row(row, row_of(step, op.queries, token) + head_of(row) * dim, op.scale, spreads,
-                    larger(kv.first, op.window ? place + 1 - op.window : 0),
-                    op.causal ? place + 1 : sequence.length,
-                    mask_per_query ? mask + (token - sequence.first_token) * step.mask_query_stride
-                                   : nullptr);
+      const float* query =
+          row_of(step, op.queries, token) + (first_in_row + row % shape.group) * dim;
+      RowState state{
+          mask_per_query ? mask + (token - sequence.first_token) * step.mask_query_stride : nullptr,
+          larger(kv.first, op.window ? place + 1 - op.window : 0),
+          op.causal ? place + 1 : sequence.length, keys.position_of(place)};
+      add_head_terms(op, kv, head_of(row), kv_head, query, span == 0, state);
+      block.set_row(row, query, op.scale, spreads, state);
     }
 
     const int begin = block.state(0).begin, end = block.state(rows - 1).end;
     const int span_keys = round_up(ceil_div(end - begin, shape.spans), kLanes);
-    const int span_begin = begin + span * span_keys;
-    with_dtype(kv.dtype, [&](auto tag) {
-      attend<typename decltype(tag)::Type>(block, kv, step, sequence.index, kv_head,
-                                           mask_per_query ? nullptr : mask, span_begin,
-                                           smaller(end, span_begin + span_keys));
-    });
+    keys.begin = begin + span * span_keys;
+    keys.end = smaller(end, keys.begin + span_keys);
+    with_dtype(kv.dtype,
+               [&](auto tag) { attend<typename decltype(tag)::Type>(block, op, step, keys); });
 
     for (int row = 0; row < rows; ++row) {
       const RowState& state = block.state(row);

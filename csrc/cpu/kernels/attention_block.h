@@ -17,6 +17,8 @@ struct KeyTile {
   int first;
   int count;
   bool is_scaled;
+  int64_t horizon = INT64_MAX;            // queries at this position and later do not see the tile
+  alignas(64) float positions[kKeyTile];  // for ALiBi
   alignas(64) float key_scales[kKeyTile];
   alignas(64) float value_scales[kKeyTile];
 };
@@ -26,8 +28,12 @@ struct RowState {
   const uint8_t* mask;  // null unless the mask differs from query to query
   int begin;
   int end;
-  float largest;
-  float total;
+  int position;
+  float slope = 0;
+  float shift = 0;  // what the keys' center adds to each score
+  // Finite, so that a row that has seen no key yet makes no NaN.
+  float largest = -3e38f;
+  float total = 0;
 };
 
 class AttentionBlock {
@@ -37,8 +43,9 @@ class AttentionBlock {
     return 2 * (rows + kKeyTile) * padded * sizeof(float) + rows * sizeof(RowState);
   }
 
-  AttentionBlock(std::byte* memory, int rows, int dim)
-      : rows_(rows),
+  AttentionBlock(std::byte* memory, int rows, int dim, float softcap)
+      : softcap_(softcap),
+        rows_(rows),
         dim_(dim),
         padded_(round_up(dim, kLanes)),
         queries_{reinterpret_cast<float*>(memory), padded_},
@@ -47,14 +54,14 @@ class AttentionBlock {
         value_panel_(key_panel_ + kKeyTile * padded_),
         states_(reinterpret_cast<RowState*>(value_panel_ + kKeyTile * padded_)) {}
 
-  void set_row(int row, const float* query, float scale, const float* spreads, int begin, int end,
-               const uint8_t* mask) {
+  void set_row(int row, const float* query, float scale, const float* spreads,
+               const RowState& state) {
     for (int i = 0; i < padded_; i += kLanes) {
       const Floats scaled = load_up_to(query + i, dim_ - i) * splat(scale);
       store(queries_.row(row) + i, spreads ? scaled * load_up_to(spreads + i, dim_ - i) : scaled);
       store(outputs_.row(row) + i, splat(0));
     }
-    states_[row] = {mask, begin, end, kLowest, 0};
+    states_[row] = state;
   }
 
   template <class T>
@@ -73,11 +80,13 @@ class AttentionBlock {
   // Not yet divided by state(row).total.
   const float* output(int row) const { return outputs_.row(row); }
   const RowState& state(int row) const { return states_[row]; }
+  bool any_row_sees(const KeyTile& tile) const {
+    for (int row = 0; row < rows_; ++row)
+      if (states_[row].position < tile.horizon) return true;
+    return false;
+  }
 
  private:
-  // Finite, so that a row that has seen no key yet makes no NaN.
-  static constexpr float kLowest = -3e38f;
-
   template <class T>
   void add_in_place(const KeyTile& tile, Matrix<const T> keys, Matrix<const T> values) {
     // Fetching this tile's values and the next one's keys keeps memory busy all the time.
@@ -122,6 +131,17 @@ class AttentionBlock {
     });
   }
 
+  void bend(const KeyTile& tile, const RowState& state, float* scores, int padded) const {
+    const Floats own = splat(static_cast<float>(state.position));
+    for (int i = 0; i < padded; i += kLanes) {
+      Floats score = load(scores + i) + splat(state.shift);
+      if (softcap_ != 0) score = tanh_of(score * splat(1 / softcap_)) * splat(softcap_);
+      if (state.slope != 0)
+        score = mul_add(load(tile.positions + i) - own, splat(state.slope), score);
+      store(scores + i, score);
+    }
+  }
+
   // Turns a row's scores for the tile's first `count` keys into the weights of their values.
   XPU_LLM_NOINLINE void weigh(const KeyTile& tile, int row, float* scores, int count) {
     RowState& state = states_[row];
@@ -130,6 +150,8 @@ class AttentionBlock {
       for (int i = 0; i < padded; i += kLanes)
         store(scores + i, load(scores + i) * load(tile.key_scales + i));
     }
+    if (softcap_ != 0 || state.shift != 0 || state.slope != 0) bend(tile, state, scores, padded);
+    if (state.position >= tile.horizon) count = 0;
     for (int i = 0; i < smaller(padded, state.begin - tile.first); ++i) scores[i] = -INFINITY;
     for (int i = larger(0, smaller(count, state.end - tile.first)); i < padded; ++i)
       scores[i] = -INFINITY;
@@ -157,6 +179,7 @@ class AttentionBlock {
     state.total += sum_lanes(total);
   }
 
+  const float softcap_;
   const int rows_;
   const int dim_;
   const int padded_;

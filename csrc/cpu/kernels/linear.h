@@ -114,8 +114,8 @@ void look_ahead(const LinearOp& op) {
     for (int at = 0; data && at < smaller(op.input.width, 2048) * item_bytes; at += 64)
       prefetch_far(data, at);
   };
-  fetch(op.norm.weight.data, op.norm.weight.dtype == DType::f32 ? 4 : 2);
-  for (int s = 0; s < op.segment_count; ++s) fetch(op.segments[s].column_scale, 4);
+  fetch(op.norm.weight.data, size_of(op.norm.weight.dtype));
+  for (int s = 0; s < op.segment_count; ++s) fetch(op.segments[s].column_scale, sizeof(float));
 }
 
 template <class T>
@@ -138,6 +138,21 @@ void add_float_products(Matrix<const T> rows, int count, int width, Matrix<const
   }
 }
 
+// For `columns` that each hold a weight of every row.
+template <class T>
+void add_transposed_products(Matrix<const T> columns, int count, int width, Matrix<const float> x,
+                             int tokens, Matrix<float> sums) {
+  alignas(64) float panel[kFloatPanelWidth * kLanes];
+  for (int column = 0; column < width; column += kFloatPanelWidth) {
+    const int depth = smaller(kFloatPanelWidth, width - column);
+    for (int i = 0; i < depth; ++i) {
+      prefetch_far(columns.row(column + i), 64);
+      store(panel + i * kLanes, load_up_to(columns.row(column + i), count));
+    }
+    add_panel_products(panel, depth, x.at(0, column), tokens, sums);
+  }
+}
+
 // out[t] = bias + (the kStripRows rows from `row` on) . x[t]
 void multiply_strip(const Segment& segment, int row, int width, const std::byte* x, int tokens,
                     TileSums* out) {
@@ -155,10 +170,18 @@ void multiply_strip(const Segment& segment, int row, int width, const std::byte*
       segment.format,
       [&](auto tag) {
         using T = typename decltype(tag)::Type;
-        const Matrix<const T> weights{static_cast<const T*>(segment.data), width};
-        for (int first = 0; first < rows; first += kTileRows)
-          add_float_products(weights.at(row + first, 0), smaller(kTileRows, rows - first), width,
-                             floats, tokens, sums.at(0, first));
+        const Matrix<const T> weights{static_cast<const T*>(segment.data),
+                                      segment.transposed ? segment.rows : width};
+        for (int first = 0; first < rows; first += kTileRows) {
+          const int count = smaller(kTileRows, rows - first);
+          if (segment.transposed) {
+            add_transposed_products(weights.at(0, row + first), count, width, floats, tokens,
+                                    sums.at(0, first));
+          } else {
+            add_float_products(weights.at(row + first, 0), count, width, floats, tokens,
+                               sums.at(0, first));
+          }
+        }
       },
       [&](auto tag) {
         using Tile = typename decltype(tag)::Type;
@@ -214,6 +237,7 @@ void run(const LinearOp& op, const Step& step, Worker& worker) {
       for (int r = 0, count = rows; count > 0; ++r, count -= kTileRows, out += kTileRows) {
         Floats y = activate(op.activation, sums[t].tile[r]);
         if (op.gated) y = y * ups[t].tile[r];
+        y = y * splat(op.scale);
         if (op.combine == Combine::add) y = y + load_up_to(out, count);
         if (op.combine == Combine::multiply) y = y * load_up_to(out, count);
         store_up_to(out, y, count);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/kernels/common.h"
+#include "cpu/kernels/norm.h"
 
 namespace xpu_llm {
 namespace {
@@ -34,6 +34,14 @@ void rotate(float* head, const float* angles, int half) {
   }
 }
 
+void rotate_neighbours(float* __restrict head, const float* __restrict angles, int half) {
+  for (int i = 0; i < half; ++i) {
+    const float a = head[2 * i], b = head[2 * i + 1];
+    head[2 * i] = a * angles[i] - b * angles[half + i];
+    head[2 * i + 1] = a * angles[half + i] + b * angles[i];
+  }
+}
+
 template <class T>
 void append(const Pages& pages, Slot at, int head, const float* __restrict from, int dim) {
   T* __restrict to = static_cast<T*>(pages.data) + offset_of(pages.strides, at, head);
@@ -56,13 +64,22 @@ void run(const RopeAppendOp& op, const Step& step, Worker& worker) {
     const int token = static_cast<int>(item / heads.keys);
     const int head = static_cast<int>(item % heads.keys);
     float* row = row_of(step, op.qkv, token);
-    float* key = row + (heads.queries + head) * heads.dim;
-    if (op.angles.width) {
-      const float* angles = row_of(step, op.angles, token);
-      for (int query = head * group; query < (head + 1) * group; ++query)
-        rotate(row + query * heads.dim, angles, op.angles.width / 2);
-      rotate(key, angles, op.angles.width / 2);
+    const auto prepared = [&](int index, const Norm& norm) {
+      float* x = row + index * heads.dim;
+      if (norm.kind != NormKind::none) normalize(norm, x, heads.dim, x);
+      if (op.angles.width)
+        (op.interleaved ? rotate_neighbours : rotate)(x, row_of(step, op.angles, token),
+                                                      op.angles.width / 2);
+      return x;
+    };
+    const int first_query = query_head_at(heads, head * group);
+    for (int index = first_query; index < first_query + group; ++index) {
+      float* query = prepared(index, op.query_norm);
+      if (!op.query_scales.width) continue;
+      const float scale = *row_of(step, op.query_scales, token);
+      for (int i = 0; i < heads.dim; ++i) query[i] *= scale;
     }
+    float* key = prepared(key_head_at(heads, head), op.key_norm);
     if (kv.key_spreads) {
       for (int i = 0, channel = head * heads.dim; i < heads.dim; ++i, ++channel)
         key[i] = (key[i] - kv.key_centers[channel]) / kv.key_spreads[channel];
@@ -73,7 +90,7 @@ void run(const RopeAppendOp& op, const Step& step, Worker& worker) {
     with_dtype(kv.dtype, [&](auto tag) {
       using T = typename decltype(tag)::Type;
       append<T>(kv.keys, at, head, key, heads.dim);
-      append<T>(kv.values, at, head, key + heads.keys * heads.dim, heads.dim);
+      append<T>(kv.values, at, head, row + value_head_at(heads, head) * heads.dim, heads.dim);
     });
   });
 }

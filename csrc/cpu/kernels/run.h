@@ -5,6 +5,8 @@
 #include "cpu/entry.h"
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/embed.h"
+#include "cpu/kernels/experts.h"
+#include "cpu/kernels/gate.h"
 #include "cpu/kernels/linear.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/rope.h"

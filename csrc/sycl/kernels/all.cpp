@@ -2,6 +2,8 @@
 // driver compiles only what a model uses.
 #include "sycl/kernels/attention.h"
 #include "sycl/kernels/decode_rows.h"
+#include "sycl/kernels/experts.h"
+#include "sycl/kernels/gate.h"
 #include "sycl/kernels/gemv.h"
 #include "sycl/kernels/norm.h"
 #include "sycl/kernels/rope.h"
@@ -40,6 +42,9 @@ CACHE_KERNELS(e4m3, E4m3)
 CACHE_KERNELS(e5m2, E5m2)
 CACHE_KERNELS(int8, int8_t)
 
+KERNEL(gate, Gate<GateBody>)
+KERNEL(route, Route<RouteBody>)
+KERNEL(mix, Mix<MixBody>)
 KERNEL(join_spans, JoinSpans<JoinSpansBody>)
 KERNEL(normalize, Normalize<NormalizeBody>)
 KERNEL(rope_table, RopeTable<RopeTableBody>)

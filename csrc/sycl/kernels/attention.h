@@ -4,7 +4,7 @@
 // needs a sum across lanes in its inner loop, and each key and value is read once for all heads.
 #pragma once
 
-#include "sycl/kernels/common.h"
+#include "sycl/kernels/gate.h"
 
 namespace xpu_llm {
 
@@ -35,18 +35,21 @@ class AttentionBody {
     uint32_t value_offsets[kItems];
     float tile_largest[Rows][kSubGroups];
     float totals[Rows][kSubGroups];
+    float slopes[Rows];
+    float shifts[Rows];  // what the keys' center adds to each score
     float outputs[kItems * kValueRun];
   };
 
   XPU_LLM_INLINE AttentionBody(const Arguments& args, const Item& item, Local& local)
       : args_(args), item_(item), local_(local), dim_(args.cache.heads.dim) {
     const Heads heads = args.cache.heads;
-    const int group = heads.queries / heads.keys, chunks = ceil_div(group, Rows);
+    const int group = args.shape.heads_together, chunks = ceil_div(group, Rows);
+    const int groups = heads.queries / group;
     span_ = item.group % args.shape.spans;
     const int piece = item.group / args.shape.spans;
-    kv_head_ = piece / chunks % heads.keys;
-    token_ = piece / chunks / heads.keys;
-    first_head_ = kv_head_ * group + piece % chunks * Rows;
+    token_ = piece / chunks / groups;
+    first_head_ = piece / chunks % groups * group + piece % chunks * Rows;
+    kv_head_ = first_head_ / (heads.queries / heads.keys);
     rows_ = smaller(Rows, group - piece % chunks * Rows);
   }
 
@@ -57,15 +60,50 @@ class AttentionBody {
     return load_unaligned<N>(from, dim_ - channel);
   }
 
+  // With one sub-group.
+  XPU_LLM_INLINE void stage_terms(const float* queries, int r) const {
+    float shift = 0;
+    if (kScaled && args_.key_centers && r < rows_) {
+      for (int i = item_.lane; i < dim_; i += kSubGroup)
+        shift = sycl::fma(queries[r * dim_ + i], args_.key_centers[kv_head_ * dim_ + i], shift);
+      shift = item_.sum_lanes(shift) * args_.shape.scale;
+    }
+    if (item_.lane != 0) return;
+    local_.shifts[r] = shift;
+    local_.slopes[r] = args_.slopes && r < rows_
+                           ? element(args_.slopes, args_.shape.slopes_dtype, first_head_ + r)
+                           : 0.0f;
+  }
+
+  XPU_LLM_INLINE int position_of(int sequence, int key) const {
+    if (!args_.key_positions) return key;
+    return args_.key_positions[row_offset(sequence, args_.cache.batch.max_length) + key];
+  }
+
+  XPU_LLM_INLINE bool pattern_shows(int key_position, int query_position) const {
+    const BlockPattern pattern = args_.shape.blocks;
+    const int block = key_position / pattern.size;
+    return query_position / pattern.size - block < pattern.local ||
+           is_vertical(pattern, first_head_, block);
+  }
+
+  XPU_LLM_INLINE float bend(float score, int r, int distance) const {
+    const float cap = args_.shape.softcap;
+    score += local_.shifts[r];
+    if (cap != 0) score = cap * (2.0f * sigmoid(2.0f * score / cap) - 1.0f);
+    return score - local_.slopes[r] * static_cast<float>(distance);
+  }
+
   XPU_LLM_INLINE void stage_queries() const {
-    const float* queries = args_.queries + row_offset(token_, args_.shape.query_width);
+    const float* queries = args_.queries + row_offset(token_, args_.shape.query_width) +
+                           query_head_at(args_.cache.heads, first_head_) * dim_;
+    if (item_.sub_index < Rows) stage_terms(queries, item_.sub_index);
     XPU_LLM_NO_UNROLL
     for (int r = 0; r < Rows; ++r)
       for (int i = item_.index; i < round_up(dim_, kKeyRun); i += kItems) {
         float query = 0;
         if (r < rows_ && i < dim_) {
-          query = queries[(first_head_ + r) * dim_ + i] * args_.shape.scale;
-          // The keys' center adds the same to all of a query's scores, which the softmax ignores.
+          query = queries[r * dim_ + i] * args_.shape.scale;
           if (kScaled && args_.key_spreads) query *= args_.key_spreads[kv_head_ * dim_ + i];
         }
         local_.queries[r][i] = query;
@@ -88,7 +126,8 @@ class AttentionBody {
 
   // Scores this work-item's key, and leaves its weights and its value's offset in local memory.
   // Lane r of `largest` and of the result is about row r. The result shrinks what came before.
-  XPU_LLM_INLINE float weigh(int sequence, int key, bool shown, float& largest) const {
+  XPU_LLM_INLINE float weigh(int sequence, int key, int distance, bool shown,
+                             float& largest) const {
     const CacheShape& cache = args_.cache;
     float scores[Rows] = {};
     float key_scale = 1, value_scale = 1;
@@ -103,9 +142,12 @@ class AttentionBody {
         value_scale = args_.value_scales[cache.value_scales.offset(at, kv_head_)] * kGain<T>;
       }
     }
+    const bool bends = args_.shape.softcap != 0 || args_.slopes || args_.key_centers;
     XPU_LLM_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      scores[r] = shown ? scores[r] * key_scale : -INFINITY;
+      scores[r] *= key_scale;
+      if (bends) scores[r] = bend(scores[r], r, distance);
+      if (!shown) scores[r] = -INFINITY;
       const float most = sycl::reduce_over_group(item_.sub, scores[r], sycl::maximum<>());
       if (item_.lane == 0) local_.tile_largest[r][item_.sub_index] = most;
     }
@@ -182,17 +224,30 @@ class AttentionBody {
     if (mask)
       mask += sequence.index * shape.mask_sequence_stride +
               (token_ - sequence.first_token) * shape.mask_query_stride;
-    if (item_.lane < Rows) local_.totals[item_.lane][item_.sub_index] = 0;
+    // A sink counts as a first key, whose value is zero.
+    const bool has_sink = args_.sinks && span_ == 0 && item_.lane % Rows < rows_;
+    float largest = kLowest;
+    if (has_sink)
+      largest =
+          larger(element(args_.sinks, shape.sinks_dtype, first_head_ + item_.lane % Rows), kLowest);
+    if (item_.lane < Rows)
+      local_.totals[item_.lane][item_.sub_index] = has_sink && item_.sub_index == 0;
+    const int position = position_of(sequence.index, place);
     stage_queries();
 
     const int row_items = ceil_div(dim_, kValueRun), parts = kItems / row_items;
     const int part = item_.index / row_items, channel = item_.index % row_items * kValueRun;
-    float largest = kLowest;
     float sums[Rows][kValueRun] = {};
     XPU_LLM_NO_UNROLL
     for (int first = begin; first < end; first += kItems) {
       const int key = first + item_.index;
-      const float shrink = weigh(sequence.index, key, key < end && (!mask || mask[key]), largest);
+      bool shown = key < end && (!mask || mask[key]);
+      const int key_position = shown ? position_of(sequence.index, key) : 0;
+      if (shape.blocks.size) {
+        shown = shown && pattern_shows(key_position, position);
+        if (!sycl::any_of_group(item_.all, shown)) continue;
+      }
+      const float shrink = weigh(sequence.index, key, position - key_position, shown, largest);
       XPU_LLM_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const float factor = sycl::group_broadcast(item_.sub, shrink, r);

@@ -2,27 +2,11 @@
 // and quantizes the input for itself, in local memory, which saves a launch before every linear.
 #pragma once
 
+#include "sycl/kernels/gate.h"
 #include "sycl/kernels/gemv_products.h"
 #include "sycl/kernels/norm.h"
 
 namespace xpu_llm {
-
-XPU_LLM_INLINE float activate(Activation activation, float x) {
-  const auto times_sigmoid = [&](float z) { return x / (1.0f + sycl::exp(smaller(-z, 80.0f))); };
-  switch (activation) {
-    case Activation::silu:
-      return times_sigmoid(x);
-    case Activation::gelu:
-      return 0.5f * x * (1.0f + sycl::erf(x * 0.70710678f));
-    case Activation::gelu_tanh:
-      return times_sigmoid(x * (1.5957691216f + 0.0713548163f * x * x));
-    case Activation::relu:
-      return x < 0 ? 0.0f : x;
-    case Activation::none:
-      break;
-  }
-  return x;
-}
 
 template <class Weight, int Tokens>
 class GemvBody {
@@ -61,24 +45,33 @@ class GemvBody {
         item_(item),
         local_(local),
         first_token_(item.group / shape_.groups * Tokens),
-        tokens_(smaller(Tokens, shape_.tokens - first_token_)) {}
+        tokens_(smaller(Tokens, shape_.tokens - first_token_)),
+        is_routed_(Tokens == 1 && args.routes),
+        first_input_(is_routed_ ? first_token_ / shape_.experts.choices_per_input : first_token_),
+        expert_(is_routed_ ? item.uniform(expert_of(args.routes, shape_.experts.chosen,
+                                                    first_token_, shape_.experts.count))
+                           : 0) {}
 
   XPU_LLM_INLINE Source source(int index) const {
     const auto pick = [&](auto a, auto b, auto c) { return index == 0 ? a : index == 1 ? b : c; };
     const auto field = [&](auto member) {
       return pick(shape_.first.*member, shape_.second.*member, shape_.third.*member);
     };
-    return {pick(args_.weight0, args_.weight1, args_.weight2),
-            pick(args_.bias0, args_.bias1, args_.bias2),
-            pick(args_.column_scale0, args_.column_scale1, args_.column_scale2),
-            pick(args_.permutation0, args_.permutation1, args_.permutation2),
-            {field(&GemvSegmentShape::rows), field(&GemvSegmentShape::first_column),
-             field(&GemvSegmentShape::first_group), field(&GemvSegmentShape::bias_dtype)}};
+    Source from{pick(args_.weight0, args_.weight1, args_.weight2),
+                pick(args_.bias0, args_.bias1, args_.bias2),
+                pick(args_.column_scale0, args_.column_scale1, args_.column_scale2),
+                pick(args_.permutation0, args_.permutation1, args_.permutation2),
+                {field(&GemvSegmentShape::rows), field(&GemvSegmentShape::first_column),
+                 field(&GemvSegmentShape::first_group), field(&GemvSegmentShape::bias_dtype),
+                 field(&GemvSegmentShape::transposed)}};
+    from.weight += uint64_t{expert_} * shape_.experts.data_stride;
+    from.column_scale += uint64_t{expert_} * shape_.experts.column_scale_stride;
+    return from;
   }
 
   // Tokens past the last repeat it, so that no loop needs a bound that the compiler can't see.
   XPU_LLM_INLINE const float* input_row(int token) const {
-    return args_.input + row_offset(first_token_ + smaller(token, tokens_ - 1), shape_.width);
+    return args_.input + row_offset(first_input_ + smaller(token, tokens_ - 1), shape_.width);
   }
 
   // N neighbouring columns of the input, as a segment meets them. Without a permutation, `source`
@@ -96,7 +89,10 @@ class GemvBody {
       const RowStatistics row = local_.statistics[token];
       apply(x, [&](float value, float) { return (value - row.mean) * row.gain; });
       if (args_.norm_weight)
-        apply(with_floats(args_.norm_weight, shape_.norm.weight_dtype, load), sycl::multiplies<>());
+        apply(with_floats(args_.norm_weight, shape_.norm.weight_dtype, load),
+              [&](float value, float weight) {
+                return value * (weight + shape_.norm.weight_offset);
+              });
       if (args_.norm_bias)
         apply(with_floats(args_.norm_bias, shape_.norm.bias_dtype, load), sycl::plus<>());
     }
@@ -141,9 +137,12 @@ class GemvBody {
                                float (&sums)[Tokens]) const {
     const int blocks = ceil_div(shape_.width, kBlock), splits = 1 << shape_.split_bits;
     const int last_row = from.shape.rows - 1;
+    const bool is_transposed = !kIsTile<Weight> && from.shape.transposed;
+    const RowShape shape{shape_.width, is_transposed ? from.shape.rows : 1,
+                         shape_.aligned && !is_transposed};
     const auto* row = row_start<Weight>(
         from.weight, smaller(kIsTile<Weight> ? tile_row : tile_row + item_.lane, last_row),
-        shape_.width);
+        is_transposed ? 1 : shape_.width);
     XPU_LLM_UNROLL
     for (int t = 0; t < Tokens; ++t) sums[t] = 0;
     for (int first = 0; first < blocks; first += kChunkBlocks) {
@@ -151,8 +150,7 @@ class GemvBody {
       if (!is_staged) stage(from, first, count);
       XPU_LLM_NO_UNROLL
       for (int b = item_.sub_index & (splits - 1); b < count; b += splits)
-        Product::add_block(item_, row, first + b, shape_.width, shape_.aligned, local_.staged,
-                           b * Tokens, sums);
+        Product::add_block(item_, row, first + b, shape, local_.staged, b * Tokens, sums);
     }
   }
 
@@ -192,8 +190,9 @@ class GemvBody {
       const Source from = source(segment + pass);
       float sums[Tokens];
       multiply(from, tile * kTileRows, pass && stages_once, sums);
-      const float bias =
-          writes && from.bias ? element(from.bias, from.shape.bias_dtype, row) : 0.0f;
+      const float bias = writes && from.bias
+                             ? element(from.bias, from.shape.bias_dtype, expert_ * own.rows + row)
+                             : 0.0f;
       XPU_LLM_UNROLL
       for (int t = 0; t < Tokens; ++t) {
         const float y = total_of(sums[t]) + bias;
@@ -206,9 +205,10 @@ class GemvBody {
       if (!writes || t >= tokens_) break;
       float& out =
           args_.output[row_offset(first_token_ + t, shape_.output_width) + own.first_column + row];
-      out = shape_.combine == Combine::store ? results[t]
-            : shape_.combine == Combine::add ? out + results[t]
-                                             : out * results[t];
+      const float y = results[t] * shape_.scale;
+      out = shape_.combine == Combine::store ? y
+            : shape_.combine == Combine::add ? out + y
+                                             : out * y;
     }
   }
 
@@ -218,6 +218,9 @@ class GemvBody {
   Local& local_;
   const int first_token_;
   const int tokens_;
+  const bool is_routed_;
+  const int first_input_;
+  const uint32_t expert_;
 };
 
 }  // namespace xpu_llm

@@ -9,6 +9,13 @@ namespace xpu_llm {
 // Four neighbouring lanes stage a block, each this many of its values.
 constexpr int kStagedRun = kBlock / 4;
 
+// How a row of float weights lies in memory.
+struct RowShape {
+  int width;
+  int stride;
+  bool aligned;
+};
+
 // Reads each lane's row of a tile with block loads. All lanes call it together.
 struct SubGroupReader : LaneReader {
   XPU_LLM_INLINE SubGroupReader(const Item& item, const uint8_t* bytes)
@@ -118,7 +125,7 @@ struct QuantizedProduct {
   }
 
   template <int Tokens>
-  static XPU_LLM_INLINE void add_block(const Item& item, const uint8_t* row, int block, int, bool,
+  static XPU_LLM_INLINE void add_block(const Item& item, const uint8_t* row, int block, RowShape,
                                        const Staged& staged, int index, float (&sums)[Tokens]) {
     constexpr int kQuads = kBlock / 4 / Tile::kParts;
     const StoredTile<Tile> tile(item, row, block);
@@ -187,24 +194,38 @@ struct FloatInput {
 template <class T>
 struct FloatProduct : FloatInput {
   template <int Tokens>
-  static XPU_LLM_INLINE void add_block(const Item&, const T* row, int block, int width,
-                                       bool aligned, const Staged& staged, int index,
-                                       float (&sums)[Tokens]) {
+  static XPU_LLM_INLINE void add_block(const Item&, const T* row, int block, RowShape shape,
+                                       const Staged& staged, int index, float (&sums)[Tokens]) {
     XPU_LLM_NO_UNROLL
     for (int run = 0; run < kBlock / kStagedRun; ++run) {
       const int first = block * kBlock + run * kStagedRun;
-      if (first >= width) break;
-      const auto w = aligned ? load_aligned<kStagedRun>(row + first)
-                             : load_unaligned<kStagedRun>(row + first, width - first);
+      if (first >= shape.width) break;
+      const auto w =
+          shape.aligned ? load_aligned<kStagedRun>(row + first) : load_spaced(row, first, shape);
       add_run(w, staged, index, run, sums);
     }
+  }
+
+ private:
+  // One at a time, shifted in, so that there is one address and not eight.
+  static XPU_LLM_INLINE Pack<float, kStagedRun> load_spaced(const T* row, int first,
+                                                            RowShape shape) {
+    Pack<float, kStagedRun> w{};
+    XPU_LLM_NO_UNROLL
+    for (int column = first; column < first + kStagedRun; ++column) {
+      XPU_LLM_UNROLL
+      for (int i = 1; i < kStagedRun; ++i) w.at[i - 1] = w.at[i];
+      w.at[kStagedRun - 1] =
+          column < shape.width ? widen(row[row_offset(column, shape.stride)]) : 0.0f;
+    }
+    return w;
   }
 };
 
 template <class Tile>
 struct Fp8Product : FloatInput {
   template <int Tokens>
-  static XPU_LLM_INLINE void add_block(const Item& item, const uint8_t* row, int block, int, bool,
+  static XPU_LLM_INLINE void add_block(const Item& item, const uint8_t* row, int block, RowShape,
                                        const Staged& staged, int index, float (&sums)[Tokens]) {
     using Fp8 = typename Tile::Levels;
     const StoredTile<Tile> tile(item, row, block);

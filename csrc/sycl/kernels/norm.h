@@ -8,6 +8,13 @@ namespace xpu_llm {
 struct RowStatistics {
   float mean;
   float gain;
+
+  XPU_LLM_INLINE float apply(float x, const NormShape& norm, const uint8_t* weight,
+                             const uint8_t* bias, int index) const {
+    float y = (x - mean) * gain;
+    if (weight) y *= element(weight, norm.weight_dtype, index) + norm.weight_offset;
+    return bias ? y + element(bias, norm.bias_dtype, index) : y;
+  }
 };
 
 // Fills `out` for Tokens rows, with the whole work-group. `row_of(t)` is token t's row.
@@ -49,16 +56,18 @@ struct NormalizeBody {
 
   static void run(const Normalize<NormalizeBody>& args, Item item) {
     Local& local = item.local<Local>();
-    const float* row = args.input + row_offset(item.group, args.width);
+    const NormalizeShape& shape = args.shape;
+    const int first = item.group % shape.groups * shape.width;
+    const uint64_t offset = row_offset(item.group / shape.groups, shape.row_width) + first;
+    const float* row = args.input + offset;
     measure_rows(
-        item, args.norm, args.width, false, [&](int) { return row; }, local.partial,
+        item, shape.norm, shape.width, false, [&](int) { return row; }, local.partial,
         local.statistics);
     const RowStatistics statistics = local.statistics[0];
-    for (int i = item.index; i < args.width; i += args.kItems) {
-      float y = (row[i] - statistics.mean) * statistics.gain;
-      if (args.weight) y *= element(args.weight, args.norm.weight_dtype, i);
-      if (args.bias) y += element(args.bias, args.norm.bias_dtype, i);
-      args.output[row_offset(item.group, args.width) + i] = y;
+    for (int i = item.index; i < shape.width; i += args.kItems) {
+      const float y = statistics.apply(row[i], shape.norm, args.weight, args.bias, first + i);
+      float& out = args.output[offset + i];
+      out = shape.adds ? sycl::fma(y, shape.scale, out) : y * shape.scale;
     }
   }
 };

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "sycl/kernels/common.h"
+#include "sycl/kernels/norm.h"
 
 namespace xpu_llm {
 
@@ -21,32 +21,68 @@ struct RopeTableBody {
   }
 };
 
+XPU_LLM_INLINE RowStatistics measure_head(const Item& item, const NormShape& norm, const float* x,
+                                          int dim) {
+  const auto average = [&](auto term) {
+    float sum = 0;
+    for (int i = item.lane; i < dim; i += kSubGroup) sum += term(x[i]);
+    return item.sum_lanes(sum) / static_cast<float>(dim);
+  };
+  if (norm.kind == NormKind::none) return {0, 1};
+  const float mean = norm.kind == NormKind::layer ? average([](float a) { return a; }) : 0.0f;
+  return {mean, sycl::rsqrt(average([&](float a) { return (a - mean) * (a - mean); }) + norm.eps)};
+}
+
 struct RopeAppendBody {
   static void run(const RopeAppend<RopeAppendBody>& args, Item item) {
     const CacheShape& cache = args.cache;
-    const int dim = cache.heads.dim, half = args.half;
-    const int all_heads = cache.heads.queries + 2 * cache.heads.keys;
-    const int token = item.group / all_heads;
-    const int kv_index = item.group % all_heads - cache.heads.queries;
-    float* x = args.qkv + row_offset(item.group, dim);
-    const float* angles = half ? args.angles + row_offset(token, 2 * half) : nullptr;
+    const Heads heads = cache.heads;
+    const int dim = heads.dim, all_heads = heads.queries + 2 * heads.keys;
+    const int token = item.group / all_heads, kv_index = item.group % all_heads - heads.queries;
+    const bool is_query = kv_index < 0, is_key = !is_query && kv_index < heads.keys;
+    const int head = is_query ? kv_index + heads.queries
+                     : is_key ? kv_index
+                              : kv_index - heads.keys;
+    const int in_row = is_query ? query_head_at(heads, head)
+                       : is_key ? key_head_at(heads, head)
+                                : value_head_at(heads, head);
+    float* x = args.qkv + row_offset(token * all_heads + in_row, dim);
 
-    if (kv_index < 0) {
-      for (int i = item.lane; i < half; i += kSubGroup) {
-        const float a = x[i], b = x[half + i];
-        x[i] = a * angles[i] - b * angles[half + i];
-        x[half + i] = a * angles[half + i] + b * angles[i];
+    const NormShape norm = is_query ? args.shape.query_norm
+                           : is_key ? args.shape.key_norm
+                                    : NormShape{};
+    const uint8_t* weight = is_query ? args.query_weight : is_key ? args.key_weight : nullptr;
+    const uint8_t* bias = is_query ? args.query_bias : is_key ? args.key_bias : nullptr;
+    const RowStatistics statistics = measure_head(item, norm, x, dim);
+    const auto normed = [&](int i) { return statistics.apply(x[i], norm, weight, bias, i); };
+
+    const int half = is_query || is_key ? args.shape.half : 0;
+    const int apart = args.shape.interleaved ? 1 : half;
+    const auto first_of = [&](int pair) { return args.shape.interleaved ? 2 * pair : pair; };
+    const auto turned = [&](int pair) {
+      const float* angles = args.angles + row_offset(token, 2 * half);
+      const float a = normed(first_of(pair)), b = normed(first_of(pair) + apart);
+      return Pack<float, 2>{a * angles[pair] - b * angles[half + pair],
+                            a * angles[half + pair] + b * angles[pair]};
+    };
+
+    if (is_query) {
+      const float scale = args.query_scales ? args.query_scales[token] : 1.0f;
+      for (int pair = item.lane; pair < half; pair += kSubGroup) {
+        const auto both = turned(pair);
+        x[first_of(pair)] = both.at[0] * scale;
+        x[first_of(pair) + apart] = both.at[1] * scale;
       }
+      for (int i = 2 * half + item.lane; i < dim; i += kSubGroup) x[i] = normed(i) * scale;
       return;
     }
 
-    const bool is_key = kv_index < cache.heads.keys;
     const auto value_at = [&](int i) {
-      if (!is_key || i >= 2 * half) return x[i];
-      return i < half ? x[i] * angles[i] - x[half + i] * angles[half + i]
-                      : x[i - half] * angles[i] + x[i] * angles[i - half];
+      if (i >= 2 * half) return normed(i);
+      const int pair = args.shape.interleaved ? i / 2 : i < half ? i : i - half;
+      const auto both = turned(pair);
+      return i == first_of(pair) ? both.at[0] : both.at[1];
     };
-    const int head = is_key ? kv_index : kv_index - cache.heads.keys;
     const Sequence sequence = sequence_of_token(cache.batch, args.starts, args.lengths, token);
     const Slot at = slot_of(args.block_table, cache.table_width, cache.page_size, sequence.index,
                             sequence.place_of(token) - cache.first);

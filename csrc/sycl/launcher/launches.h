@@ -23,8 +23,6 @@ inline std::string name_of(DType dtype) {
   return kNames[static_cast<int>(dtype)];
 }
 
-inline int size_of(DType dtype) { return dtype == DType::f32 ? 4 : is_code(dtype) ? 1 : 2; }
-
 inline bool all_aligned(std::initializer_list<const void*> pointers) {
   for (const void* pointer : pointers)
     if (reinterpret_cast<uintptr_t>(pointer) % 16) return false;
@@ -35,7 +33,7 @@ inline const uint8_t* bytes(const void* data) { return static_cast<const uint8_t
 inline uint8_t* bytes(void* data) { return static_cast<uint8_t*>(data); }
 
 inline NormShape shape_of(const Norm& norm) {
-  return {norm.kind, norm.weight.dtype, norm.bias.dtype, norm.eps};
+  return {norm.kind, norm.weight.dtype, norm.bias.dtype, norm.eps, norm.weight_offset};
 }
 
 template <class Sink>
@@ -69,9 +67,47 @@ class Launches {
   }
 
   void operator()(const NormOp& op) const {
-    sink_("normalize", step_.tokens,
-          Normalize<>{data(op.input), bytes(op.norm.weight.data), bytes(op.norm.bias.data),
-                      data(op.output), shape_of(op.norm), op.input.width});
+    const NormalizeShape shape{shape_of(op.norm), op.input.width, op.groups,
+                               op.group_width,    op.adds,        op.scale};
+    sink_("normalize", int64_t{step_.tokens} * op.groups,
+          Normalize<>{data(op.input) + op.first_column, bytes(op.norm.weight.data),
+                      bytes(op.norm.bias.data), data(op.output) + op.first_column, shape});
+  }
+
+  void operator()(const GateOp& op) const {
+    const GateShape shape{size(op.output), op.output.width / op.groups,
+                          op.interleaved,  op.activation,
+                          op.limit,        op.up_offset};
+    sink_("gate", ceil_div<int64_t>(shape.outputs, Gate<>::kItems),
+          Gate<>{data(op.input), data(op.output), shape});
+  }
+
+  void operator()(const RouteOp& op) const {
+    const RouteShape shape{op.logits.width, op.output.width / 2, op.bias.dtype, op.scoring,
+                           op.groups,       op.open_groups,      op.normalizes, op.scale};
+    sink_("route", step_.tokens,
+          Route<>{data(op.logits), bytes(op.bias.data), data(op.output), shape});
+  }
+
+  void operator()(const MixOp& op) const {
+    const MixShape shape{size(op.output),  op.output.width, op.input.width / op.output.width,
+                         op.weights.width, op.adds,         op.scale};
+    sink_("mix", ceil_div<int64_t>(shape.outputs, Mix<>::kItems),
+          Mix<>{data(op.input), data(op.weights), data(op.output), shape});
+  }
+
+  void operator()(const ExpertLinearOp& op) const {
+    if (larger(op.data_stride, op.column_scale_stride) > UINT32_MAX)
+      throw std::invalid_argument("an expert is over 4 GB");
+    const int chosen = op.routes.width / 2;
+    LinearOp linear{};
+    linear.segments[0] = op.first_expert;
+    linear.input = {op.input.index, op.columns};
+    linear.output = {op.output.index, op.first_expert.rows};
+    linear.scale = 1;
+    gemv(linear, 0, 1, data(op.routes),
+         {op.experts, chosen, op.input.width == op.columns ? chosen : 1,
+          static_cast<uint32_t>(op.data_stride), static_cast<uint32_t>(op.column_scale_stride)});
   }
 
   // One launch for each run of segments that share a format.
@@ -84,21 +120,26 @@ class Launches {
 
   void operator()(const RopeAppendOp& op) const {
     const KvLayer& kv = step_.layers[op.layer];
-    sink_("rope_append", int64_t{step_.tokens} * (op.heads.queries + 2 * op.heads.keys),
-          RopeAppend<>{data(op.qkv), op.angles.width ? data(op.angles) : nullptr,
-                       bytes(kv.keys.data), bytes(kv.values.data), kv.keys.scales, kv.values.scales,
-                       kv.key_centers, kv.key_spreads, step_.starts, step_.lengths,
-                       step_.block_table, cache_shape(kv, op.heads), op.angles.width / 2});
+    const Norm &query = op.query_norm, &key = op.key_norm;
+    const RopeShape shape{shape_of(query), shape_of(key), op.angles.width / 2, op.interleaved};
+    sink_(
+        "rope_append", int64_t{step_.tokens} * (op.heads.queries + 2 * op.heads.keys),
+        RopeAppend<>{data(op.qkv), data(op.angles), data(op.query_scales), bytes(query.weight.data),
+                     bytes(query.bias.data), bytes(key.weight.data), bytes(key.bias.data),
+                     bytes(kv.keys.data), bytes(kv.values.data), kv.keys.scales, kv.values.scales,
+                     kv.key_centers, kv.key_spreads, step_.starts, step_.lengths, step_.block_table,
+                     cache_shape(kv, op.heads), shape});
   }
 
   void operator()(const AttentionOp& op) const {
     const KvLayer& kv = step_.layers[op.layer];
-    const int dim = op.heads.dim, group = op.heads.queries / op.heads.keys;
+    const int dim = op.heads.dim, group = heads_together(op);
     if (dim > kMaxHeadDim) throw std::invalid_argument("a head is wider than 512 channels");
     const bool aligned = dim <= kMaxAlignedHeadDim && takes_wide_loads(kv.keys, kv.dtype, dim) &&
                          takes_wide_loads(kv.values, kv.dtype, dim);
     const int rows = !aligned || group == 1 ? 1 : group <= 4 ? 4 : 8;
-    const int64_t pieces = int64_t{step_.tokens} * op.heads.keys * ceil_div(group, rows);
+    const int64_t pieces =
+        int64_t{step_.tokens} * (op.heads.queries / group) * ceil_div(group, rows);
     const int64_t heads = int64_t{step_.tokens} * op.heads.queries;
 
     // Split the keys until the device is full, but no finer than into whole tiles.
@@ -115,19 +156,33 @@ class Launches {
                                op.window,
                                op.causal,
                                spans,
-                               op.scale};
-    sink_("attention_" + name_of(kv.dtype) + "_" + (aligned ? std::to_string(rows) : "any"),
-          pieces * spans,
-          Attention<>{data(op.queries), spans > 1 ? step_.workspace : data(op.output),
-                      bytes(kv.keys.data), bytes(kv.values.data), kv.keys.scales, kv.values.scales,
-                      kv.key_spreads, step_.starts, step_.lengths, step_.block_table, step_.mask,
-                      cache_shape(kv, op.heads), shape});
+                               group,
+                               op.blocks,
+                               op.sinks.dtype,
+                               op.slopes.dtype,
+                               op.scale,
+                               op.softcap};
+    const float* centers = op.softcap != 0 || op.sinks.data ? kv.key_centers : nullptr;
+    sink_(
+        "attention_" + name_of(kv.dtype) + "_" + (aligned ? std::to_string(rows) : "any"),
+        pieces * spans,
+        Attention<>{data(op.queries), spans > 1 ? step_.workspace : data(op.output),
+                    bytes(kv.keys.data), bytes(kv.values.data), kv.keys.scales, kv.values.scales,
+                    kv.key_spreads, centers, step_.starts, step_.lengths, step_.block_table,
+                    uses_positions(op) ? step_.key_positions : nullptr, step_.mask,
+                    bytes(op.sinks.data), bytes(op.slopes.data), cache_shape(kv, op.heads), shape});
     if (spans > 1)
       sink_("join_spans", heads, JoinSpans<>{step_.workspace, data(op.output), dim, spans});
   }
 
  private:
-  float* data(Buffer buffer) const { return step_.buffers[buffer.index]; }
+  float* data(Buffer buffer) const { return buffer.width ? step_.buffers[buffer.index] : nullptr; }
+
+  int32_t size(Buffer buffer) const {
+    const int64_t floats = int64_t{step_.tokens} * buffer.width;
+    if (floats > INT32_MAX) throw std::invalid_argument("a launch is too large");
+    return static_cast<int32_t>(floats);
+  }
 
   static bool takes_wide_loads(const Pages& pages, DType dtype, int dim) {
     const int64_t run = is_code(dtype) ? 16 : 8;
@@ -166,9 +221,11 @@ class Launches {
     return bits;
   }
 
-  void gemv(const LinearOp& op, int first, int end) const {
-    const int tokens = step_.tokens == 1 ? 1 : step_.tokens <= 4 ? 4 : 8;
-    const int token_groups = ceil_div(step_.tokens, tokens);
+  void gemv(const LinearOp& op, int first, int end, const float* routes = nullptr,
+            ExpertShape experts = {}) const {
+    const int all_tokens = step_.tokens * (routes ? experts.chosen : 1);
+    const int tokens = routes || all_tokens == 1 ? 1 : all_tokens <= 4 ? 4 : 8;
+    const int token_groups = ceil_div(all_tokens, tokens);
     const int with_own_groups = op.gated ? 1 : end - first;
     Segment s[kMaxSegments] = {};
     int64_t tiles = 0;
@@ -177,20 +234,23 @@ class Launches {
 
     GemvShape shape{};
     shape.split_bits = split_bits(tiles * token_groups, ceil_div(op.input.width, kBlock));
-    shape.aligned = op.input.width % 8 == 0 &&
+    shape.aligned = op.input.width % 8 == 0 && experts.data_stride % 16 == 0 &&
+                    experts.column_scale_stride % 4 == 0 &&
                     all_aligned({data(op.input), op.norm.weight.data, op.norm.bias.data});
     int column = 0;
     for (int i = 0; i < first; ++i) column += op.segments[i].rows;
     GemvSegmentShape* const shapes[] = {&shape.first, &shape.second, &shape.third};
     for (int i = 0; i < kMaxSegments; ++i) {
-      *shapes[i] = {s[i].rows, column, shape.groups, s[i].bias.dtype};
+      *shapes[i] = {s[i].rows, column, shape.groups, s[i].bias.dtype, s[i].transposed};
       shape.aligned &= all_aligned({s[i].data, s[i].column_scale});
       column += s[i].rows;
       if (i < with_own_groups)
         shape.groups += ceil_div(s[i].rows, Gemv<>::kItems >> shape.split_bits);
     }
     shape.norm = shape_of(op.norm);
-    shape.tokens = step_.tokens;
+    shape.tokens = all_tokens;
+    shape.scale = op.scale;
+    shape.experts = experts;
     shape.width = op.input.width;
     shape.output_width = op.output.width;
     shape.gated = op.gated;
@@ -202,7 +262,7 @@ class Launches {
                  bytes(op.norm.bias.data), bytes(s[0].data), bytes(s[1].data), bytes(s[2].data),
                  bytes(s[0].bias.data), bytes(s[1].bias.data), bytes(s[2].bias.data),
                  s[0].column_scale, s[1].column_scale, s[2].column_scale, s[0].permutation,
-                 s[1].permutation, s[2].permutation, shape});
+                 s[1].permutation, s[2].permutation, routes, shape});
   }
 
   Sink& sink_;

@@ -119,3 +119,8 @@ class Step:
     """Boolean [sequence, query or 1, key]: false hides a key."""
     dtype: torch.dtype = torch.float32
     """The model's. A backend may multiply matrices in it."""
+    key_positions: Tensor | None = None
+    """Int32 [sequence, key], never negative and never falling, for ALiBi and block patterns.
+
+    By default, a key's index in its sequence.
+    """

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from . import pages
-from .ops import Attention, RopeAppend
+from .ops import Attention, Heads, Norm, RopeAppend
 from .step import Batch, KvPages, Step
+from .torch_norm import normalize
 
 # Scores exist for this many queries and keys at a time.
 _QUERY_CHUNK = 256
@@ -35,14 +36,9 @@ class Group:
         head = torch.arange(heads, device=kv.keys.device)
         return self.page_list[stored // page_size][None, None], head[:, None], stored % page_size
 
-    def heads_first(self, rows: Tensor, dim: int) -> Tensor:
-        """A view of the group's rows of a buffer as [sequence, head, query, dim]."""
-        return (
-            rows[self.tokens]
-            .unflatten(0, (-1, self.queries))
-            .unflatten(2, (-1, dim))
-            .swapaxes(1, 2)
-        )
+    def heads_first(self, heads: Tensor) -> Tensor:
+        """A view of the group's part of [token, head, dim] as [sequence, head, query, dim]."""
+        return heads[self.tokens].unflatten(0, (-1, self.queries)).swapaxes(1, 2)
 
 
 def groups(batch: Batch) -> Iterator[Group]:
@@ -66,30 +62,49 @@ def places(batch: Batch, device: torch.device) -> Tensor:
     )
 
 
-def _rotate_(heads: Tensor, op: RopeAppend, step: Step) -> Tensor:
+def _queries_in(rows: Tensor, heads: Heads) -> Tensor:
+    """A view, as [token, KV head, its query, dim]."""
+    if heads.grouped:
+        return rows[:, : heads.qkv_width].unflatten(1, (heads.keys, -1, heads.dim))[:, :, :-2]
+    return rows[:, : heads.query_width].unflatten(1, (heads.keys, -1, heads.dim))
+
+
+def _states_in(rows: Tensor, heads: Heads) -> tuple[Tensor, ...]:
+    """Views of the keys and of the values, as [token, head, dim]."""
+    if heads.grouped:
+        return rows.unflatten(1, (heads.keys, -1, heads.dim))[:, :, -2:].unbind(2)
+    return rows[:, heads.query_width :].unflatten(1, (2, -1, heads.dim)).unbind(1)
+
+
+def _rotated(heads: Tensor, norm: Norm | None, op: RopeAppend, step: Step) -> Tensor:
     """`heads` is [token, head, dim]."""
-    if op.angles is not None:
-        cos, sin = step.buffers[op.angles][:, None].chunk(2, -1)
-        rotating = heads[..., : op.angles.width]
-        a, b = rotating.chunk(2, -1)
-        rotating.copy_(torch.cat([a * cos - b * sin, a * sin + b * cos], -1))
-    return heads
+    heads = normalize(norm, heads)
+    if op.angles is None:
+        return heads
+    cos, sin = step.buffers[op.angles][:, None].chunk(2, -1)
+    shape, axis = ((-1, 2), -1) if op.interleaved else ((2, -1), -2)
+    a, b = heads[..., : op.angles.width].unflatten(-1, shape).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+    return torch.cat([turned, heads[..., op.angles.width :]], -1)
 
 
 def keys_to_append(op: RopeAppend, step: Step) -> Tensor:
     """What the op is about to append, as [token, head, dim]."""
-    heads = step.buffers[op.qkv].unflatten(1, (-1, op.heads.dim))
-    return _rotate_(heads[:, op.heads.queries : -op.heads.keys].clone(), op, step)
+    return _rotated(_states_in(step.buffers[op.qkv], op.heads)[0], op.key_norm, op, step)
 
 
 def rope_append(op: RopeAppend, step: Step) -> None:
-    heads, kv, qkv = op.heads, step.kv.layers[op.layer], step.buffers[op.qkv]
-    _rotate_(qkv.unflatten(1, (-1, heads.dim))[:, : -heads.keys], op, step)
+    kv, qkv = step.kv.layers[op.layer], step.buffers[op.qkv]
+    queries = _queries_in(qkv, op.heads)
+    rotated = _rotated(queries.flatten(1, 2), op.query_norm, op, step)
+    if op.query_scales is not None:
+        rotated = rotated * step.buffers[op.query_scales][:, None]
+    queries.copy_(rotated.reshape(queries.shape))
+    keys, values = keys_to_append(op, step), _states_in(qkv, op.heads)[1]
     for group in groups(step.batch):
-        keys, values = group.heads_first(qkv[:, heads.query_width :], heads.dim).chunk(2, 1)
         where = group.where(kv, group.length - group.queries, group.length)
-        pages.write(kv.keys, kv.key_scales, where, keys, kv.key_profile)
-        pages.write(kv.values, kv.value_scales, where, values)
+        pages.write(kv.keys, kv.key_scales, where, group.heads_first(keys), kv.key_profile)
+        pages.write(kv.values, kv.value_scales, where, group.heads_first(values))
 
 
 def key_range(op: Attention, kv: KvPages, group: Group, queries: range) -> range:
@@ -99,18 +114,38 @@ def key_range(op: Attention, kv: KvPages, group: Group, queries: range) -> range
     return range(max(begin, kv.first), past + queries.stop if op.causal else group.length)
 
 
+def _positions(step: Step, group: Group, queries: range, keys: range, device: Any) -> list[Tensor]:
+    """Those of the queries as [sequence or 1, 1, query, 1], and of the keys as [.., 1, 1, key]."""
+    past, given = group.length - group.queries, step.key_positions
+    every = (
+        torch.arange(group.length, device=device)[None] if given is None else given[group.sequences]
+    )
+    return [
+        every[:, None, past + queries.start : past + queries.stop, None],
+        every[:, None, None, keys.start : keys.stop],
+    ]
+
+
 def visibility(op: Attention, step: Step, group: Group, queries: range, keys: range) -> Tensor:
-    """Which keys each query sees, as [sequence or 1, 1, query, key]."""
+    """Which keys each query sees, as [sequence or 1, head or 1, query, key]."""
     device, past = step.buffers[op.output].device, group.length - group.queries
     place = torch.arange(past + queries.start, past + queries.stop, device=device)
     distance = place[:, None] - torch.arange(keys.start, keys.stop, device=device)
     seen = distance >= 0 if op.causal else torch.ones_like(distance, dtype=torch.bool)
     if op.window is not None:
         seen = seen & (distance < op.window)
-    if step.mask is None:
-        return seen[None, None]
-    rows = slice(None) if step.mask.shape[1] == 1 else slice(queries.start, queries.stop)
-    return (seen & step.mask[group.sequences, rows, keys.start : keys.stop])[:, None]
+    seen = seen[None, None]
+    if step.mask is not None:
+        rows = slice(None) if step.mask.shape[1] == 1 else slice(queries.start, queries.stop)
+        seen = seen & step.mask[group.sequences, None, rows, keys.start : keys.stop]
+    if (pattern := op.blocks) is not None:
+        own, other = (
+            each // pattern.size for each in _positions(step, group, queries, keys, device)
+        )
+        head = torch.arange(op.heads.queries, device=device)[:, None, None]
+        is_vertical = (other + head * pattern.head_step + 1) % pattern.stride == 0
+        seen = seen & ((own - other < pattern.local) | is_vertical)
+    return seen
 
 
 def visible_states(
@@ -120,41 +155,64 @@ def visible_states(
 
     The keys are as stored, without their profile.
     """
-    where, unused = group.where(kv, keys.start, keys.stop), ~seen.any(2)[..., None]
+    used = seen.any(2)
+    if used.shape[1] > 1:
+        used = used.unflatten(1, (kv.keys.shape[1], -1)).any(2)
+    where, unused = group.where(kv, keys.start, keys.stop), ~used[..., None]
     return (
         pages.read(kv.keys, kv.key_scales, where, dtype).masked_fill(unused, 0),
         pages.read(kv.values, kv.value_scales, where, dtype).masked_fill(unused, 0),
     )
 
 
-def _running_softmax(op: Attention, step: Step, group: Group, queries: range, q: Tensor) -> Tensor:
+def for_stored_keys(q: Tensor, kv: KvPages) -> Tensor:
+    """Queries whose scores lack only what the keys' center adds, the same to all of a query's."""
+    if kv.key_profile is None:
+        return q
+    spreads = kv.key_profile[1]
+    return (q.unflatten(1, (len(spreads), -1)) * spreads[:, None, None]).flatten(1, 2)
+
+
+def running_softmax(op: Attention, step: Step, group: Group, queries: range, q: Tensor) -> Tensor:
     kv = step.kv.layers[op.layer]
-    # A KV head's queries become rows of one matrix, so the head is never repeated.
-    grouped = (op.heads.queries // op.heads.keys, len(queries))
-    q = (q * op.scale).unflatten(1, (op.heads.keys, -1)).flatten(2, 3)
-    output, total = torch.zeros_like(q), torch.zeros_like(q[..., :1])
+
+    def times(rows: Tensor, matrix: Tensor) -> Tensor:
+        # A KV head's queries become rows of one matrix, so the head is never repeated.
+        grouped = rows.reshape(len(rows), op.heads.keys, -1, rows.shape[-1])
+        return (grouped @ matrix).view(*rows.shape[:-1], -1)
+
+    q, shift = q * op.scale, torch.zeros_like(q[..., :1])
+    if kv.key_profile is not None and (op.softcap or op.sinks is not None):
+        shift = times(q, kv.key_profile[0, ..., None])
+    q = for_stored_keys(q, kv)
+    output, total = torch.zeros_like(q), torch.zeros_like(shift)
     largest = torch.full_like(total, torch.finfo(q.dtype).min)
+    if op.sinks is not None:
+        largest, total = torch.maximum(largest, op.sinks[:, None, None]), total + 1
     all_keys = key_range(op, kv, group, queries)
     for first in range(0, len(all_keys), _KEY_CHUNK):
         keys = all_keys[first : first + _KEY_CHUNK]
         seen = visibility(op, step, group, queries, keys)
         k, v = visible_states(kv, group, keys, seen, q.dtype)
-        scores = (q @ k.mT).unflatten(2, grouped).masked_fill(~seen[:, :, None], -torch.inf)
-        scores = scores.flatten(2, 3)
+        scores = times(q, k.mT) + shift
+        if op.softcap:
+            scores = (scores / op.softcap).tanh() * op.softcap
+        if op.slopes is not None:
+            own, other = _positions(step, group, queries, keys, q.device)
+            scores = scores - op.slopes.float()[:, None, None] * (own - other)
+        scores = scores.masked_fill(~seen, -torch.inf)
         before, largest = largest, torch.maximum(largest, scores.amax(-1, keepdim=True))
         weights, shrink = (scores - largest).exp(), (before - largest).exp()
         total = total * shrink + weights.sum(-1, keepdim=True)
-        output = output * shrink + weights @ v
-    return (output / total.masked_fill(total == 0, 1)).unflatten(2, grouped).flatten(1, 2)
+        output = output * shrink + times(weights, v)
+    return output / total.masked_fill(total == 0, 1)
 
 
-def attend(op: Attention, step: Step, attend_chunk: Any = _running_softmax) -> None:
+def attend(op: Attention, step: Step, attend_chunk: Any = running_softmax) -> None:
+    all_queries = _queries_in(step.buffers[op.queries], op.heads).flatten(1, 2)
     for group in groups(step.batch):
-        q = group.heads_first(step.buffers[op.queries][:, : op.heads.query_width], op.heads.dim)
-        if (profile := step.kv.layers[op.layer].key_profile) is not None:
-            # The center adds the same to all of a query's scores, which the softmax ignores.
-            q = (q.unflatten(1, (op.heads.keys, -1)) * profile[1, :, None, None]).flatten(1, 2)
-        output = group.heads_first(step.buffers[op.output], op.heads.dim)
+        q = group.heads_first(all_queries)
+        output = group.heads_first(step.buffers[op.output].unflatten(1, (-1, op.heads.dim)))
         for first in range(0, group.queries, _QUERY_CHUNK):
             queries = range(first, min(first + _QUERY_CHUNK, group.queries))
             rows = slice(queries.start, queries.stop)

@@ -1,5 +1,6 @@
 """Every op in plain PyTorch: the definition of each, and the backend for any other device."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -11,9 +12,12 @@ from . import ops
 from .base import Backend, Plan, check_ids
 from .step import Step
 from .torch_attention import attend, places, rope_append
+from .torch_norm import normalize
 
 # Weights are decoded this many at a time, so that no float copy of a large one exists.
 _SLAB_ELEMENTS = 1 << 22
+
+Multiply = Callable[[Tensor, ops.Segment], Tensor]
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -21,23 +25,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+    "sigmoid": torch.sigmoid,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 _COMBINES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "store": Tensor.copy_,
     "add": Tensor.add_,
     "multiply": Tensor.mul_,
 }
-
-
-def normalize(norm: ops.Norm | None, x: Tensor) -> Tensor:
-    if norm is None:
-        return x
-    if norm.kind == "layer":
-        x = x - x.mean(-1, keepdim=True)
-    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
-    if norm.weight is not None:
-        x = x * norm.weight
-    return x if norm.bias is None else x + norm.bias
 
 
 def slabs(segment: ops.Segment, elements: int = _SLAB_ELEMENTS) -> Iterator[ops.Segment]:
@@ -59,10 +55,7 @@ def _multiply_decoded(x: Tensor, segment: ops.Segment) -> Tensor:
 
 
 def linear(
-    op: ops.Linear,
-    x: Tensor,
-    output: Tensor,
-    multiply: Callable[[Tensor, ops.Segment], Tensor] = _multiply_decoded,
+    op: ops.Linear, x: Tensor, output: Tensor, multiply: Multiply = _multiply_decoded
 ) -> None:
     """Everything in a linear op that follows its norm. `multiply` applies the column scales."""
 
@@ -74,7 +67,49 @@ def linear(
     results = [project(segment) for segment in op.segments]
     activation = ACTIVATIONS[op.activation]
     y = activation(results[0]) * results[1] if op.gated else activation(torch.cat(results, -1))
-    _COMBINES[op.combine](output, y)
+    _COMBINES[op.combine](output, y * op.scale)
+
+
+def expert_linear(
+    op: ops.ExpertLinear, buffers: dict[ops.Buffer, Tensor], multiply: Multiply = _multiply_decoded
+) -> None:
+    """This waits for the device once, to learn which experts were chosen."""
+    stack, chosen = op.experts, op.routes.width // 2
+    x, out = buffers[op.input].view(-1, stack.columns), buffers[op.output].view(-1, stack.rows)
+    experts = buffers[op.routes][:, chosen:].nan_to_num(0).clamp(0, len(stack.data) - 1).flatten()
+    in_order, order = experts.long().sort(stable=True)
+    counts = Counter(in_order.tolist())
+    for index, choices in zip(counts, order.split(list(counts.values())), strict=True):
+        expert = stack.expert(index)
+        y = multiply(x[choices // (len(out) // len(x))], expert)
+        out[choices] = y if expert.bias is None else y + expert.bias
+
+
+def _gate(op: ops.Gate, x: Tensor) -> Tensor:
+    gate, up = (
+        x.unflatten(1, (op.groups, -1, 2)).unbind(3)
+        if op.interleaved
+        else x.unflatten(1, (op.groups, 2, -1)).unbind(2)
+    )
+    if op.limit is not None:
+        gate = torch.where(gate.isinf(), gate, gate.clamp(max=op.limit))
+        up = torch.where(up.isinf(), up, up.clamp(-op.limit, op.limit))
+    return (ACTIVATIONS[op.activation](gate) * (up + op.up_offset)).flatten(1)
+
+
+def _route(op: ops.Route, logits: Tensor) -> Tensor:
+    scores = logits.softmax(1) if op.scoring == "softmax" else logits.sigmoid()
+    ranks = logits if op.bias is None else scores + op.bias
+    if op.open_groups < op.groups:
+        grouped = ranks.unflatten(1, (op.groups, -1))
+        order = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
+        is_closed = order.argsort(1) >= op.open_groups
+        ranks = grouped.masked_fill(is_closed[..., None], -torch.inf).flatten(1)
+    best = ranks.argsort(dim=1, descending=True, stable=True)[:, : op.output.width // 2]
+    weights = scores.gather(1, best)
+    if op.normalizes:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-30)
+    return torch.cat([weights * op.scale, best], 1)
 
 
 def _run(op: ops.Op, step: Step) -> None:
@@ -96,8 +131,20 @@ def _run(op: ops.Op, step: Step) -> None:
                 positions = places(step.batch, frequencies.device)
             angles = positions[:, None].float() * frequencies.float()
             buffers[output].copy_(torch.cat([angles.cos(), angles.sin()], -1) * scale)
-        case ops.Normalize(norm, source, output):
-            buffers[output].copy_(normalize(norm, buffers[source]))
+        case ops.Normalize(norm, source, output, adds, scale):
+            span = slice(op.span.start, op.span.stop)
+            y = normalize(norm, buffers[source][:, span], op.groups) * scale
+            _COMBINES["add" if adds else "store"](buffers[output][:, span], y)
+        case ops.Gate():
+            buffers[op.output].copy_(_gate(op, buffers[op.input]))
+        case ops.Route():
+            buffers[op.output].copy_(_route(op, buffers[op.logits]))
+        case ops.ExpertLinear():
+            expert_linear(op, buffers)
+        case ops.Mix(source, weights, output, adds, scale):
+            parts = buffers[source].unflatten(1, (-1, output.width))
+            y = (parts * buffers[weights][:, : parts.shape[1], None]).sum(1) * scale
+            _COMBINES["add" if adds else "store"](buffers[output], y)
         case ops.Linear():
             linear(op, normalize(op.norm, buffers[op.input]), buffers[op.output])
         case ops.RopeAppend():

@@ -9,8 +9,8 @@ from transformers import GenerationMixin, PreTrainedConfig
 from ..mixins import extend
 from ..settings import Settings
 from . import attention
-from .decoder import FusedDecoder
-from .families import FAMILIES, family_of
+from .decoder import FusedDecoder, own_decoder
+from .families import family_of
 from .fusion import Fusion
 from .generation import GeneratingModel
 from .merged import merge_linears
@@ -30,11 +30,9 @@ def give_own_config(model: nn.Module) -> None:
 
 def fused_decoders(model: Any) -> list[tuple[FusedDecoder, nn.Module | None]]:
     """Each decoder of a fused family, with the model that adds a head to it."""
-    owners = {
-        module.base_model: module
-        for module in model.modules()
-        if isinstance(module, PatchedModel) and module.base_model is not module
-    }
+    # The outermost comes last, and so wins.
+    patched = [module for module in model.modules() if isinstance(module, PatchedModel)][::-1]
+    owners = {own_decoder(each): each for each in patched if own_decoder(each) is not each}
     return [(each, owners.get(each)) for each in model.modules() if isinstance(each, FusedDecoder)]
 
 
@@ -44,8 +42,8 @@ def patch(model: Any, settings: Settings) -> list[str]:
     if not attention.use_our_attention(model, settings.backend):
         notes.append("the module tier keeps this model's own attention")
     for module in list(model.modules()):
-        if (family := family_of(module)) is not None:
-            merge_linears(module, family.merges)
+        if family_of(module) is not None:
+            merge_linears(module)
             extend(module, FusedDecoder)
             module.fusion = Fusion(settings.backend, settings.kv_cache)
     extend(model, PatchedModel)
@@ -55,10 +53,11 @@ def patch(model: Any, settings: Settings) -> list[str]:
     decoders = fused_decoders(model)
     if not decoders:
         notes.append(
-            f"module tier only: {model.config.model_type} is not among the fused families "
-            f"({', '.join(FAMILIES)})"
+            f"module tier only: {model.config.model_type} is not among the fused families, "
+            "which register_family() adds to"
         )
     for decoder, owner in decoders:
-        if reason := decoder.fusion.current(decoder, owner).reason:
-            decoder.fusion.step_aside(reason)
+        built = decoder.fusion.current(decoder, owner)
+        is_partial = built.by_layer is not None and bool(built.by_layer.runners)
+        decoder.fusion.step_aside(built.reason, "some layers " * is_partial)
     return notes

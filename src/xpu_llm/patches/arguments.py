@@ -24,7 +24,7 @@ _SERVED = {
 GENERATION_EXTRAS = ("tokenizer", "assistant_tokenizer")
 # The first is for the loss.
 _IGNORED = {"num_items_in_batch", *GENERATION_EXTRAS, *CACHE_ARGUMENTS}
-_RECORDED_OUTPUTS = ("output_attentions", "output_hidden_states")
+_RECORDED_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
 @cache
@@ -80,7 +80,18 @@ def obstacle(call: dict[str, Any], tokens: Tensor, config: Any) -> str | None:
     cache = cache_of(call)
     if cache is not None and not isinstance(cache, SteppedCache):
         return f"the cache is a {type(cache).__name__}; pass one from xpu_llm.kv, or none"
-    sequences, count = tokens.shape[:2]
+    return None
+
+
+def has_built_mask(call: dict[str, Any]) -> bool:
+    """Whether the mask is the one that attention gets, or one for each type of layer."""
+    mask = call.get("attention_mask")
+    return isinstance(mask, dict) or getattr(mask, "ndim", None) == 4
+
+
+def layout_obstacle(call: dict[str, Any], tokens: Tensor) -> str | None:
+    """Why a whole plan cannot read the mask and the positions, if it can't."""
+    cache, (sequences, count) = cache_of(call), tokens.shape[:2]
     length = count + (0 if cache is None else cache.get_seq_length())
     mask, positions = call.get("attention_mask"), call.get("position_ids")
     if mask is not None and getattr(mask, "shape", None) != (sequences, length):

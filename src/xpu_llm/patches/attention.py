@@ -18,7 +18,7 @@ from ..errors import warn_slow_path
 from ..kv.states import CachedStates
 
 _NAMES = {backend: f"xpu_llm_{backend}" for backend in BACKEND_NAMES}
-_SCORE_MODIFIERS = ("position_bias", "softcap", "s_aux")
+_SCORE_MODIFIERS = ("position_bias", "s_aux")
 
 
 def register() -> None:
@@ -53,16 +53,17 @@ def attention(
     config = getattr(module, "config", None)
     wants_weights = options.get("output_attentions") or getattr(config, "output_attentions", False)
     eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-    if wants_weights and eager is not None:
-        mask = _additive_mask(attention_mask, causal, query, key)
-        return eager(module, query, _floats(key), _floats(value), mask, **options)
-    if _kernels_serve(query, key, value, attention_mask, causal, options):
-        return _attend(
-            backend, query, key, value, attention_mask, causal, options.get("scaling")
-        ), None
-    if isinstance(key, CachedStates):
+    softcap = options.get("softcap")
+    if not wants_weights and _kernels_serve(query, key, value, attention_mask, causal, options):
+        scale = options.get("scaling")
+        return _attend(backend, query, key, value, attention_mask, causal, scale, softcap), None
+    if isinstance(key, CachedStates) and not wants_weights:
         warn_slow_path("this attention call converts the 8-bit cache to floats before reading it.")
     key, value = _floats(key), _floats(value)
+    # SDPA would leave the cap out.
+    if (wants_weights or softcap) and eager is not None:
+        mask = _additive_mask(attention_mask, causal, query, key)
+        return eager(module, query, key, value, mask, **options)
     return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
 
@@ -117,9 +118,16 @@ def _kernels_serve(
 
 
 @lru_cache(maxsize=64)
-def _plan(backend: str, device: torch.device, heads: ops.Heads, scale: float, causal: bool) -> Plan:
+def _plan(
+    backend: str,
+    device: torch.device,
+    heads: ops.Heads,
+    scale: float,
+    causal: bool,
+    softcap: float | None,
+) -> Plan:
     queries, output = (ops.Buffer(name, heads.query_width) for name in ("queries", "attended"))
-    op = ops.Attention(queries, output, heads, 0, scale, causal=causal)
+    op = ops.Attention(queries, output, heads, 0, scale, causal=causal, softcap=softcap)
     return get_backend(backend, device).plan([op])
 
 
@@ -131,10 +139,18 @@ def _attend(
     mask: Tensor | None,
     causal: bool,
     scale: float | None,
+    softcap: float | None,
 ) -> Tensor:
     sequences, head_count, count, dim = query.shape
     heads = ops.Heads(head_count, key.shape[1], dim)
-    plan = _plan(backend, query.device, heads, dim**-0.5 if scale is None else float(scale), causal)
+    plan = _plan(
+        backend,
+        query.device,
+        heads,
+        dim**-0.5 if scale is None else float(scale),
+        causal,
+        softcap or None,
+    )
     queries, output = plan.buffers()
     if isinstance(key, CachedStates):
         pages = KvPages(key.codes, value.codes, key.scales, value.scales, key_profile=key.profile)

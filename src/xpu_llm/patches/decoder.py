@@ -6,12 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.utils import ModelOutput
 
+from .. import internals
 from ..kv import CACHES, DynamicNormalCache, cache_name
 from ..mixins import ForwardMixin
-from .arguments import by_name, cache_argument, cache_of, obstacle, setting, tokens_of
+from .arguments import (
+    by_name,
+    cache_argument,
+    cache_of,
+    has_built_mask,
+    layout_obstacle,
+    obstacle,
+    setting,
+    tokens_of,
+)
+from .building import Whole
 from .fusion import Built, Fusion
-from .runner import Inputs, Runner
+from .layerwise import LayerCalls, serving
+from .runner import Inputs
 
 
 class FusedDecoder(ForwardMixin, nn.Module):
@@ -29,10 +42,16 @@ class FusedDecoder(ForwardMixin, nn.Module):
         if call is None or tokens is None or self.fusion.is_bypassed:
             return stock(self, *args, **kwargs)
         self.add_cache(call, tokens)
-        hidden = self.run_fused(call, tokens)
-        if hidden is None:
+        built = self._built_for(call, tokens)
+        if built is None:
             return stock(self, **call)
-        return as_output(self, BaseModelOutputWithPast, call, last_hidden_state=hidden)
+        if built.whole is not None and not has_built_mask(call):
+            whole = self._whole_for(built, call, tokens)
+            return stock(self, **call) if whole is None else self.run_whole(whole, call, tokens)
+        layers = self.fusion.layers(self, built)
+        self.fusion.step_aside(built.reason or layers.reason, "some layers " * bool(layers.runners))
+        with serving(LayerCalls(layers.runners, self.fusion.step_aside, not has_built_mask(call))):
+            return stock(self, **call)
 
     def add_cache(self, call: dict[str, Any], tokens: Tensor) -> None:
         """Put our cache where Transformers would have made its own."""
@@ -42,11 +61,11 @@ class FusedDecoder(ForwardMixin, nn.Module):
             call[cache_argument(type(self))] = CACHES[name](config=self.config)
 
     def ready(self, owner: nn.Module | None = None, inputs_need_grad: bool = False) -> Built | str:
-        """The plan, or why the model's state rules it out."""
+        """The plans, or why the model's state rules them out: "" if no layer is of our kind."""
         if self.training:
             return "the model is in training mode; call model.eval()"
         built = self.fusion.current(self, owner)
-        if built.runner is None:
+        if built.by_layer is not None and not (built.whole or built.by_layer.runners):
             return built.reason
         if built.watch.has_hooks():
             return "an inner module has a forward hook"
@@ -54,41 +73,56 @@ class FusedDecoder(ForwardMixin, nn.Module):
             return "gradients are on; use torch.no_grad() for inference"
         return built
 
-    def runner_for(
+    def _built_for(
         self, call: dict[str, Any], tokens: Tensor, owner: nn.Module | None = None
-    ) -> Runner | None:
-        """What can serve the call, up to `owner`'s logits. None if it has to go elsewhere."""
+    ) -> Built | None:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return None
         built = obstacle(call, tokens, self.config) or self.ready(owner, tokens.requires_grad)
         if isinstance(built, str):
             self.fusion.step_aside(built)
             return None
-        runner = built.runner
-        assert runner is not None
-        if owner is not None and not built.serves_head():
-            return None
-        cache = cache_of(call)
-        if cache is not None and not cache.fits(runner.windows):
-            self.fusion.step_aside("the cache's layers differ from the model's, or in length")
-            return None
-        return runner
+        return built
 
-    def run_fused(
-        self, call: dict[str, Any], tokens: Tensor, owner: nn.Module | None = None
-    ) -> Tensor | None:
-        """The last hidden states, or `owner`'s logits. None if the call has to go elsewhere."""
-        runner = self.runner_for(call, tokens, owner)
-        if runner is None:
+    def _whole_for(self, built: Built, call: dict[str, Any], tokens: Tensor) -> Whole | None:
+        assert built.whole is not None
+        reason, cache = layout_obstacle(call, tokens), cache_of(call)
+        if reason is None and cache is not None and not cache.fits(built.whole.runner.windows):
+            reason = "the cache's layers differ from the model's, or in length"
+        self.fusion.step_aside(reason or "")
+        return None if reason else built.whole
+
+    def whole_with_head(
+        self, call: dict[str, Any], tokens: Tensor, owner: nn.Module
+    ) -> Whole | None:
+        """What can serve the call up to `owner`'s logits. None if it has to go elsewhere."""
+        built = self._built_for(call, tokens, owner)
+        if built is None or not built.serves_head() or has_built_mask(call):
             return None
+        return self._whole_for(built, call, tokens)
+
+    def run_whole(
+        self, whole: Whole, call: dict[str, Any], tokens: Tensor, owner: Any = None
+    ) -> Any:
+        """The decoder's output, or `owner`'s."""
         cache = cache_of(call)
         if cache is None:
             cache = DynamicNormalCache()
-            cache.fits(runner.windows)
+            cache.fits(whole.runner.windows)
         inputs = Inputs(tokens, cache, call.get("attention_mask"), call.get("position_ids"))
-        return runner(inputs, logits=owner is not None)
+        result = whole.runner(inputs, logits=owner is not None)
+        model, kind, name = (
+            (self, whole.decoder_output, "last_hidden_state")
+            if owner is None
+            else (owner, whole.owner_output, "logits")
+        )
+        kind = kind if issubclass(kind, ModelOutput) else BaseModelOutputWithPast
+        output = kind(**{name: result, cache_argument(type(model)): cache_of(call)})
+        return output if setting(call, model.config, "return_dict", True) else output.to_tuple()
 
 
-def as_output(model: Any, kind: Any, call: dict[str, Any], **fields: Tensor) -> Any:
-    output = kind(**fields, **{cache_argument(type(model)): cache_of(call)})
-    return output if setting(call, model.config, "return_dict", True) else output.to_tuple()
+def own_decoder(model: Any) -> FusedDecoder | None:
+    """The fused decoder that is all of `model` but for its head. OPT wraps it once more."""
+    base = model.base_model
+    inner = base if isinstance(base, FusedDecoder) else internals.children_of(base).get("decoder")
+    return inner if isinstance(inner, FusedDecoder) and inner.config is model.config else None

@@ -1,98 +1,148 @@
-"""Turns a `DecoderSpec` into the flat list of ops that a backend runs."""
+"""Turns a `LayerSpec` into the ops that a backend runs."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 import torch
-from torch import nn
 
 from ..backends import ops
-from ..quant import LowBitEmbedding, LowBitLinear, PackedWeight
-from ..quant.formats import PLAIN_FORMATS
-from .spec import DecoderSpec, LayerSpec, NotFusable
+from ..backends.ops import Buffer, Norm, Op
+from . import segments
+from .spec import AttentionSpec, ExpertsSpec, Gating, LayerSpec, MlpSpec, NotFusable
 
-# These compute their frequencies once. The others do so from the positions of each call.
-_FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+QUERY_SCALES = Buffer("query scales", 1)
 
-
-@dataclass(frozen=True)
-class Lowered:
-    """The ops in order: [embed] [rope table] layers... final norm [head]."""
-
-    op_list: list[ops.Op]
-    hidden: ops.Buffer
-    angles: ops.Buffer
-    output: ops.Buffer
-    logits: ops.Buffer | None
-    embeds: bool
-    makes_angles: bool
-    layer_starts: list[int]
-    final_norm: int
+# A block's ops: those that read the residual stream, and then those that give its result.
+_Block = tuple[list[Op], list[ops.Linear | ops.Mix]]
 
 
-def _segment(module: Any, kinds: tuple[type, ...] = (nn.Linear, LowBitLinear)) -> ops.Segment:
-    if type(module) not in kinds:
-        raise NotFusable(f"a {type(module).__name__} stands in for a plain {kinds[0].__name__}")
-    weight, bias = module.weight, getattr(module, "bias", None)
-    bias = None if bias is None else bias.detach()
-    if isinstance(weight, PackedWeight) and not weight.transposed:
-        return weight.matrix.segment(bias)
-    if type(weight) is not nn.Parameter or weight.dtype not in PLAIN_FORMATS:
-        raise NotFusable(f"the kernels cannot read a {weight.dtype} {type(weight).__name__}")
-    rows, columns = weight.shape
-    return ops.Segment(weight.detach(), PLAIN_FORMATS[weight.dtype], rows, columns, bias)
+def _head_norms(
+    norm: Norm | tuple[Norm, ...] | None, qkv: Buffer, columns: range, dim: int
+) -> tuple[Norm | None, list[Op]]:
+    """The norm that the rope op can apply, or else ops of its own."""
+    if isinstance(norm, tuple):
+        heads = (range(first, first + dim) for first in columns[::dim])
+        pairs = zip(norm, heads, strict=True)
+        return None, [ops.Normalize(each, qkv, qkv, columns=head) for each, head in pairs]
+    if norm is None or norm.weight is None or norm.weight.shape == (dim,):
+        return norm, []
+    groups = len(norm.weight) if norm.weight.ndim == 2 else 1
+    flat = replace(norm, weight=norm.weight.view(-1))
+    return None, [ops.Normalize(flat, qkv, qkv, columns=columns, groups=groups)]
 
 
-def _mlp_input(spec: LayerSpec, hidden: ops.Buffer) -> list[ops.Linear]:
-    parts = tuple(map(_segment, spec.mlp_input))
-    inner = ops.Buffer("mlp", parts[0].rows)
-    if len({part.format for part in parts}) == 1:
-        return [ops.Linear(parts, hidden, inner, spec.mlp_norm, spec.activation, len(parts) == 2)]
+def _attention(
+    spec: AttentionSpec,
+    norm: Norm | None,
+    hidden: Buffer,
+    angles: Buffer | None,
+    layer: int,
+    scales_queries: bool,
+) -> _Block:
+    heads, device = spec.heads, spec.output.weight.device
+    assert isinstance(device, torch.device)
+    qkv, attended = Buffer("qkv", heads.qkv_width), Buffer("attended", heads.query_width)
+    keys = range(heads.query_width, heads.query_width + heads.keys * heads.dim)
+    query_norm, query_ops = _head_norms(spec.query_norm, qkv, range(keys.start), heads.dim)
+    key_norm, key_ops = _head_norms(spec.key_norm, qkv, keys, heads.dim)
+    if heads.grouped and (query_ops or key_ops):
+        raise NotFusable("its heads are grouped, and do not share their norms")
+    interleaved = spec.rope is not None and spec.rope.interleaved
+    scales = QUERY_SCALES if scales_queries else None
+    slopes = None if spec.slopes is None else spec.slopes.to(device)
+    modifiers = spec.softcap, spec.sinks, slopes, spec.blocks
     return [
-        ops.Linear(parts[:1], hidden, inner, spec.mlp_norm, spec.activation),
-        ops.Linear(parts[1:], hidden, inner, spec.mlp_norm, combine="multiply"),
-    ]
+        ops.Linear(tuple(map(segments.linear, spec.qkv)), hidden, qkv, norm),
+        *query_ops,
+        *key_ops,
+        ops.RopeAppend(qkv, angles, heads, layer, interleaved, query_norm, key_norm, scales),
+        ops.Attention(qkv, attended, heads, layer, spec.scale, spec.window, True, *modifiers),
+    ], [ops.Linear((segments.linear(spec.output),), attended, hidden)]
 
 
-def _layer(spec: LayerSpec, index: int, hidden: ops.Buffer, angles: ops.Buffer) -> list[ops.Op]:
-    qkv = ops.Buffer("qkv", spec.heads.qkv_width)
-    attended = ops.Buffer("attended", spec.heads.query_width)
-    mlp_input = _mlp_input(spec, hidden)
-    return [
-        ops.Linear(tuple(map(_segment, spec.qkv)), hidden, qkv, spec.attention_norm),
-        ops.RopeAppend(qkv, angles, spec.heads, index),
-        ops.Attention(qkv, attended, spec.heads, index, spec.scale, spec.window),
-        ops.Linear((_segment(spec.attention_output),), attended, hidden, combine="add"),
-        *mlp_input,
-        ops.Linear((_segment(spec.mlp_output),), mlp_input[0].output, hidden, combine="add"),
-    ]
+def _gate(gating: Gating, both: Buffer, output: Buffer, groups: int = 1) -> ops.Gate:
+    return ops.Gate(both, output, groups=groups, **vars(gating))
 
 
-def lower(spec: DecoderSpec, head: nn.Module | None, device: torch.device) -> Lowered:
-    table = _segment(spec.embedding, (nn.Embedding, LowBitEmbedding))
-    rotary: Any = spec.rotary
-    hidden, output = ops.Buffer("hidden", table.columns), ops.Buffer("output", table.columns)
-    angles = ops.Buffer("angles", 2 * len(rotary.inv_freq))
-    op_list: list[ops.Op] = []
+def _mlp(spec: MlpSpec, norm: Norm | None, source: Buffer, target: Buffer) -> _Block:
+    parts, down = tuple(map(segments.linear, spec.inputs)), segments.linear(spec.output)
+    inner, activation = Buffer("mlp", down.columns), spec.activation
+    first: list[Op]
+    if isinstance(activation, Gating):
+        both = Buffer("gate and up", 2 * inner.width)
+        first = [ops.Linear(parts, source, both, norm), _gate(activation, both, inner)]
+    elif len({part.format for part in parts}) == 1:
+        first = [ops.Linear(parts, source, inner, norm, activation, gated=len(parts) == 2)]
+    else:
+        first = [
+            ops.Linear(parts[:1], source, inner, norm, activation),
+            ops.Linear(parts[1:], source, inner, norm, combine="multiply"),
+        ]
+    return first, [ops.Linear((down,), inner, target)]
 
-    embeds = table.data.device == device and spec.embedding.max_norm is None
-    if embeds:
-        op_list.append(ops.Embed(table, hidden))
-    makes_angles = rotary.rope_type in _FIXED_ROPE_TYPES
-    if makes_angles:
-        op_list.append(ops.RopeTable(rotary.inv_freq.to(device), rotary.attention_scaling, angles))
-    layer_starts = []
-    for index, layer in enumerate(spec.layers.values()):
-        layer_starts.append(len(op_list))
-        op_list += _layer(layer, index, hidden, angles)
-    final_norm = len(op_list)
-    op_list.append(ops.Normalize(spec.final_norm[1], hidden, output))
 
-    logits = None
-    if head is not None:
-        segment = _segment(head)
-        logits = ops.Buffer("logits", segment.rows)
-        op_list.append(ops.Linear((segment,), output, logits))
-    return Lowered(
-        op_list, hidden, angles, output, logits, embeds, makes_angles, layer_starts, final_norm
+def _experts(spec: ExpertsSpec, norm: Norm | None, hidden: Buffer) -> _Block:
+    routing, router = spec.routing, segments.weights_of(spec.router)
+    up, down = (segments.experts(spec.experts, name) for name in ("gate_up_proj", "down_proj"))
+    if router.rows != len(up.data):
+        raise NotFusable(
+            f"its router chooses among {router.rows} experts, of which it has {len(up.data)}"
+        )
+    source = hidden if norm is None else Buffer("normed", hidden.width)
+    scores, routes = Buffer("router", router.rows), Buffer("routes", 2 * routing.chosen)
+    both, inner, results = (
+        Buffer(f"experts' {name}", routing.chosen * width)
+        for name, width in (("gate and up", up.rows), ("mlp", down.columns), ("results", down.rows))
     )
+    rule = {name: value for name, value in vars(routing).items() if name != "chosen"}
+    first: list[Op] = [
+        *([] if norm is None else [ops.Normalize(norm, hidden, source)]),
+        ops.Linear((router,), source, scores),
+        ops.Route(scores, routes, **rule),
+        ops.ExpertLinear(up, source, routes, both),
+        _gate(spec.gating, both, inner, routing.chosen),
+        ops.ExpertLinear(down, inner, routes, results),
+    ]
+    last: list[ops.Linear | ops.Mix] = [ops.Mix(results, routes, hidden)]
+    if spec.shared is None:
+        return first, last
+    shared, weight = Buffer("shared expert", hidden.width), Buffer("shared weight", 1)
+    shared_first, shared_last = _mlp(spec.shared, None, source, shared)
+    if spec.shared_gate is None:
+        return first + shared_first, last + shared_last
+    gate = ops.Linear((segments.linear(spec.shared_gate),), source, weight, activation="sigmoid")
+    return [*first, *shared_first, *shared_last, gate], [*last, ops.Mix(shared, weight, hidden)]
+
+
+def _join(
+    last: list[ops.Linear | ops.Mix], norm: Norm | None, spec: LayerSpec, hidden: Buffer
+) -> list[Op]:
+    """Add a block's result to the residual stream."""
+
+    def into(op: ops.Linear | ops.Mix, output: Buffer, adds: bool, scale: float = 1) -> Op:
+        if isinstance(op, ops.Mix):
+            return replace(op, output=output, adds=adds, scale=scale)
+        return replace(op, output=output, combine="add" if adds else "store", scale=scale)
+
+    if norm is None or spec.norms_follow_sums:
+        added = [into(op, hidden, True, spec.residual_scale) for op in last]
+        return added if norm is None else [*added, ops.Normalize(norm, hidden, hidden)]
+    result = Buffer("block", hidden.width)
+    summed = [into(op, result, adds=index > 0) for index, op in enumerate(last)]
+    return [*summed, ops.Normalize(norm, result, hidden, True, spec.residual_scale)]
+
+
+def lower_layer(
+    spec: LayerSpec, hidden: Buffer, angles: Buffer | None, layer: int, scales_queries: bool
+) -> list[Op]:
+    """Ops that update `hidden` in place."""
+    attend, attended = _attention(
+        spec.attention, spec.attention_norm, hidden, angles, layer, scales_queries
+    )
+    if isinstance(spec.mlp, ExpertsSpec):
+        widen, narrow = _experts(spec.mlp, spec.mlp_norm, hidden)
+    else:
+        widen, narrow = _mlp(spec.mlp, spec.mlp_norm, hidden, hidden)
+    add_attention = _join(attended, spec.attention_output_norm, spec, hidden)
+    add_mlp = _join(narrow, spec.mlp_output_norm, spec, hidden)
+    middle = widen + add_attention if spec.parallel else add_attention + widen
+    return attend + middle + add_mlp

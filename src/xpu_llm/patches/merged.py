@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from .. import internals
 
+_MERGES = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
 
 class MergedLinear(nn.Module):
     """The rows of several sibling linears, which the fused tier runs as one op.
@@ -48,9 +50,9 @@ class MergedLinear(nn.Module):
         return " | ".join(self.names)
 
 
-def merge_linears(model: nn.Module, merges: dict[str, tuple[str, ...]]) -> None:
+def merge_linears(model: nn.Module) -> None:
     for parent in list(model.modules()):
         children = internals.children_of(parent)
-        for merged, names in merges.items():
+        for merged, names in _MERGES.items():
             if merged not in children and all(name in children for name in names):
                 parent.add_module(merged, MergedLinear(parent, names))

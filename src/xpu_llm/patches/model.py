@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .. import internals
 from ..kv import CACHES, cache_name
 from ..mixins import ForwardMixin, is_our_forward
 from ..settings import settings_of
 from .arguments import by_name, tokens_of
-from .decoder import FusedDecoder, as_output
+from .decoder import FusedDecoder, own_decoder
 from .runner import Runner
 
 
@@ -37,8 +36,7 @@ class PatchedModel(ForwardMixin, nn.Module):
     config: Any
 
     def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        decoder = self.base_model
-        if isinstance(decoder, FusedDecoder):
+        if (decoder := own_decoder(self)) is not None:
             output = None if decoder is self else self._decode(decoder, args, kwargs)
             return stock(self, *args, **kwargs) if output is None else output
         output = stock(self, *args, **kwargs)
@@ -60,16 +58,16 @@ class PatchedModel(ForwardMixin, nn.Module):
         if _is_wrapped(decoder) or call.pop("labels", None) is not None:
             return None
         decoder.add_cache(call, tokens)
-        logits = decoder.run_fused(call, tokens, owner=self)
-        return (
-            None if logits is None else as_output(self, CausalLMOutputWithPast, call, logits=logits)
-        )
+        whole = decoder.whole_with_head(call, tokens, self)
+        return None if whole is None else decoder.run_whole(whole, call, tokens, self)
 
     def direct_runner(self, call: dict[str, Any]) -> Runner | None:
         """The runner, if running it is all that calling the model on one token would do."""
-        if _is_wrapped(self) or _is_wrapped(self.base_model):
+        decoder = own_decoder(self)
+        if decoder is None or _is_wrapped(self) or _is_wrapped(decoder):
             return None
-        return self.base_model.runner_for(call, call["input_ids"], owner=self)
+        whole = decoder.whole_with_head(call, call["input_ids"], self)
+        return None if whole is None else whole.runner
 
     def _with_our_cache(self, output: Any, given: list[Any]) -> Any:
         """Models choose and build their caches in many ways, so ours takes over afterwards."""

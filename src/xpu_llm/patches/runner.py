@@ -1,18 +1,23 @@
 """Runs a decoder's plan on the inputs of a forward."""
 
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..backends import Backend
+from ..backends import Backend, Plan
 from ..backends.base import check_ids
-from ..backends.ops import Buffer, RopeAppend
+from ..backends.ops import Attention, Buffer, RopeAppend
 from ..backends.step import Batch, Step
 from ..backends.torch_attention import keys_to_append
 from ..kv import SteppedCache
-from .lowering import lower
-from .spec import DecoderSpec
+from . import rotary
+from .lowering import QUERY_SCALES
+from .program import program_of
+from .spec import Family, LayerSpec
 
 # A long prompt runs this many tokens at a time, which bounds scratch memory and lets Ctrl-C in.
 CHUNK_TOKENS = 512
@@ -28,117 +33,157 @@ class Inputs:
     mask: Tensor | None = None
     positions: Tensor | None = None
 
-    def to(self, device: torch.device) -> "Inputs":
-        mask, positions = (None if t is None else t.to(device) for t in (self.mask, self.positions))
-        return Inputs(self.tokens.to(device), self.cache, mask, positions)
+
+@dataclass(slots=True)
+class Prepared:
+    """What the plan reads. Those with a column for each new token are [batch or 1, length, ...]."""
+
+    sequences: int
+    length: int
+    ids: Tensor | None
+    positions: Tensor | None
+    given: dict[Buffer, Tensor]
+    mask: Tensor | None
+    key_positions: Tensor | None
+
+    def part(self, first: int, count: int) -> "Prepared":
+        if count >= self.length:
+            return self
+        columns = slice(first, min(first + count, self.length))
+        ids, positions = (None if t is None else t[:, columns] for t in (self.ids, self.positions))
+        given = {buffer: values[:, columns] for buffer, values in self.given.items()}
+        length = columns.stop - first
+        return Prepared(
+            self.sequences, length, ids, positions, given, self.mask, self.key_positions
+        )
+
+
+def as_rows(tensor: Tensor, sequences: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """[batch or 1, length, ...] with a row for each token."""
+    if len(tensor) != sequences:
+        tensor = tensor.expand(sequences, *tensor.shape[1:])
+    return tensor.flatten(0, 1).to(dtype).contiguous()
+
+
+def run_with_profiles(
+    plan: Plan, step: Step, layers: Sequence[Any], start: int = 0, stop: int | None = None
+) -> None:
+    """On an empty 8-bit cache, pause before each append, for the layer to see its first keys."""
+    for index, op in enumerate(plan.ops if layers[0].wants_profile else ()):
+        if isinstance(op, RopeAppend) and layers[op.layer].wants_profile:
+            plan.run(step, start, index)
+            keys = keys_to_append(op, step).unflatten(0, (step.batch.sequences, -1))
+            layers[op.layer].make_profile(keys.transpose(1, 2))
+            start = index
+    plan.run(step, start, stop)
 
 
 class Runner:
-    def __init__(self, spec: DecoderSpec, head: nn.Module | None, backend: Backend) -> None:
-        self.spec = spec
-        self.backend = backend
-        self.lowered = lower(spec, head, backend.device)
-        self.plan = backend.plan(self.lowered.op_list)
-        self.heads = [layer.heads for layer in spec.layers.values()]
-        self.windows = [layer.window for layer in spec.layers.values()]
-        dtype = spec.embedding.weight.dtype
-        self.like = torch.empty(0, dtype=dtype, device=backend.device)
+    def __init__(
+        self,
+        decoder: Any,
+        owner: nn.Module | None,
+        family: Family,
+        layers: list[LayerSpec],
+        backend: Backend,
+    ) -> None:
+        """With an `owner`, the plan includes its head."""
+        head = None if owner is None else owner.get_output_embeddings()  # type: ignore[operator]
+        # Strong references would be cycles, which keep weights alive after `del model`.
+        self._decoder, self._owner = weakref.ref(decoder), weakref.ref(owner or decoder)
+        self.family, self.layers = family, layers
+        self.program = program_of(decoder, family, layers, head, backend.device)
+        self.plan = backend.plan(self.program.op_list)
+        self.heads = [layer.attention.heads for layer in layers]
+        self.windows = [layer.attention.window for layer in layers]
+        self.embedding = decoder.get_input_embeddings()
+        self.like = torch.empty(0, dtype=self.embedding.weight.dtype, device=backend.device)
+        self._counts_keys = any(
+            isinstance(op, Attention) and op.uses_positions for op in self.plan.ops
+        )
+        self._reads_positions = bool(
+            self.program.called_ropes or family.first_states or family.query_scales
+        )
 
     def __call__(self, inputs: Inputs, logits: bool = False) -> Tensor:
         """The last hidden states, or the logits, as [batch, length, width]."""
-        lowered, inputs = self.lowered, inputs.to(self.like.device)
-        tokens, cache = inputs.tokens, inputs.cache
-        sequences, length = tokens.shape[:2]
-        if tokens.ndim == 2 and not lowered.embeds:
-            tokens = self.spec.embedding(tokens)
-        start = int(lowered.embeds and tokens.ndim == 3)
-        result = lowered.logits if logits else lowered.output
+        program, cache, prepared = self.program, inputs.cache, self.prepare(inputs)
+        sequences, length = prepared.sequences, prepared.length
+        start = int(program.embeds and prepared.ids is None)
+        result = program.logits if logits else program.output
         assert result is not None
-        stop = lowered.final_norm + 1 + logits
-        angles = self.angles(inputs)
-        mask = None if inputs.mask is None else inputs.mask.bool().contiguous()[:, None]
+        stop = program.head_start + logits
         columns = max(CHUNK_TOKENS // sequences, _FEWEST_CHUNK_COLUMNS)
-        if length > 1 and tokens.ndim == 2:
-            # Before any chunk changes the cache. A prompt can afford the wait for the device.
-            check_ids(tokens, self.spec.embedding.weight.shape[0])
-
         if length > columns and not any(self.windows):
             # At once: growing chunk by chunk would leave the heap full of holes.
             cache.reserve(self.heads, sequences, length, self.like)
 
         outputs = []
         for first in range(0, length, columns):
-            part = slice(first, first + columns)
-            chunk = [tokens, inputs.positions, angles]
-            if length > columns:
-                chunk = [None if each is None else each[:, part] for each in chunk]
-            step = self.step(*chunk, cache=cache, mask=mask, start=start, stop=stop)  # type: ignore[arg-type,misc]
-            rest = (
-                self._make_profiles(step, cache, start) if cache.layers[0].wants_profile else start
-            )
-            self.plan.run(step, rest, stop)
+            step = self.step(prepared.part(first, columns), cache, start, stop)
+            run_with_profiles(self.plan, step, cache.layers, start, stop)
             cache.advance(len(self.heads), step.batch.query_counts[0])
-            outputs.append(
-                step.buffers[result].view(sequences, -1, result.width).to(self.like.dtype)
-            )
+            rows = step.buffers[result].view(sequences, -1, result.width)
+            outputs.append((self.finish(rows) if logits else rows).to(self.like.dtype))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
-    def _make_profiles(self, step: Step, cache: SteppedCache, start: int) -> int:
-        """Pause before each layer's append, for an 8-bit cache to see its first keys.
+    def finish(self, logits: Tensor) -> Tensor:
+        finish = self.family.finish_logits
+        return logits if finish is None else finish(self._owner(), logits)
 
-        Returns the index of the op to go on from.
-        """
-        for index, op in enumerate(self.lowered.op_list):
-            if isinstance(op, RopeAppend) and cache.layers[op.layer].wants_profile:
-                self.plan.run(step, start, index)
-                keys = keys_to_append(op, step).unflatten(0, (step.batch.sequences, -1))
-                cache.layers[op.layer].make_profile(keys.transpose(1, 2))
-                start = index
-        return start
+    def prepare(self, inputs: Inputs) -> Prepared:
+        """All that Python computes. Whatever raises here does so before the cache changes."""
+        family, program, device = self.family, self.program, self.like.device
+        tokens = inputs.tokens.to(device)
+        mask = None if inputs.mask is None else inputs.mask.to(device, torch.bool).contiguous()
+        positions = None if inputs.positions is None else inputs.positions.to(device)
+        sequences, length = tokens.shape[:2]
+        if tokens.ndim == 2 and length > 1:
+            # A prompt can afford the wait for the device.
+            check_ids(tokens, self.embedding.weight.shape[0])
 
-    def angles(self, inputs: Inputs) -> Tensor | None:
-        """Cosines and sines from the model's rotary module, unless the plan makes its own."""
-        if self.lowered.makes_angles:
-            return None
-        positions = inputs.positions
-        if positions is None:
-            past, length = inputs.cache.get_seq_length(), inputs.tokens.shape[1]
-            positions = torch.arange(past, past + length, device=self.like.device)[None]
-        half = self.lowered.angles.width // 2
-        cos, sin = self.spec.rotary(self.like.float(), positions)
-        return torch.cat([cos[..., :half], sin[..., :half]], -1)
+        counted = None
+        follows_mask = positions is None and family.positions_follow_mask
+        if mask is not None and (follows_mask or self._counts_keys):
+            counted = (mask.cumsum(1) - 1).clamp_(min=0)
+            positions = counted[:, -length:] if follows_mask else positions
+        given = {}
+        if self._reads_positions:
+            if positions is None:
+                past = inputs.cache.get_seq_length()
+                positions = torch.arange(past, past + length, device=device)[None]
+            for rope, buffer in program.called_ropes.items():
+                given[buffer] = rotary.call(rope, positions, inputs.cache)
+            if family.query_scales:
+                given[QUERY_SCALES] = family.query_scales(self._decoder(), positions)[..., None]
+
+        ids = tokens if tokens.ndim == 2 and program.embeds else None
+        if ids is None:
+            states = self.embedding(tokens) if tokens.ndim == 2 else tokens.detach()
+            if family.first_states and positions is not None:
+                states = family.first_states(self._decoder(), states, positions)
+            given[program.hidden] = states
+        key_positions = counted if self._counts_keys else None
+        return Prepared(sequences, length, ids, positions, given, mask, key_positions)
 
     def step(
-        self,
-        tokens: Tensor,
-        positions: Tensor | None,
-        angles: Tensor | None,
-        cache: SteppedCache,
-        mask: Tensor | None = None,
-        start: int = 0,
-        stop: int | None = None,
+        self, part: Prepared, cache: SteppedCache, start: int = 0, stop: int | None = None
     ) -> Step:
         """Reserve cache and scratch memory for the next tokens."""
-        sequences, count = tokens.shape[:2]
+        sequences, count, hidden = part.sequences, part.length, self.program.hidden
         length = cache.get_seq_length() + count
-
-        def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-            if len(tensor) != sequences:
-                tensor = tensor.expand(sequences, *tensor.shape[1:])
-            return tensor.flatten(0, 1).to(dtype).contiguous()
-
-        given: dict[Buffer, Tensor] = {}
-        if tokens.ndim == 3:
+        given = {buffer: as_rows(values, sequences) for buffer, values in part.given.items()}
+        if hidden in given:
             # The layers add to this buffer, so it must not be the caller's tensor.
-            given[self.lowered.hidden] = flat(tokens.detach(), torch.float32).clone()
-        if angles is not None:
-            given[self.lowered.angles] = flat(angles, torch.float32)
+            given[hidden] = given[hidden].clone()
+        ids, positions, keys = part.ids, part.positions, part.key_positions
         return Step(
             Batch.dense(sequences, count, length),
             self.plan.allocate(sequences * count, given, start, stop),
             cache.reserve(self.heads, sequences, count, self.like),
-            ids=flat(tokens, torch.int64) if tokens.ndim == 2 else None,
-            positions=None if positions is None else flat(positions, torch.int64),
-            mask=None if mask is None else mask[..., :length],
+            ids=None if ids is None else as_rows(ids, sequences, torch.int64),
+            positions=None if positions is None else as_rows(positions, sequences, torch.int64),
+            mask=None if part.mask is None else part.mask[:, None, :length],
             dtype=self.like.dtype,
+            key_positions=None if keys is None else keys[:, :length].int().contiguous(),
         )

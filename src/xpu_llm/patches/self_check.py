@@ -5,17 +5,23 @@ the layers, so the tolerance can be tight enough to notice a small change in one
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..backends import Plan, ops
+from ..backends.step import Step
 from ..kv import DynamicNormalCache
+from ..kv.layer import NormalLayer
 from ..quant.convert import packed_weights
+from .arguments import cache_argument
+from .layerwise import LayerCalls, LayerRunner, layer_call
 from .runner import Inputs, Runner
-from .spec import NotFusable
+from .spec import ExpertsSpec, LayerSpec, NotFusable
 
 # Uneven, so that a change to the rotation shows in the keys.
 _POSITIONS = [0, 2, 7, 13]
@@ -24,6 +30,10 @@ _FLOAT_TOLERANCE = 1e-3
 # in a float32 model, and many in a 16-bit one.
 _INT8_TOLERANCE = {4: 0.02, 2: 0.06}
 _ROUNDINGS_IN_A_LAYER = 8
+
+
+class TiersDisagree(NotFusable):
+    """Transformers computes something else than the family says."""
 
 
 @contextmanager
@@ -38,83 +48,162 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-@contextmanager
-def _recording_inputs(modules: list[nn.Module]) -> Iterator[list[tuple[nn.Module, Tensor]]]:
-    seen, thread = [], threading.get_ident()
+@dataclass
+class _Call:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any = None
 
-    def record(module: nn.Module, args: Any, kwargs: Any) -> None:
-        if threading.get_ident() == thread:
-            seen.append((module, (args[0] if args else kwargs["hidden_states"]).clone()))
-
-    with ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
-        yield seen
+    @property
+    def states(self) -> Tensor:
+        return self.args[0] if self.args else self.kwargs["hidden_states"]
 
 
-def _excess(ours: Tensor, stock: Tensor, before: Tensor | float, tolerance: float) -> Tensor:
-    """The error as a share of what is allowed: over 1 fails.
+class _ModuleTier:
+    """One forward on the module tier, with what went into and came out of some modules."""
 
-    A layer is judged by what it adds to the residual stream, which can be far larger.
-    """
-    eps = torch.finfo(stock.dtype).eps
-    stock, ours = stock.float(), ours.float().view(stock.shape)
-    allowed = (tolerance + _ROUNDINGS_IN_A_LAYER * eps) * (stock - before).norm(dim=-1)
-    allowed += 2 * eps * stock.norm(dim=-1) + torch.finfo(torch.float32).tiny
-    return ((ours - stock).norm(dim=-1) / allowed).mean()
+    def __init__(
+        self, root: Any, decoder: Any, layers: Mapping[nn.Module, LayerSpec], cache: Any
+    ) -> None:
+        table = decoder.get_input_embeddings().weight
+        count, device = len(_POSITIONS), root.device
+        ids = [len(table) * (i + 1) // (count + 1) for i in range(count)]
+        self.ids = torch.tensor([ids], device=device)
+        self.positions = torch.tensor([_POSITIONS], device=device)
+        is_packed = any(packed_weights(root))
+        self.tolerance = _INT8_TOLERANCE[table.itemsize] if is_packed else _FLOAT_TOLERANCE
+        self.errors: dict[str, Tensor] = {}
+        self._routing_errors: list[Tensor] = []
+
+        experts = [
+            spec.mlp.experts for spec in layers.values() if isinstance(spec.mlp, ExpertsSpec)
+        ]
+        self.calls: dict[nn.Module, _Call] = {}
+        self._order: list[nn.Module] = []
+        self._thread = threading.get_ident()
+        arguments = {"position_ids": self.positions, cache_argument(type(root)): cache}
+        with evaluating(root), ExitStack() as stack:
+            for module in dict.fromkeys([decoder, *layers, *experts]):
+                stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(self._leave))
+            self.output = root.forward(self.ids, use_cache=True, return_dict=True, **arguments)
+        if [module for module in self._order if module in layers] != list(layers):
+            raise TiersDisagree("its layers do not each run once, in order")
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self._order.append(module)
+            copies = {name: _copy(value) for name, value in kwargs.items()}
+            self.calls[module] = _Call(tuple(map(_copy, args)), copies)
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self.calls[module].output = _copy(output)
+
+    def excess(self, ours: Tensor, stock: Tensor, before: Tensor | float = 0) -> Tensor:
+        """Each row's error as a share of what is allowed: over 1 fails.
+
+        A layer is judged by what it adds to the residual stream, which can be far larger.
+        """
+        eps = torch.finfo(stock.dtype).eps
+        stock, ours = stock.float(), ours.float().view(stock.shape)
+        masked = stock.isinf() & (ours == stock)
+        stock, ours = stock.masked_fill(masked, 0), ours.masked_fill(masked, 0)
+        allowed = (self.tolerance + _ROUNDINGS_IN_A_LAYER * eps) * (stock - before).norm(dim=-1)
+        allowed += 2 * eps * stock.norm(dim=-1) + torch.finfo(torch.float32).tiny
+        return (ours - stock).norm(dim=-1) / allowed
+
+    def compare(self, stage: str, ours: Tensor, stock: Tensor, before: Tensor | float = 0) -> None:
+        self.errors[stage] = self.excess(ours, stock, before).mean().to(self.ids.device)
+
+    def run_layer(self, plan: Plan, step: Step, spec: LayerSpec, start: int, stop: int) -> None:
+        """With the module tier's choice of experts, since rounding can tip a close one."""
+        for index, op in enumerate(plan.ops[start:stop], start + 1):
+            if isinstance(op, ops.Route) and isinstance(spec.mlp, ExpertsSpec):
+                plan.run(step, start, index)
+                call, routes = self.calls[spec.mlp.experts], step.buffers[op.output]
+                states, chosen, weights = (*call.args, *call.kwargs.values())
+                ours, stock = (
+                    routes.new_zeros(len(routes), op.logits.width).scatter(
+                        1, where.long(), what.float()
+                    )
+                    for what, where in (routes.chunk(2, 1), (weights, chosen))
+                )
+                errors = self.excess(ours, stock.to(states.dtype))
+                self._routing_errors.append(errors.to(self.ids.device))
+                routes.copy_(torch.cat([weights.float(), chosen], 1))
+                start = index
+        plan.run(step, start, stop)
+
+    def judge(self) -> None:
+        if self._routing_errors:
+            # Close choices differ for some tokens, and another rule would for all.
+            self.errors["the choice of experts"] = torch.cat(self._routing_errors).quantile(0.25)
+        errors = torch.stack(list(self.errors.values())).tolist()
+        for stage, error in zip(self.errors, errors, strict=True):
+            if not error <= 1:
+                raise TiersDisagree(
+                    f"the self-check found that {stage} differs between the fused tier and "
+                    f"Transformers' own code, by {error:.3g} times the tolerance"
+                )
 
 
-def measure(runner: Runner, root: nn.Module, module_tier: Callable[..., Any]) -> dict[str, float]:
-    """Each stage's error as a share of its tolerance.
+def _copy(value: Any) -> Any:
+    return value.clone() if type(value) is Tensor else value
 
-    `module_tier(ids, positions, cache)` gives the logits if the plan has a head, and otherwise the
-    last hidden states.
-    """
-    spec, lowered, plan, device = runner.spec, runner.lowered, runner.plan, runner.like.device
-    is_packed = any(packed_weights(root))
-    tolerance = _INT8_TOLERANCE[runner.like.itemsize] if is_packed else _FLOAT_TOLERANCE
-    stages = [*spec.layers, spec.final_norm[0]]
-    vocabulary = spec.embedding.weight.shape[0]
-    count = len(_POSITIONS)
-    ids = torch.tensor([[vocabulary * (i + 1) // (count + 1) for i in range(count)]], device=device)
-    positions = torch.tensor([_POSITIONS], device=device)
 
+def check_decoder(runner: Runner, root: nn.Module, decoder: Any) -> tuple[type, type]:
+    """Returns the classes of the decoder's output and of `root`'s, which the fused tier keeps."""
+    program, plan = runner.program, runner.plan
+    layers = dict(zip(getattr(decoder, runner.family.layers), runner.layers, strict=True))
     stock_cache, cache = DynamicNormalCache(), DynamicNormalCache()
-    with evaluating(root), _recording_inputs(stages) as seen:
-        result = module_tier(ids, positions, stock_cache)
-    if [module for module, _ in seen] != stages or len(stock_cache.layers) != len(spec.layers):
-        raise NotFusable("its layers do not each run once, in order")
-    states = [state for _, state in seen]
+    stock = _ModuleTier(root, decoder, layers, stock_cache)
+    if not len(stock_cache.layers) == len(layers) == len(runner.layers):
+        raise TiersDisagree("its layers do not each have a layer of the cache")
+    calls = [stock.calls[layer] for layer in layers]
+    last = calls[-1].output
+    states = [*(call.states for call in calls), last if isinstance(last, Tensor) else last[0]]
 
-    cache.fits([None] * len(spec.layers))
-    step = runner.step(ids, positions, runner.angles(Inputs(ids, cache, None, positions)), cache)
-    hidden = step.buffers[lowered.hidden]
-    plan.run(step, 0, lowered.layer_starts[0])
-    embedded = hidden if lowered.embeds else spec.embedding(ids)
-    errors = {"the embedding": _excess(embedded, states[0], 0, tolerance)}
-    bounds = [*lowered.layer_starts, lowered.final_norm]
-    for i, stock_layer in enumerate(stock_cache.layers):
+    cache.fits([None] * len(layers))
+    step = runner.step(runner.prepare(Inputs(stock.ids, cache, None, stock.positions)), cache)
+    hidden = step.buffers[program.hidden]
+    plan.run(step, 0, program.bounds[0])
+    stock.compare("the embedding", hidden, states[0])
+    for i, spec in enumerate(runner.layers):
         hidden.copy_(states[i][0])
-        plan.run(step, bounds[i], bounds[i + 1])
-        cache.layers[i].advance(count)
-        errors[f"the keys of layer {i}"] = _excess(
-            cache.layers[i].keys, stock_layer.keys, 0, tolerance
-        )
-        errors[f"layer {i}"] = _excess(hidden, states[i + 1], states[i].float(), tolerance)
+        stock.run_layer(plan, step, spec, *program.bounds[i : i + 2])
+        cache.layers[i].advance(len(_POSITIONS))
+        stock.compare(f"the keys of layer {i}", cache.layers[i].keys, stock_cache.layers[i].keys)
+        stock.compare(f"layer {i}", hidden, states[i + 1], states[i].float())
     hidden.copy_(states[-1][0])
-    plan.run(step, lowered.final_norm)
-    errors["the output"] = _excess(
-        step.buffers[lowered.logits or lowered.output], result, 0, tolerance
+    plan.run(step, program.bounds[-1])
+    result = step.buffers[program.logits or program.output][None]
+    stock.compare(
+        "the output", runner.finish(result) if program.logits else result, stock.output[0]
     )
-    return dict(zip(errors, torch.stack(list(errors.values())).tolist(), strict=True))
+    stock.judge()
+    return type(stock.output if root is decoder else stock.calls[decoder].output), type(
+        stock.output
+    )
 
 
-def self_check(runner: Runner, root: nn.Module, module_tier: Callable[..., Any]) -> None:
-    with torch.no_grad(), torch.autocast(runner.like.device.type, enabled=False):
-        errors = measure(runner, root, module_tier)
-    for stage, error in errors.items():
-        if not error <= 1:
-            raise NotFusable(
-                f"the self-check found that {stage} differs between the fused tier and "
-                f"Transformers' own code, by {error:.3g} times the tolerance"
-            )
+def check_layers(runners: dict[nn.Module, LayerRunner], decoder: Any) -> None:
+    stock_cache = DynamicNormalCache(config=decoder.config)
+    stock = _ModuleTier(
+        decoder, decoder, {layer: each.spec for layer, each in runners.items()}, stock_cache
+    )
+    masks = LayerCalls(runners, print, trusts_masks=True)
+    for layer, runner in runners.items():
+        seen, kv, name = stock.calls[layer], NormalLayer(), f"layer {runner.index}"
+        call = layer_call(layer, seen.args, seen.kwargs)
+        if call is None or not isinstance(seen.output, Tensor):
+            raise NotFusable("its layers can only be fused all together")
+        mask = call.get("attention_mask")
+        plan, step = runner.start(call, None if mask is None else masks.boolean(mask), kv)
+        stock.run_layer(plan, step, runner.spec, 0, len(plan.ops))
+        kv.advance(len(_POSITIONS))
+        keys = stock_cache.layers[runner.index].keys
+        assert kv.keys is not None
+        stock.compare(f"the keys of {name}", kv.keys[:, :, -keys.shape[2] :], keys)
+        stock.compare(name, step.buffers[runner.hidden], seen.output, seen.states.float())
+    stock.judge()

@@ -8,6 +8,7 @@ from accelerate.hooks import AlignDevicesHook
 from torch import Tensor, nn
 
 from .. import internals
+from ..mixins import original_class
 from ..quant import PackedWeight
 
 _matrix = operator.attrgetter("matrix.identity")
@@ -37,7 +38,7 @@ class Watch:
         self._tensors = list(map(dict.get, self._holders, self._names))
         self._packed = [tensor for tensor in tensors if isinstance(tensor, PackedWeight)]
         self._plain = [tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter)]
-        self._classes = [*{type(module) for module in modules}, *classes]
+        self._classes = [*{*map(type, modules), *map(original_class, modules)}, *classes]
         self._facts = self._read_facts()
 
         children = filter(None, map(internals.children_of, [*modules, *parents]))

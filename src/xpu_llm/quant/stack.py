@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..backends.boundary import TILE_ALIGNMENT
+from ..backends.ops import Segment
 from . import encoding, huge_pages
 from .formats import Format
 from .matrix import PackedMatrix, aligned, data_shapes
@@ -82,6 +84,17 @@ class ExpertStack:
                 data = self.data[index].view(-1)[: math.prod(shape)].view(shape)
             self._experts[index] = _Expert(data, self.format, self.rows, self.columns, self.backend)
         return self._experts[index]
+
+    def segment(self) -> Segment:
+        """Views of all the experts, as `ops.ExpertLinear` takes them."""
+
+        def stacked(part: Tensor) -> Tensor:
+            stride = self.data.stride(0) * self.data.itemsize // part.itemsize
+            return part.as_strided((self.count, *part.shape), (stride, *part.stride()))
+
+        first = self.expert(0).segment()
+        scales = None if first.column_scale is None else stacked(first.column_scale)
+        return replace(first, data=stacked(first.data), column_scale=scales)
 
     def with_data(self, data: Tensor) -> "ExpertStack":
         """A stack of the same format and size, over other packed data."""

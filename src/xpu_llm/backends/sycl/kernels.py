@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import boundary
 from ..base import bad_id_error
 from ..native import NativePlan
-from ..ops import Attention, Embed, Linear, Op, Segment, WeightFormat
+from ..ops import Attention, Embed, ExpertLinear, Linear, Op, Segment, WeightFormat
 from .launcher import Launcher
 
 SPIRV = Path(__file__).parent / "spirv"
@@ -122,6 +122,7 @@ class KernelPlan(NativePlan):
         self._attends = any(isinstance(op, Attention) for op in ops)
         segments = [op.table for op in ops if isinstance(op, Embed)]
         segments += [segment for op in ops if isinstance(op, Linear) for segment in op.segments]
+        segments += [op.experts for op in ops if isinstance(op, ExpertLinear)]
         kernels.formats.update({segment.format.name: segment.format for segment in segments})
 
     def _launch(self, ops_address: int, count: int, step: Any) -> None:

@@ -81,7 +81,7 @@ class Trials:
     def _norm(self, width: int, layer: bool) -> ops.Norm:
         weight = (1 + self._random(width) / 4).bfloat16()
         return ops.Norm(
-            "layer" if layer else "rms", 1e-5, weight, self._random(width) if layer else None
+            "layer" if layer else "rms", 1e-5, weight, self._random(width) if layer else None, 0.5
         )
 
     def _over_rows(
@@ -100,6 +100,17 @@ class Trials:
             norm = self._norm(width, layer=not gated)
             op = ops.Linear(segments, x, y, norm, "silu" if gated else "gelu_tanh", gated, "add")
             yield self._over_rows(op, tokens, x, y, tolerance=tolerance)
+        if tokens == 1:
+            yield self._experts(format, tolerance)
+
+    def _experts(self, format: str, tolerance: float) -> Trial:
+        x, routes, y = Buffer("x", 256), Buffer("routes", 4), Buffer("y", 2 * 80)
+        each = [vars(self._segment(format, 80, x.width)) for _ in range(3)]
+        tensors = [name for name, value in each[0].items() if isinstance(value, Tensor)]
+        stack: Any = each[0] | {name: torch.stack([one[name] for one in each]) for name in tensors}
+        inputs = {x: self._random(3, x.width), routes: torch.arange(12.0).view(3, 4) % 3}
+        op = ops.ExpertLinear(ops.Segment(**stack), x, routes, y)
+        return Trial(op, inputs, 1, 3, 3, tolerance)
 
     def _cache(self, dtype: torch.dtype, heads: Heads, length: int) -> KvPages:
         """Two sequences. The slots past `length` hold NaN."""
@@ -118,8 +129,11 @@ class Trials:
     def _attention(self, dtype: str, rows: str) -> Iterator[Trial]:
         heads = Heads(6, 2, 22) if rows == "any" else Heads(2 * int(rows), 2, 128)
         q, out = Buffer("q", heads.query_width), Buffer("out", heads.query_width)
-        for queries, length in ((1, 900), (5, 100)):
-            op = ops.Attention(q, out, heads, 0, 2 * heads.dim**-0.5, window=800)
+        plain = ops.Attention(q, out, heads, 0, 2 * heads.dim**-0.5, window=800)
+        sinks, slopes = self._random(heads.queries), self._random(heads.queries).abs() / 50
+        blocks = ops.BlockPattern(64, 2, 4, int(rows in ("1", "any")))
+        bent = replace(plain, softcap=4.0, sinks=sinks, slopes=slopes, blocks=blocks)
+        for op, queries, length in ((plain, 1, 900), (plain, 5, 100), (bent, 2, 700)):
             inputs = {q: self._random(2 * queries, q.width)}
             kv = self._cache(CACHE_DTYPES[dtype], heads, length)
             yield Trial(op, inputs, 2, queries, length, kv=kv, mask=self._random(2, 1, length) < 1)
@@ -131,7 +145,11 @@ class Trials:
             inputs = {buffer: self._random(2 * 20, buffer.width) for buffer in (qkv, angles)}
             kv = self._cache(dtype, heads, 30)
             tolerance = _ROUNDED_E5M2 if dtype == torch.float8_e5m2 else _ROUNDED
-            yield Trial(ops.RopeAppend(qkv, angles, heads, 0), inputs, 2, 20, 35, tolerance, kv)
+            op = ops.RopeAppend(qkv, angles, heads, 0)
+            if dtype in (torch.bfloat16, torch.int8):
+                norms = self._norm(heads.dim, True), self._norm(heads.dim, False)
+                op = ops.RopeAppend(qkv, angles, heads, 0, True, *norms)
+            yield Trial(op, inputs, 2, 20, 35, tolerance, kv)
 
     def for_kernel(self, name: str, attention: str = "attention_fp32_1") -> Iterator[Trial]:
         family, _, rest = name.partition("_")
@@ -155,5 +173,17 @@ class Trials:
         elif name == "normalize":
             for layer in (False, True):
                 yield self._over_rows(ops.Normalize(self._norm(x.width, layer), x, y), 100, x)
+        elif name == "gate":
+            halves = Buffer("halves", 500)
+            for interleaved in (False, True):
+                yield self._over_rows(ops.Gate(x, halves, "silu", 2, interleaved, 1.5, 1), 30, x)
+        elif name == "route":
+            logits, routes = Buffer("logits", 70), Buffer("routes", 12)
+            yield self._over_rows(ops.Route(logits, routes), 50, logits, tolerance=1e-5)
+            biased = ops.Route(logits, routes, "sigmoid", False, 2.5, self._random(70), 7, 3)
+            yield self._over_rows(biased, 50, logits, tolerance=1e-5)
+        elif name == "mix":
+            weights, total = Buffer("weights", 8), Buffer("total", 250)
+            yield self._over_rows(ops.Mix(x, weights, total, True, 0.5), 30, x, weights, total)
         else:
             raise ValueError(f"There is no trial for the kernel {name}.")

@@ -3,15 +3,41 @@
 from torch import nn
 from transformers import PreTrainedModel
 
+from ... import internals
+from ...errors import choose
 from ..spec import Family
-from .llama import LLAMA
-from .starcoder2 import STARCODER2
+from . import bundled, gemma, gpt, hybrids, llama, mixtures, opt
 
-FAMILIES: dict[str, Family] = {"llama": LLAMA, "starcoder2": STARCODER2}
+FAMILIES: dict[str, Family] = {
+    name: family
+    for module in (llama, gemma, mixtures, gpt, opt, bundled, hybrids)
+    for name, family in module.FAMILIES.items()
+}
+_from_users: set[str] = set()
+
+
+def register_family(model_type: str, family: Family | str) -> None:
+    """Fuse models of this `config.model_type` that are optimized from now on.
+
+    `family` describes them, or names a type that they only rename. `xpu_llm.families` has the
+    parts for a description. A later call for the same type replaces this one.
+    """
+    if not isinstance(model_type, str) or not isinstance(family, Family | str):
+        raise TypeError(
+            "register_family takes a config's model_type, and an xpu_llm.families.Family or the "
+            "name of a fused type."
+        )
+    if isinstance(family, str):
+        family = FAMILIES[choose("fused family", family, FAMILIES)]
+    FAMILIES[model_type] = family
+    _from_users.add(model_type)
+
+
+def is_users(model_type: str) -> bool:
+    return model_type in _from_users
 
 
 def family_of(module: nn.Module) -> Family | None:
     """The family whose bare decoder `module` is, if any."""
-    if isinstance(module, PreTrainedModel) and module.base_model is module:
-        return FAMILIES.get(module.config.model_type)
-    return None
+    family = FAMILIES.get(module.config.model_type) if isinstance(module, PreTrainedModel) else None
+    return family if family and family.layers in internals.children_of(module) else None

@@ -1,44 +1,123 @@
+"""Llama, and the families that are a variation on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ...backends.ops import Heads, Norm
-from ..spec import DecoderSpec, Family, LayerSpec, activation_of
+from torch import Tensor
 
-QKV: dict[str, tuple[str, ...]] = {"qkv_proj": ("q_proj", "k_proj", "v_proj")}
-
-
-def rms_norm(module: Any) -> Norm:
-    return Norm("rms", module.variance_epsilon, module.weight.detach())
+from ..spec import ExpertsSpec, Family, LayerSpec, MlpSpec
+from .reading import attention_of, first_of, mlp_of, norm_of, rope_of, window_of
 
 
-def attention_fields(attention: Any) -> dict[str, Any]:
-    """The part of a `LayerSpec` that an attention module with Llama's names gives."""
-    dim = attention.head_dim
-    return {
-        "qkv": (attention.q_proj, attention.k_proj, attention.v_proj),
-        "heads": Heads(
-            attention.q_proj.out_features // dim, attention.k_proj.out_features // dim, dim
-        ),
-        "scale": attention.scaling,
-        "attention_output": attention.o_proj,
-    }
+@dataclass(frozen=True)
+class LlamaLayer:
+    """Reads a layer like Llama's. Biases, merged linears and q/k norms are found by their names."""
+
+    norms: tuple[str | None, ...] = ("input_layernorm", "post_attention_layernorm")
+    """Before attention and before the MLP, and then those after each."""
+    windowed: bool = False
+    weight_offset: float = 0
+    interleaved_rope: bool = False
+    has_rope: Callable[[Any], Any] = bool
+    """Given the attention module."""
+    read_mlp: Callable[[Any], MlpSpec | ExpertsSpec] = lambda layer: mlp_of(layer.mlp)
+
+    def __call__(self, layer: Any, decoder: Any, index: int) -> LayerSpec:
+        module = layer.self_attn
+        rope = rope_of(decoder, index, interleaved=self.interleaved_rope)
+        attention = attention_of(
+            module,
+            weight_offset=self.weight_offset,
+            rope=rope if self.has_rope(module) else None,
+            window=window_of(decoder, index) if self.windowed else None,
+        )
+        first, second, third, fourth = (
+            norm_of(name and getattr(layer, name), self.weight_offset)
+            for name in (*self.norms, None, None)[:4]
+        )
+        scale = getattr(layer, "residual_multiplier", 1)
+        return LayerSpec(attention, self.read_mlp(layer), first, second, third, fourth, scale)
 
 
-def _layer(layer: Any) -> LayerSpec:
-    return LayerSpec(
-        attention_norm=rms_norm(layer.input_layernorm),
-        **attention_fields(layer.self_attn),
-        mlp_norm=rms_norm(layer.post_attention_layernorm),
-        mlp_input=(layer.mlp.gate_proj, layer.mlp.up_proj),
-        activation=activation_of(layer.mlp.act_fn),
-        mlp_output=layer.mlp.down_proj,
-    )
+NORMS_AFTER = None, None, "post_attention_layernorm", "post_feedforward_layernorm"
 
 
-def _read(model: Any) -> DecoderSpec:
-    layers = {layer: _layer(layer) for layer in model.layers}
-    return DecoderSpec(
-        model.embed_tokens, model.rotary_emb, layers, (model.norm, rms_norm(model.norm))
-    )
+def _cohere_layer(layer: Any, decoder: Any, index: int) -> LayerSpec:
+    """Cohere 2 has windows, and rope only where it has one."""
+    has_windows = hasattr(layer.self_attn, "sliding_window")
+    spec = LlamaLayer(("input_layernorm",) * 2, has_windows)(layer, decoder, index)
+    rope = rope_of(decoder, index, interleaved=True, repeats_each_angle=True)
+    if has_windows and layer.self_attn.sliding_window is None:
+        rope = None
+    return replace(spec, attention=replace(spec.attention, rope=rope), parallel=True)
 
 
-LLAMA = Family(_read, QKV | {"gate_up_proj": ("gate_proj", "up_proj")})
+def _parallel_unless_it_has_two_norms(layer: Any, decoder: Any, index: int) -> LayerSpec:
+    if first_of(layer, "post_attention_layernorm") is not None:
+        return LlamaLayer()(layer, decoder, index)
+    return replace(LlamaLayer(("input_layernorm",) * 2)(layer, decoder, index), parallel=True)
+
+
+def _ministral3_scales(decoder: Any, positions: Tensor) -> Tensor:
+    parameters = decoder.config.rope_parameters
+    spans = positions // parameters["original_max_position_embeddings"]
+    return 1 + parameters["llama_4_scaling_beta"] * spans.float().log1p()
+
+
+def exaone_has_rope(attention: Any) -> bool:
+    return attention.sliding_window is None or attention.is_sliding
+
+
+def multiplied_embeddings(decoder: Any, embeddings: Tensor, positions: Tensor) -> Tensor:
+    return embeddings * decoder.embedding_multiplier
+
+
+_GLM4_NORMS = *LlamaLayer.norms, "post_self_attn_layernorm", "post_mlp_layernorm"
+
+GRANITE = Family(
+    LlamaLayer(),
+    first_states=multiplied_embeddings,
+    finish_logits=lambda model, logits: logits.div_(model.config.logits_scaling),
+)
+
+FAMILIES = {
+    **dict.fromkeys(
+        [
+            "llama",
+            "arcee",
+            "exaone",
+            "hunyuan_v1_dense",
+            "internlm3",
+            "iquestcoder",
+            "jais2",
+            "olmo",
+            "seed_oss",
+        ],
+        Family(LlamaLayer()),
+    ),
+    **dict.fromkeys(
+        ["mistral", "cwm", "ministral", "phi3", "qwen2", "qwen3", "starcoder2"],
+        Family(LlamaLayer(windowed=True)),
+    ),
+    **dict.fromkeys(["glm", "ernie4_5", "helium"], Family(LlamaLayer(interleaved_rope=True))),
+    **dict.fromkeys(
+        ["cohere", "cohere2"],
+        Family(_cohere_layer, finish_logits=lambda model, logits: logits.mul_(model.logit_scale)),
+    ),
+    "exaone4": Family(LlamaLayer(NORMS_AFTER, windowed=True, has_rope=exaone_has_rope)),
+    "glm4": Family(LlamaLayer(_GLM4_NORMS, interleaved_rope=True)),
+    "granite": GRANITE,
+    "hyperclovax": Family(
+        LlamaLayer((*LlamaLayer.norms, "post_norm1", "post_norm2")),
+        first_states=multiplied_embeddings,
+        finish_logits=lambda model, logits: logits.mul_(model.config.logits_scaling),
+    ),
+    "ministral3": Family(LlamaLayer(windowed=True), query_scales=_ministral3_scales),
+    "nemotron": Family(LlamaLayer(weight_offset=1), norm_weight_offset=1),
+    "olmo2": Family(LlamaLayer(NORMS_AFTER)),
+    "olmo3": Family(LlamaLayer(NORMS_AFTER, windowed=True)),
+    "phi": Family(_parallel_unless_it_has_two_norms, final_norm="final_layernorm"),
+    "smollm3": Family(LlamaLayer(windowed=True, has_rope=lambda attention: attention.use_rope)),
+    "stablelm": Family(_parallel_unless_it_has_two_norms),
+}

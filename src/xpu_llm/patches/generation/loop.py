@@ -11,7 +11,7 @@ from ... import internals
 from ...backends.base import check_ids
 from ...kv import SteppedCache
 from ..arguments import CACHE_ARGUMENTS, GENERATION_EXTRAS, cache_argument, cache_of
-from ..decoder import FusedDecoder
+from ..decoder import own_decoder
 from ..runner import Inputs
 from .choice import Chooser
 
@@ -28,7 +28,7 @@ def is_served(model: Any, config: Any, arguments: dict[str, Any]) -> bool:
         getattr(arguments.get(name), "ndim", 2) for name in ("attention_mask", "position_ids")
     )
     return (
-        isinstance(model.base_model, FusedDecoder)
+        own_decoder(model) is not None
         and isinstance(cache_of(arguments), SteppedCache)
         and bool(arguments.get("use_cache"))
         and all(name in _KNOWN_ARGUMENTS for name, value in arguments.items() if value is not None)
@@ -52,6 +52,8 @@ class _Steps:
         self._positions = None if positions is None else positions[:, -1:]
         if positions is not None and positions.is_cpu:
             is_default = (self._positions == self._cache.get_seq_length() - 1).all()
+            # Without positions, some families count the tokens that the mask shows.
+            is_default = is_default and (self._mask is None or self._mask.all())
             self._positions = None if is_default else self._positions
         self._runner = None
 

@@ -1,0 +1,47 @@
+// Activations, and the op that gates one half of a row by the other.
+#pragma once
+
+#include "sycl/kernels/common.h"
+
+namespace xpu_llm {
+
+XPU_LLM_INLINE float sigmoid(float x) { return 1.0f / (1.0f + sycl::exp(smaller(-x, 80.0f))); }
+
+XPU_LLM_INLINE float activate(Activation activation, float x) {
+  float inner = x;
+  switch (activation) {
+    case Activation::none:
+      return x;
+    case Activation::gelu:
+      return 0.5f * x * (1.0f + sycl::erf(x * 0.70710678f));
+    case Activation::relu:
+      return x < 0 ? 0.0f : x;
+    case Activation::relu2:
+      return x < 0 ? 0.0f : x * x;
+    case Activation::gelu_tanh:
+      inner = x * (1.5957691216f + 0.0713548163f * x * x);
+      break;
+    case Activation::quick_gelu:
+      inner = 1.702f * x;
+      break;
+    case Activation::silu:
+    case Activation::sigmoid:
+      break;
+  }
+  return (activation == Activation::sigmoid ? 1.0f : x) * sigmoid(inner);
+}
+
+struct GateBody {
+  static void run(const Gate<GateBody>& args, Item item) {
+    const GateShape& shape = args.shape;
+    const int index = item.group * args.kItems + item.index;
+    if (index >= shape.outputs) return;
+    const auto limited = [&](float x) { return x > shape.limit && x < INFINITY ? shape.limit : x; };
+    const float* x = args.input + row_offset(index / shape.width, 2 * shape.width);
+    const int column = index % shape.width, at = shape.interleaved ? 2 * column : column;
+    const float up = -limited(-limited(x[at + (shape.interleaved ? 1 : shape.width)]));
+    args.output[index] = activate(shape.activation, limited(x[at])) * (up + shape.up_offset);
+  }
+};
+
+}  // namespace xpu_llm

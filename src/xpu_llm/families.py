@@ -1,0 +1,49 @@
+"""What `register_family` takes, and the readers that fill it. docs/models.md has an example."""
+
+from .backends.ops import BlockPattern, Heads, Norm
+from .patches.families import register_family
+from .patches.families.llama import LlamaLayer
+from .patches.families.reading import (
+    activation_of,
+    attention_of,
+    experts_of,
+    mlp_of,
+    norm_of,
+    rope_of,
+    window_of,
+)
+from .patches.spec import (
+    AttentionSpec,
+    ExpertsSpec,
+    Family,
+    Gating,
+    LayerSpec,
+    MlpSpec,
+    NotFusable,
+    Rope,
+    Routing,
+)
+
+__all__ = [
+    "AttentionSpec",
+    "BlockPattern",
+    "ExpertsSpec",
+    "Family",
+    "Gating",
+    "Heads",
+    "LayerSpec",
+    "LlamaLayer",
+    "MlpSpec",
+    "Norm",
+    "NotFusable",
+    "Rope",
+    "Routing",
+    "activation_of",
+    "attention_of",
+    "experts_of",
+    "mlp_of",
+    "norm_of",
+    "register_family",
+    "rope_of",
+    "window_of",
+]

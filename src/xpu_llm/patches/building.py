@@ -1,0 +1,129 @@
+"""Builds checked plans for a decoder: one for all of it, or one for each layer that fits."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..backends import get_backend
+from ..errors import BackendUnavailableError
+from ..mixins import extend, original_class
+from .families import family_of, is_users
+from .layerwise import FusedLayer, LayerRunner
+from .merged import MergedLinear
+from .runner import Runner
+from .self_check import TiersDisagree, check_decoder, check_layers
+from .spec import Family, LayerSpec, NotFusable
+from .watch import has_own_forward
+
+_TRUSTED_PACKAGES = ("transformers", "torch", "xpu_llm")
+
+
+@dataclass(frozen=True)
+class Whole:
+    runner: Runner
+    decoder_output: type
+    owner_output: type
+
+
+@dataclass(frozen=True)
+class ByLayer:
+    runners: dict[nn.Module, LayerRunner] = field(default_factory=dict)
+    reason: str = ""
+    """Why a layer of a kind that the family fuses is not among them."""
+
+
+class ForeignLayer(NotFusable):
+    """Of a kind that the family leaves to Transformers."""
+
+
+@contextmanager
+def _building(root: Any) -> Iterator[None]:
+    try:
+        with torch.no_grad(), torch.autocast(root.device.type, enabled=False):
+            yield
+    except (NotFusable, BackendUnavailableError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise NotFusable(f"building its plan raised {type(error).__name__}: {error}") from error
+
+
+def _family(decoder: Any) -> Family:
+    family = family_of(decoder)
+    if family is None:
+        raise NotFusable(f"its config has become that of a {decoder.config.model_type}")
+    return family
+
+
+def _read(family: Family, decoder: Any, layer: nn.Module, index: int) -> LayerSpec:
+    spec = family.read_layer(layer, decoder, index)
+    if spec is None:
+        raise ForeignLayer(f"layer {index} is of a kind that only Transformers runs")
+    return spec
+
+
+def whole(decoder: Any, owner: Any, backend: str) -> Whole:
+    """With an `owner`, the plan includes its head."""
+    root, family = decoder if owner is None else owner, _family(decoder)
+    _check_modules(root.named_modules(), root, decoder)
+    device = _device_of(root)
+    with _building(root):
+        layers = enumerate(getattr(decoder, family.layers))
+        specs = [_read(family, decoder, layer, index) for index, layer in layers]
+        runner = Runner(decoder, owner, family, specs, get_backend(backend, device))
+        return Whole(runner, *check_decoder(runner, root, decoder))
+
+
+def by_layer(decoder: Any, backend: str) -> ByLayer:
+    family, runners, reasons = _family(decoder), {}, []
+    for index, layer in enumerate(getattr(decoder, family.layers)):
+        try:
+            _check_modules(layer.named_modules(prefix=f"{family.layers}.{index}"), decoder, decoder)
+            with _building(decoder):
+                spec = _read(family, decoder, layer, index)
+                own = get_backend(backend, _device_of(layer))
+                runners[layer] = LayerRunner(decoder, family, spec, index, own)
+        except ForeignLayer:
+            continue
+        except NotFusable as error:
+            reasons.append(str(error))
+    try:
+        if runners:
+            with _building(decoder):
+                check_layers(runners, decoder)
+    except NotFusable as error:
+        is_news = isinstance(error, TiersDisagree) or not reasons
+        return ByLayer(reason=str(error) if is_news else reasons[0])
+    for layer in runners:
+        extend(layer, FusedLayer)
+    return ByLayer(runners, next(iter(reasons), ""))
+
+
+def _check_modules(modules: Iterable[tuple[str, nn.Module]], root: Any, decoder: Any) -> None:
+    hub_kernels = getattr(root, "use_kernels", False)
+    # Whoever registers a family vouches for its classes.
+    trusts_all = is_users(decoder.config.model_type)
+    for name, module in modules:
+        cls = original_class(module)
+        if not trusts_all and cls.__module__.partition(".")[0] not in _TRUSTED_PACKAGES:
+            raise NotFusable(f"{name or 'the model'} is a custom {cls.__module__}.{cls.__name__}")
+        is_inner = module not in (root, decoder) and not isinstance(module, MergedLinear)
+        if is_inner and has_own_forward(module, hub_kernels):
+            raise NotFusable(f"the forward of {name} has been replaced")
+        if is_inner and module.training and not decoder.training:
+            raise NotFusable(f"{name} is in training mode")
+
+
+def _device_of(root: nn.Module) -> torch.device:
+    devices = {
+        parameter.device
+        for module in root.modules()
+        if not getattr(module, "stays_on_host", False)
+        for parameter in module.parameters(recurse=False)
+    }
+    if len(devices) != 1 or torch.device("meta") in devices:
+        raise NotFusable(f"its weights are on {' and '.join(sorted(map(str, devices)))}")
+    return devices.pop()

@@ -1,0 +1,82 @@
+"""GPT-2 and its descendants: layer norms, plain MLPs, and mostly one linear for q, k and v."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..spec import Family, LayerSpec, NotFusable
+from .reading import attention_of, first_of, mlp_of, norm_of, rope_of
+
+
+def _gpt2_layer(layer: Any, decoder: Any, index: int) -> LayerSpec | None:
+    if hasattr(layer, "crossattention"):
+        return None
+    # GPT-BigCode, which has this attribute, groups its rows by KV head.
+    attention = attention_of(layer.attn, grouped=hasattr(layer.attn, "multi_query"))
+    return LayerSpec(attention, mlp_of(layer.mlp), norm_of(layer.ln_1), norm_of(layer.ln_2))
+
+
+def _with_learned_positions(decoder: Any, embeddings: Tensor, positions: Tensor) -> Tensor:
+    return embeddings + decoder.wpe(positions)
+
+
+def _neox_layer(layer: Any, decoder: Any, index: int) -> LayerSpec:
+    module = first_of(layer, "attention", "self_attn")
+    return LayerSpec(
+        attention_of(module, grouped=True, rope=rope_of(decoder, index)),
+        mlp_of(layer.mlp),
+        norm_of(layer.input_layernorm),
+        norm_of(layer.post_attention_layernorm),
+        parallel=getattr(layer, "use_parallel_residual", False),
+    )
+
+
+def _alibi_slopes(heads: int) -> Tensor:
+    """A geometric series for a power of two. Further heads go between its terms."""
+    whole = 2 ** int(math.log2(heads))
+    steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
+    return torch.tensor([2 ** (-4 * step / whole) for step in steps], dtype=torch.float32)
+
+
+def _bloom_layer(layer: Any, decoder: Any, index: int) -> LayerSpec:
+    module = layer.self_attention
+    if layer.apply_residual_connection_post_layernorm:
+        raise NotFusable("the kernels have no apply_residual_connection_post_layernorm")
+    attention = attention_of(module, grouped=True, slopes=_alibi_slopes(module.num_heads))
+    norms = norm_of(layer.input_layernorm), norm_of(layer.post_attention_layernorm)
+    return LayerSpec(attention, mlp_of(layer.mlp), *norms)
+
+
+def _falcon_layer(layer: Any, decoder: Any, index: int) -> LayerSpec:
+    config, attention = decoder.config, attention_of(layer.self_attention, grouped=True)
+    if config.alibi:
+        slopes = _alibi_slopes(attention.heads.queries) * attention.scale
+        attention = replace(attention, slopes=slopes)
+    else:
+        attention = replace(attention, rope=rope_of(decoder, index))
+    first = first_of(layer, "ln_attn", "input_layernorm")
+    second = first_of(layer, "ln_mlp", "post_attention_layernorm", "input_layernorm")
+    parallel = config.parallel_attn or config.new_decoder_architecture
+    return LayerSpec(
+        attention, mlp_of(layer.mlp), norm_of(first), norm_of(second), parallel=parallel
+    )
+
+
+FAMILIES = {
+    **dict.fromkeys(
+        ["gpt2", "gpt-sw3", "gpt_bigcode"],
+        Family(_gpt2_layer, "h", "ln_f", first_states=_with_learned_positions),
+    ),
+    "bloom": Family(
+        _bloom_layer,
+        "h",
+        "ln_f",
+        first_states=lambda decoder, embeddings, _: decoder.word_embeddings_layernorm(embeddings),
+    ),
+    "falcon": Family(_falcon_layer, "h", "ln_f"),
+    "gpt_neox": Family(_neox_layer, final_norm="final_layer_norm"),
+    "persimmon": Family(_neox_layer, final_norm="final_layernorm"),
+}

@@ -1,0 +1,131 @@
+"""Reads modules that have Transformers' usual names and attributes."""
+
+from typing import Any
+
+from torch import nn
+
+from ...backends.ops import Activation, Heads, Norm
+from ..spec import AttentionSpec, ExpertsSpec, Gating, MlpSpec, NotFusable, Rope, Routing
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "FastGELUActivation": "gelu_tanh",
+    "AccurateGELUActivation": "gelu_tanh",
+    "BloomGelu": "gelu_tanh",
+    "QuickGELUActivation": "quick_gelu",
+    "ReLU": "relu",
+    "ReLUSquaredActivation": "relu2",
+    "Sigmoid": "sigmoid",
+}
+
+
+def first_of(module: Any, *names: str) -> Any:
+    """The first of these attributes that the module has, or None."""
+    found = (getattr(module, name, None) for name in names)
+    return next((each for each in found if each is not None), None)
+
+
+def activation_of(module: nn.Module) -> Activation:
+    name = type(module).__name__
+    if name not in _ACTIVATIONS:
+        raise NotFusable(f"the kernels have no {name}")
+    return _ACTIVATIONS[name]
+
+
+def norm_of(module: Any, weight_offset: float = 0) -> Norm | None:
+    """An RMS norm if its class says so, and otherwise a layer norm. None for no norm at all."""
+    if module is None or isinstance(module, nn.Identity):
+        return None
+    name, eps = type(module).__name__, first_of(module, "variance_epsilon", "eps")
+    if name == "OlmoLayerNorm":
+        eps = 1e-5
+    if eps is None or "Norm" not in name:
+        raise NotFusable(f"the kernels have no {name}")
+    weight, bias = (first_of(module, part) for part in ("weight", "bias"))
+    weight, bias = (None if each is None else each.detach() for each in (weight, bias))
+    return Norm("rms" if "RMS" in name else "layer", eps, weight, bias, weight_offset)
+
+
+def rope_of(decoder: Any, index: int, **options: bool) -> Rope | None:
+    module = getattr(decoder, "rotary_emb", None)
+    if module is None:
+        return None
+    layer_type = decoder.config.layer_types[index] if isinstance(module.rope_type, dict) else None
+    return Rope(module, layer_type, **options)
+
+
+def window_of(decoder: Any, index: int) -> int | None:
+    """For a family whose masks have windows: by `layer_types`, or else in every layer."""
+    types = getattr(decoder.config, "layer_types", None)
+    slides = types is None or types[index] == "sliding_attention"
+    return decoder.config.sliding_window if slides else None
+
+
+def heads_of(qkv: tuple[Any, ...], output: Any, dim: int, grouped: bool = False) -> Heads:
+    """From the sizes of the linears."""
+    queries = first_of(output, "in_features", "nx") // dim
+    every = sum(first_of(each, "out_features", "nf") for each in qkv) // dim
+    return Heads(queries, (every - queries) // 2, dim, grouped)
+
+
+def attention_of(
+    module: Any, grouped: bool = False, weight_offset: float = 0, **fields: Any
+) -> AttentionSpec:
+    """`fields` are those that the module does not show, such as `rope` and `window`."""
+    if not getattr(module, "is_causal", True):
+        raise NotFusable("attention is not causal")
+    if getattr(getattr(module, "config", None), "clip_qkv", None) is not None:
+        raise NotFusable("the kernels have no clip_qkv")
+    if hasattr(module, "q_proj"):
+        qkv = module.q_proj, module.k_proj, module.v_proj
+    else:
+        qkv = (first_of(module, "qkv_proj", "query_key_value", "c_attn"),)  # type: ignore[assignment]
+    output = first_of(module, "o_proj", "out_proj", "dense", "c_proj")
+
+    def head_norm(*names: str) -> Any:
+        norm = first_of(module, *names)
+        each = getattr(norm, "norms", None)
+        return norm_of(norm, weight_offset) if each is None else tuple(map(norm_of, each))
+
+    sinks = getattr(module, "sinks", None)
+    found = {
+        "scale": first_of(module, "scaling", "inv_norm_factor"),
+        "query_norm": head_norm("q_norm", "q_layernorm", "query_layernorm"),
+        "key_norm": head_norm("k_norm", "k_layernorm", "key_layernorm"),
+        "softcap": getattr(module, "attn_logit_softcapping", None),
+        "sinks": None if sinks is None else sinks.detach(),
+    }
+    heads = heads_of(qkv, output, first_of(module, "head_dim", "head_size"), grouped)
+    return AttentionSpec(qkv, output, heads, **found | fields)
+
+
+def mlp_of(module: Any) -> MlpSpec:
+    function = first_of(module, "act_fn", "activation_fn", "act", "activation", "gelu_impl")
+    activation = activation_of(function)
+    output = first_of(module, "down_proj", "c_proj", "fc2", "dense_4h_to_h", "output_linear")
+    if hasattr(module, "gate_proj"):
+        return MlpSpec((module.gate_proj, module.up_proj), activation, output)
+    if (both := first_of(module, "gate_up_proj", "input_linear")) is not None:
+        return MlpSpec((both,), Gating(activation), output)
+    return MlpSpec(
+        (first_of(module, "up_proj", "c_fc", "fc1", "dense_h_to_4h"),), activation, output
+    )
+
+
+def experts_of(block: Any, routing: Routing, **fields: Any) -> ExpertsSpec:
+    """`fields` replace what the usual names give."""
+    experts = block.experts
+    if not getattr(experts, "has_gate", True) or getattr(experts, "has_post_expert_norm", False):
+        raise NotFusable("its experts are not gated MLPs")
+    shared = first_of(block, "shared_expert", "shared_experts", "shared_mlp")
+    found = {
+        "router": first_of(block, "gate", "router"),
+        "gating": fields.get("gating") or Gating(activation_of(experts.act_fn)),
+        "shared": None if shared is None else mlp_of(shared),
+        "shared_gate": getattr(block, "shared_expert_gate", None),
+    }
+    return ExpertsSpec(routing=routing, experts=experts, **found | fields)

@@ -1,0 +1,157 @@
+"""Fuses layers one at a time, inside the decoder's own forward.
+
+That serves a model with layers of other kinds among ours, and masks that the caller has built.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..backends import Backend, Plan, ops
+from ..backends.step import Batch, KvTable, Step
+from ..kv.layer import NormalLayer
+from ..mixins import ForwardMixin
+from . import rotary, segments
+from .arguments import CACHE_ARGUMENTS, GENERATION_EXTRAS, by_name, cache_of
+from .lowering import QUERY_SCALES, lower_layer
+from .runner import as_rows, run_with_profiles
+from .spec import Family, LayerSpec, NotFusable
+
+_KNOWN_ARGUMENTS = {
+    *("hidden_states", "attention_mask", "position_ids", "position_embeddings", "use_cache"),
+    *("num_items_in_batch", "return_dict", *CACHE_ARGUMENTS, *GENERATION_EXTRAS),
+}
+
+
+class LayerRunner:
+    def __init__(
+        self, decoder: nn.Module, family: Family, spec: LayerSpec, index: int, backend: Backend
+    ) -> None:
+        self._decoder, self._query_scales = weakref.ref(decoder), family.query_scales
+        self.spec, self.index = spec, index
+        attention, rope = spec.attention, spec.attention.rope
+        if attention.slopes is not None or attention.blocks is not None:
+            raise NotFusable("ALiBi and block patterns need the whole decoder to be fused")
+        self.hidden = ops.Buffer("hidden", segments.linear(attention.output).rows)
+        self._angles = None if rope is None else ops.Buffer("angles", rotary.width_of(rope))
+        op_list = lower_layer(spec, self.hidden, self._angles, 0, family.query_scales is not None)
+        self._causal = backend.plan(op_list)
+        # A mask says all that there is to say about which keys a query sees.
+        self._masked = backend.plan(
+            [
+                replace(op, causal=False, window=None) if isinstance(op, ops.Attention) else op
+                for op in op_list
+            ]
+        )
+
+    def start(
+        self, call: dict[str, Any], mask: Tensor | None, kv: NormalLayer
+    ) -> tuple[Plan, Step]:
+        """`mask` is boolean [batch or 1, query, the last keys]."""
+        states, attention = call["hidden_states"], self.spec.attention
+        sequences, count, _ = states.shape
+        length = kv.length + count
+        given = {self.hidden: as_rows(states.detach(), sequences).clone()}
+        if attention.rope and self._angles:
+            angles = rotary.as_angles(attention.rope, *call["position_embeddings"])
+            given[self._angles] = as_rows(angles, sequences)
+        if self._query_scales:
+            scales = self._query_scales(self._decoder(), call["position_ids"])
+            given[QUERY_SCALES] = as_rows(scales[..., None], sequences)
+        if kv.pages is None:
+            empty = states.new_empty(sequences, attention.heads.keys, 0, attention.heads.dim)
+            kv.lazy_initialization(empty, empty)
+        if mask is not None:
+            dropped = length - mask.shape[2]
+            mask = (F.pad(mask, (dropped, 0)) if dropped else mask).expand(sequences, -1, -1)
+        plan = self._causal if mask is None else self._masked
+        buffers, table = plan.allocate(sequences * count, given), KvTable([kv.reserve(count)])
+        batch = Batch.dense(sequences, count, length)
+        return plan, Step(batch, buffers, table, mask=mask, dtype=states.dtype)
+
+    def __call__(self, call: dict[str, Any], mask: Tensor | None, kv: NormalLayer) -> Tensor:
+        states, (plan, step) = call["hidden_states"], self.start(call, mask, kv)
+        run_with_profiles(plan, step, [kv])
+        kv.advance(states.shape[1])
+        return step.buffers[self.hidden].view(states.shape).to(states.dtype)
+
+
+@dataclass
+class LayerCalls:
+    """The layers that run fused during one forward of their decoder."""
+
+    runners: dict[nn.Module, LayerRunner]
+    step_aside: Callable[[str], None]
+    trusts_masks: bool
+    """Transformers has built them from padding, so an additive one holds only 0 and the lowest."""
+    _masks: dict[int, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
+
+    def boolean(self, mask: Tensor) -> Tensor | None:
+        """As [batch or 1, query, key]. None if it does more than hide keys from all heads."""
+        if id(mask) not in self._masks:
+            shown: Any = None
+            if type(mask) is Tensor and mask.ndim == 4 and mask.shape[1] == 1:
+                shown = mask[:, 0] if mask.dtype == torch.bool else mask[:, 0] == 0
+                if mask.dtype != torch.bool and not self.trusts_masks:
+                    lowest = torch.finfo(mask.dtype).min if mask.is_floating_point() else -torch.inf
+                    shown = shown if (shown | (mask[:, 0] <= lowest)).all() else None
+            self._masks[id(mask)] = mask, None if shown is None else shown.contiguous()
+        return self._masks[id(mask)][1]
+
+    def run(self, runner: LayerRunner, call: dict[str, Any]) -> Tensor | str:
+        """The layer's output, or why Transformers has to compute it."""
+        for name in call.keys() - _KNOWN_ARGUMENTS:
+            if call[name] is not None and call[name] is not False:
+                return f"the fused tier does not know the argument {name}"
+        cache, window = cache_of(call), runner.spec.attention.window
+        if cache is not None and cache.layer_class_to_replicate is not None:
+            cache.layers += [
+                cache.layer_class() for _ in range(len(cache.layers), runner.index + 1)
+            ]
+        kv = NormalLayer() if cache is None else cache.layers[runner.index]
+        if not isinstance(kv, NormalLayer) or kv.sliding_window not in (None, window):
+            return "the cache's layers differ from the model's"
+        given, (sequences, count, _) = call.get("attention_mask"), call["hidden_states"].shape
+        mask = None if given is None else self.boolean(given)
+        shape = count, kv.get_mask_sizes(count)[0]
+        fits = mask is not None and mask.shape[1:] == shape and len(mask) in (1, sequences)
+        if given is not None and not fits:
+            return "attention_mask does more than hide keys, the same ones from all heads"
+        return runner(call, mask, kv)
+
+
+_current: ContextVar[LayerCalls | None] = ContextVar("layer calls", default=None)
+
+
+@contextmanager
+def serving(calls: LayerCalls) -> Iterator[None]:
+    token = _current.set(calls)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def layer_call(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    call = by_name(type(layer), args, kwargs)
+    if call is not None and "layer_past" in call:
+        call["cache"] = call.pop("layer_past")
+    return call
+
+
+class FusedLayer(ForwardMixin, nn.Module):
+    def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        calls = None if torch.compiler.is_compiling() else _current.get()
+        if calls and self in calls.runners and (call := layer_call(self, args, kwargs)):
+            result = calls.run(calls.runners[self], call)
+            if not isinstance(result, str):
+                return result
+            calls.step_aside(result)
+        return stock(self, *args, **kwargs)

@@ -1,0 +1,40 @@
+"""Gets the kernels' angles from a model's own rotary module, so every scaling type is right."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import ops
+from .spec import Rope
+
+# These compute their frequencies once. The others do so from the positions of each call.
+_FIXED_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+
+
+def _field(rope: Rope, name: str) -> Any:
+    return getattr(rope.module, f"{rope.layer_type}_{name}" if rope.layer_type else name)
+
+
+def width_of(rope: Rope) -> int:
+    return 2 * len(_field(rope, "inv_freq"))
+
+
+def table_op(rope: Rope, output: ops.Buffer, device: torch.device) -> ops.RopeTable | None:
+    """None if the module has to be called."""
+    kind: Any = rope.module.rope_type
+    if (kind[rope.layer_type] if rope.layer_type else kind) not in _FIXED_TYPES:
+        return None
+    frequencies = _field(rope, "inv_freq").to(device)
+    return ops.RopeTable(frequencies, _field(rope, "attention_scaling"), output)
+
+
+def as_angles(rope: Rope, cos: Tensor, sin: Tensor) -> Tensor:
+    once = slice(None, None, 2) if rope.repeats_each_angle else slice(width_of(rope) // 2)
+    return torch.cat([cos[..., once], sin[..., once]], -1)
+
+
+def call(rope: Rope, positions: Tensor, cache: Any) -> Tensor:
+    extras = [rope.layer_type] if rope.layer_type else [cache] if rope.takes_cache else []
+    like = torch.empty(0, dtype=torch.float32, device=positions.device)
+    return as_angles(rope, *rope.module(like, positions, *extras))
