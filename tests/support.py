@@ -84,6 +84,20 @@ def cache_of(output):
     return output[CACHE]
 
 
+def in_steps(model, ids, sizes, mask=None):
+    """Logits for all of `ids`, fed through the cache `sizes` tokens at a time."""
+    logits, cache, first = [], None, 0
+    for size in sizes:
+        options = {CACHE: cache}
+        if mask is not None:
+            positions = (mask.cumsum(1) - 1).clamp_min(0)[:, first : first + size]
+            options |= {"attention_mask": mask[:, : first + size], "position_ids": positions}
+        output = model(ids[:, first : first + size], use_cache=True, **options)
+        logits.append(output.logits)
+        cache, first = cache_of(output), first + size
+    return torch.cat(logits, 1)
+
+
 def greedy(model, ids, new_tokens=12, **options):
     options.setdefault("attention_mask", torch.ones_like(ids))
     return model.generate(ids, max_new_tokens=new_tokens, do_sample=False, **options)

@@ -13,6 +13,7 @@ from support import (
     cache_of,
     error,
     ids_of,
+    in_steps,
     left_padded,
     pair,
     tiny,
@@ -22,20 +23,6 @@ from xpu_llm.kv import CACHES, DynamicNormalCache
 from xpu_llm.patches import runner
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-def in_steps(model, ids, sizes, mask=None):
-    """Logits for all of `ids`, fed through the cache `sizes` tokens at a time."""
-    logits, cache, first = [], None, 0
-    for size in sizes:
-        options = {CACHE: cache}
-        if mask is not None:
-            positions = (mask.cumsum(1) - 1).clamp_min(0)[:, first : first + size]
-            options |= {"attention_mask": mask[:, : first + size], "position_ids": positions}
-        output = model(ids[:, first : first + size], use_cache=True, **options)
-        logits.append(output.logits)
-        cache, first = cache_of(output), first + size
-    return torch.cat(logits, 1)
 
 
 @each_family

@@ -84,14 +84,14 @@ def explain(model: nn.Module) -> Explanation:
         with torch.no_grad():
             state = decoder.ready(owner)
         reason = state if isinstance(state, str) else state.reason
-        because = f"because {reason or 'the kernels have no such layers as the others'}"
         if isinstance(state, str):
             fused = False
             notes.append(f"not fused, because {reason or 'the kernels have no such layers'}")
         elif state.whole is None:
             count = len(decoder.fusion.layers(decoder, state).runners)
             fused, fused_layers = False, fused_layers + count
-            notes.append(f"only {count} of the layers run fused, {because}")
+            why = f"because {reason}" if reason else "inside the decoder's own forward"
+            notes.append(f"{count} layers run fused one at a time, {why}")
         else:
             fused_layers += len(state.whole.runner.layers)
         earlier = (each for each in decoder.fusion.reasons if each != reason)

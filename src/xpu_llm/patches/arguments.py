@@ -69,9 +69,6 @@ def obstacle(call: dict[str, Any], tokens: Tensor, config: Any) -> str | None:
     for name in _RECORDED_OUTPUTS:
         if setting(call, config, name):
             return f"{name} is set"
-    for name in call.keys() - _SERVED - _IGNORED:
-        if call[name] is not None and name not in _RECORDED_OUTPUTS:
-            return f"the fused tier does not know the argument {name}"
     if not getattr(config, "is_causal", True):
         return "attention is not causal"
     if torch.is_autocast_enabled(tokens.device.type):
@@ -83,14 +80,23 @@ def obstacle(call: dict[str, Any], tokens: Tensor, config: Any) -> str | None:
     return None
 
 
+def unknown_argument(call: dict[str, Any], served: set[str]) -> str | None:
+    for name in call.keys() - served - _IGNORED:
+        if call[name] is not None and (name not in _RECORDED_OUTPUTS or call[name]):
+            return f"the fused tier does not know the argument {name}"
+    return None
+
+
 def has_built_mask(call: dict[str, Any]) -> bool:
     """Whether the mask is the one that attention gets, or one for each type of layer."""
     mask = call.get("attention_mask")
     return isinstance(mask, dict) or getattr(mask, "ndim", None) == 4
 
 
-def layout_obstacle(call: dict[str, Any], tokens: Tensor) -> str | None:
-    """Why a whole plan cannot read the mask and the positions, if it can't."""
+def whole_obstacle(call: dict[str, Any], tokens: Tensor) -> str | None:
+    """What else keeps a plan from standing in for all of the decoder's forward."""
+    if reason := unknown_argument(call, _SERVED):
+        return reason
     cache, (sequences, count) = cache_of(call), tokens.shape[:2]
     length = count + (0 if cache is None else cache.get_seq_length())
     mask, positions = call.get("attention_mask"), call.get("position_ids")

@@ -36,8 +36,8 @@ class ByLayer:
     """Why a layer of a kind that the family fuses is not among them."""
 
 
-class ForeignLayer(NotFusable):
-    """Of a kind that the family leaves to Transformers."""
+class ByDesign(NotFusable):
+    """The family leaves this to Transformers, so it is no cause for a warning."""
 
 
 @contextmanager
@@ -61,18 +61,23 @@ def _family(decoder: Any) -> Family:
 def _read(family: Family, decoder: Any, layer: nn.Module, index: int) -> LayerSpec:
     spec = family.read_layer(layer, decoder, index)
     if spec is None:
-        raise ForeignLayer(f"layer {index} is of a kind that only Transformers runs")
+        raise ByDesign
     return spec
 
 
 def whole(decoder: Any, owner: Any, backend: str) -> Whole:
     """With an `owner`, the plan includes its head."""
     root, family = decoder if owner is None else owner, _family(decoder)
+    if family.by_layer:
+        raise ByDesign
     _check_modules(root.named_modules(), root, decoder)
     device = _device_of(root)
     with _building(root):
         layers = enumerate(getattr(decoder, family.layers))
         specs = [_read(family, decoder, layer, index) for index, layer in layers]
+        if not all(spec.attention.causal for spec in specs):
+            # Only the decoder's forward knows which keys they see.
+            raise ByDesign
         runner = Runner(decoder, owner, family, specs, get_backend(backend, device))
         return Whole(runner, *check_decoder(runner, root, decoder))
 
@@ -86,7 +91,7 @@ def by_layer(decoder: Any, backend: str) -> ByLayer:
                 spec = _read(family, decoder, layer, index)
                 own = get_backend(backend, _device_of(layer))
                 runners[layer] = LayerRunner(decoder, family, spec, index, own)
-        except ForeignLayer:
+        except ByDesign:
             continue
         except NotFusable as error:
             reasons.append(str(error))

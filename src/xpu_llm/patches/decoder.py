@@ -16,10 +16,10 @@ from .arguments import (
     cache_argument,
     cache_of,
     has_built_mask,
-    layout_obstacle,
     obstacle,
     setting,
     tokens_of,
+    whole_obstacle,
 )
 from .building import Whole
 from .fusion import Built, Fusion
@@ -50,8 +50,11 @@ class FusedDecoder(ForwardMixin, nn.Module):
             return stock(self, **call) if whole is None else self.run_whole(whole, call, tokens)
         layers = self.fusion.layers(self, built)
         self.fusion.step_aside(built.reason or layers.reason, "some layers " * bool(layers.runners))
-        with serving(LayerCalls(layers.runners, self.fusion.step_aside, not has_built_mask(call))):
-            return stock(self, **call)
+        with serving(calls := LayerCalls(layers.runners, not has_built_mask(call))):
+            output = stock(self, **call)
+        for reason in calls.reasons:
+            self.fusion.step_aside(reason)
+        return output
 
     def add_cache(self, call: dict[str, Any], tokens: Tensor) -> None:
         """Put our cache where Transformers would have made its own."""
@@ -86,7 +89,7 @@ class FusedDecoder(ForwardMixin, nn.Module):
 
     def _whole_for(self, built: Built, call: dict[str, Any], tokens: Tensor) -> Whole | None:
         assert built.whole is not None
-        reason, cache = layout_obstacle(call, tokens), cache_of(call)
+        reason, cache = whole_obstacle(call, tokens), cache_of(call)
         if reason is None and cache is not None and not cache.fits(built.whole.runner.windows):
             reason = "the cache's layers differ from the model's, or in length"
         self.fusion.step_aside(reason or "")

@@ -102,7 +102,7 @@ class Fusion:
                     whole, reason = building.whole(decoder, candidate, self.backend), ""
                     break
                 except NotFusable as error:
-                    reason = "" if isinstance(error, building.ForeignLayer) else str(error)
+                    reason = "" if isinstance(error, building.ByDesign) else str(error)
                     disagrees = isinstance(error, TiersDisagree)
             if whole is None:
                 by_layer = ByLayer() if disagrees else building.by_layer(decoder, self.backend)

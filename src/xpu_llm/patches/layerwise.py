@@ -14,19 +14,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import internals
 from ..backends import Backend, Plan, ops
 from ..backends.step import Batch, KvTable, Step
 from ..kv.layer import NormalLayer
 from ..mixins import ForwardMixin
 from . import rotary, segments
-from .arguments import CACHE_ARGUMENTS, GENERATION_EXTRAS, by_name, cache_of
+from .arguments import by_name, cache_of, unknown_argument
 from .lowering import QUERY_SCALES, lower_layer
 from .runner import as_rows, run_with_profiles
 from .spec import Family, LayerSpec, NotFusable
 
-_KNOWN_ARGUMENTS = {
-    *("hidden_states", "attention_mask", "position_ids", "position_embeddings", "use_cache"),
-    *("num_items_in_batch", "return_dict", *CACHE_ARGUMENTS, *GENERATION_EXTRAS),
+_SERVED = {
+    "hidden_states",
+    "attention_mask",
+    "position_ids",
+    "position_embeddings",
+    "use_cache",
+    "return_dict",
 }
 
 
@@ -36,13 +41,15 @@ class LayerRunner:
     ) -> None:
         self._decoder, self._query_scales = weakref.ref(decoder), family.query_scales
         self.spec, self.index = spec, index
+        self.returns_pair = False
+        """Whether the stock layer also returns a place for attention weights."""
         attention, rope = spec.attention, spec.attention.rope
         if attention.slopes is not None or attention.blocks is not None:
             raise NotFusable("ALiBi and block patterns need the whole decoder to be fused")
         self.hidden = ops.Buffer("hidden", segments.linear(attention.output).rows)
         self._angles = None if rope is None else ops.Buffer("angles", rotary.width_of(rope))
         op_list = lower_layer(spec, self.hidden, self._angles, 0, family.query_scales is not None)
-        self._causal = backend.plan(op_list)
+        self._unmasked = backend.plan(op_list)
         # A mask says all that there is to say about which keys a query sees.
         self._masked = backend.plan(
             [
@@ -50,6 +57,9 @@ class LayerRunner:
                 for op in op_list
             ]
         )
+        # Eager attention hides nothing unless a mask says so.
+        if not attention.causal or internals.attention_name(decoder.config) == "eager":
+            self._unmasked = self._masked
 
     def start(
         self, call: dict[str, Any], mask: Tensor | None, kv: NormalLayer
@@ -71,7 +81,7 @@ class LayerRunner:
         if mask is not None:
             dropped = length - mask.shape[2]
             mask = (F.pad(mask, (dropped, 0)) if dropped else mask).expand(sequences, -1, -1)
-        plan = self._causal if mask is None else self._masked
+        plan = self._unmasked if mask is None else self._masked
         buffers, table = plan.allocate(sequences * count, given), KvTable([kv.reserve(count)])
         batch = Batch.dense(sequences, count, length)
         return plan, Step(batch, buffers, table, mask=mask, dtype=states.dtype)
@@ -88,9 +98,10 @@ class LayerCalls:
     """The layers that run fused during one forward of their decoder."""
 
     runners: dict[nn.Module, LayerRunner]
-    step_aside: Callable[[str], None]
     trusts_masks: bool
     """Transformers has built them from padding, so an additive one holds only 0 and the lowest."""
+    reasons: list[str] = field(default_factory=list)
+    """Why some did not."""
     _masks: dict[int, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
 
     def boolean(self, mask: Tensor) -> Tensor | None:
@@ -107,9 +118,8 @@ class LayerCalls:
 
     def run(self, runner: LayerRunner, call: dict[str, Any]) -> Tensor | str:
         """The layer's output, or why Transformers has to compute it."""
-        for name in call.keys() - _KNOWN_ARGUMENTS:
-            if call[name] is not None and call[name] is not False:
-                return f"the fused tier does not know the argument {name}"
+        if reason := unknown_argument(call, _SERVED):
+            return reason
         cache, window = cache_of(call), runner.spec.attention.window
         if cache is not None and cache.layer_class_to_replicate is not None:
             cache.layers += [
@@ -152,6 +162,6 @@ class FusedLayer(ForwardMixin, nn.Module):
         if calls and self in calls.runners and (call := layer_call(self, args, kwargs)):
             result = calls.run(calls.runners[self], call)
             if not isinstance(result, str):
-                return result
-            calls.step_aside(result)
+                return (result, None) if calls.runners[self].returns_pair else result
+            calls.reasons.append(result)
         return stock(self, *args, **kwargs)

@@ -143,12 +143,15 @@ class _ModuleTier:
         for stage, error in zip(self.errors, errors, strict=True):
             if not error <= 1:
                 raise TiersDisagree(
-                    f"the self-check found that {stage} differs between the fused tier and "
-                    f"Transformers' own code, by {error:.3g} times the tolerance"
+                    f"the self-check found that the fused tier and Transformers' own code differ "
+                    f"in {stage}, by {error:.3g} times the tolerance"
                 )
 
 
 def _copy(value: Any) -> Any:
+    """Later code may change a tensor in place."""
+    if type(value) is tuple:
+        return tuple(map(_copy, value))
     return value.clone() if type(value) is Tensor else value
 
 
@@ -192,11 +195,13 @@ def check_layers(runners: dict[nn.Module, LayerRunner], decoder: Any) -> None:
     stock = _ModuleTier(
         decoder, decoder, {layer: each.spec for layer, each in runners.items()}, stock_cache
     )
-    masks = LayerCalls(runners, print, trusts_masks=True)
+    masks = LayerCalls(runners, trusts_masks=True)
     for layer, runner in runners.items():
         seen, kv, name = stock.calls[layer], NormalLayer(), f"layer {runner.index}"
         call = layer_call(layer, seen.args, seen.kwargs)
-        if call is None or not isinstance(seen.output, Tensor):
+        runner.returns_pair = isinstance(seen.output, tuple) and len(seen.output) == 2
+        output = seen.output[0] if runner.returns_pair else seen.output
+        if call is None or not isinstance(output, Tensor):
             raise NotFusable("its layers can only be fused all together")
         mask = call.get("attention_mask")
         plan, step = runner.start(call, None if mask is None else masks.boolean(mask), kv)
@@ -205,5 +210,5 @@ def check_layers(runners: dict[nn.Module, LayerRunner], decoder: Any) -> None:
         keys = stock_cache.layers[runner.index].keys
         assert kv.keys is not None
         stock.compare(f"the keys of {name}", kv.keys[:, :, -keys.shape[2] :], keys)
-        stock.compare(name, step.buffers[runner.hidden], seen.output, seen.states.float())
+        stock.compare(name, step.buffers[runner.hidden], output, seen.states.float())
     stock.judge()

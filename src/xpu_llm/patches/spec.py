@@ -46,6 +46,7 @@ class AttentionSpec:
     sinks: Tensor | None = None
     slopes: Tensor | None = None
     blocks: BlockPattern | None = None
+    causal: bool = True
 
 
 @dataclass(frozen=True)
@@ -129,3 +130,5 @@ class Family:
     """All that follows the head, given the model and logits that it may overwrite."""
     positions_follow_mask: bool = False
     """Without `position_ids`, padding takes no position."""
+    by_layer: bool = False
+    """The decoder's own forward always runs, and calls the fused layers one at a time."""

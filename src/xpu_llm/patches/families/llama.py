@@ -87,7 +87,6 @@ FAMILIES = {
             "llama",
             "arcee",
             "exaone",
-            "hunyuan_v1_dense",
             "internlm3",
             "iquestcoder",
             "jais2",
@@ -105,6 +104,11 @@ FAMILIES = {
         ["cohere", "cohere2"],
         Family(_cohere_layer, finish_logits=lambda model, logits: logits.mul_(model.logit_scale)),
     ),
+    # Their positions have three axes, and Qwen3-VL adds image features between its layers.
+    **dict.fromkeys(
+        ["qwen2_vl_text", "qwen2_5_vl_text"], Family(LlamaLayer(windowed=True), by_layer=True)
+    ),
+    "qwen3_vl_text": Family(LlamaLayer(), by_layer=True),
     "exaone4": Family(LlamaLayer(NORMS_AFTER, windowed=True, has_rope=exaone_has_rope)),
     "glm4": Family(LlamaLayer(_GLM4_NORMS, interleaved_rope=True)),
     "granite": GRANITE,

@@ -36,10 +36,6 @@ def _ernie(block: Any) -> ExpertsSpec:
     return experts_of(block, Routing(block.gate.top_k, bias=bias))
 
 
-def _hunyuan(block: Any) -> ExpertsSpec:
-    return experts_of(block, Routing(block.gate.top_k), router=block.gate.wg)
-
-
 def _gpt_oss(block: Any) -> ExpertsSpec:
     if block.experts.alpha != 1.702:
         raise NotFusable("the kernels have no swiglu_alpha but 1.702")
@@ -63,6 +59,8 @@ def _mixture(read: Callable[[Any], ExpertsSpec], **options: Any) -> Family:
 
 
 FAMILIES = {
+    **dict.fromkeys(["aria_text", "olmoe"], _mixture(_softmax)),
+    "qwen3_vl_moe_text": replace(_mixture(_softmax), by_layer=True),
     **dict.fromkeys(
         ["mixtral", "mellum", "qwen2_moe", "qwen3_moe"], _mixture(_softmax, windowed=True)
     ),
@@ -79,6 +77,4 @@ FAMILIES = {
     "exaone_moe": _mixture(_sigmoid, windowed=True, has_rope=exaone_has_rope),
     "flex_olmo": _mixture(_softmax, norms=NORMS_AFTER),
     "gpt_oss": _mixture(_gpt_oss, windowed=True),
-    "hunyuan_v1_moe": _mixture(_hunyuan),
-    "olmoe": _mixture(_softmax),
 }

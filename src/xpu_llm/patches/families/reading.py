@@ -76,8 +76,6 @@ def attention_of(
     module: Any, grouped: bool = False, weight_offset: float = 0, **fields: Any
 ) -> AttentionSpec:
     """`fields` are those that the module does not show, such as `rope` and `window`."""
-    if not getattr(module, "is_causal", True):
-        raise NotFusable("attention is not causal")
     if getattr(getattr(module, "config", None), "clip_qkv", None) is not None:
         raise NotFusable("the kernels have no clip_qkv")
     if hasattr(module, "q_proj"):
@@ -96,6 +94,7 @@ def attention_of(
         "scale": first_of(module, "scaling", "inv_norm_factor"),
         "query_norm": head_norm("q_norm", "q_layernorm", "query_layernorm"),
         "key_norm": head_norm("k_norm", "k_layernorm", "key_layernorm"),
+        "causal": getattr(module, "is_causal", True),
         "softcap": getattr(module, "attn_logit_softcapping", None),
         "sinks": None if sinks is None else sinks.detach(),
     }
