@@ -86,6 +86,7 @@ def main():
     parser.add_argument("--device", default="cpu", help="cpu, xpu or xpu:N")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
+    transformers.logging.disable_progress_bar()
     warnings.simplefilter("error", xpu_llm.SlowPathWarning)
 
     build = partial(random_model, layers=options.layers, device=options.device)
