@@ -229,6 +229,13 @@ def test_copies_casts_and_state_dicts(kind):
     assert all(weight.packed.is_meta for weight in stacks(model.to("meta")).values())
 
 
+def test_floats_in_a_state_dict_are_not_taken_for_16_bit_data():
+    stock = experts_of(moe("gpt_oss")).bfloat16()
+    ours = optimize_model(copy.deepcopy(stock), "bf16")
+    ours.load_state_dict(stock.state_dict())
+    assert torch.equal(ours.down_proj.dequantize(), stock.down_proj)
+
+
 def test_writing_to_one_expert_leaves_the_others():
     experts = optimize_model(experts_of(moe()))
     before, new = dequantized(experts)["down_proj"], torch.randn(96, 136)

@@ -13,6 +13,7 @@ from ..backends.ops import Segment
 from . import encoding, huge_pages
 from .formats import Format
 from .matrix import PackedMatrix, aligned, data_shapes
+from .tiles import TileFormat
 
 
 class ExpertStack:
@@ -159,9 +160,10 @@ def encode_stack(
 def _shapes(
     format: Format, count: int, rows: int, columns: int
 ) -> dict[tuple[str, ...], tuple[int, ...]]:
-    """Tiles are a multiple of the alignment by themselves, and column scales are padded to one."""
-    return {
-        extras: (count, shape[0] + -shape[0] % TILE_ALIGNMENT) if extras else (count, *shape)
-        for extras, shape in data_shapes(format, rows, columns).items()
-        if "permutation" not in extras
-    }
+    shapes = data_shapes(format, rows, columns)
+    if not isinstance(format, TileFormat):
+        # Flat, or a state dict's floats could pass for the data of square, transposed experts.
+        return {(): (count, rows * columns)}
+    # Tiles are a multiple of the alignment by themselves, and column scales are padded to one.
+    (size,) = shapes["column_scale",]
+    return {(): (count, *shapes[()]), ("column_scale",): (count, size + -size % TILE_ALIGNMENT)}
