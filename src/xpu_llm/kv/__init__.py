@@ -1,5 +1,7 @@
 """KV caches that grow in steps, and that the kernels append to and read in place."""
 
+from typing import Any
+
 import torch
 
 from .cache import (
@@ -18,6 +20,7 @@ __all__ = [
     "DynamicNormalCache",
     "SteppedCache",
     "cache_name",
+    "needs_stock_cache",
 ]
 
 CACHES: dict[str, type[SteppedCache]] = {
@@ -37,3 +40,8 @@ def cache_name(choice: str, device: torch.device, sequences: int) -> str:
     if choice != "auto":
         return choice
     return "fp8" if device.type == "xpu" and sequences >= _FP8_SEQUENCES else "normal"
+
+
+def needs_stock_cache(config: Any) -> bool:
+    """In this mode Dory adds layers that point into the others, and reads their stock fields."""
+    return getattr(config, "recurrent_kv_cache_mode", None) == "last_loop"

@@ -8,7 +8,7 @@ from torch import nn
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 
 from .. import internals
-from ..kv import CACHES, cache_name
+from ..kv import CACHES, cache_name, needs_stock_cache
 from ..mixins import ForwardMixin, is_our_forward
 from ..settings import settings_of
 from .arguments import by_name, tokens_of
@@ -20,7 +20,7 @@ def our_cache(model: Any, cache: Any, device: torch.device, sequences: int) -> A
     """Convert a cache that Transformers has just made. Special kinds stay as they are."""
     if type(cache) is EncoderDecoderCache:
         cache.self_attention_cache = our_cache(model, cache.self_attention_cache, device, sequences)
-    if type(cache) is not DynamicCache or cache.offloading:
+    if type(cache) is not DynamicCache or cache.offloading or needs_stock_cache(model.config):
         return cache
     name = cache_name(settings_of(model).kv_cache, device, sequences)
     return CACHES[name].from_legacy_cache(cache)
