@@ -1,10 +1,13 @@
-"""SmolLM2-135M-Instruct, from the Hugging Face Hub."""
+"""Small real models, from the Hugging Face Hub."""
+
+import copy
 
 import pytest
+import torch
 import transformers
 
-from support import cache_of, needs_sycl
-from xpu_llm import AutoModelForCausalLM, explain
+from support import cache_of, error, needs_sycl
+from xpu_llm import AutoModelForCausalLM, explain, optimize_model
 from xpu_llm.kv import DynamicFp8Cache
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,3 +38,32 @@ def test_stop_strings_stay_on_the_fused_tier(runs):
     tokens = model.generate(**inputs, max_new_tokens=20, stop_strings="eight", tokenizer=tokenizer)
     assert tokenizer.decode(tokens[0]).endswith("eight")
     assert len(runs.fused) == tokens.shape[1] - inputs["input_ids"].shape[1]
+
+
+def test_flan_t5_translates(runs):
+    name = "google/flan-t5-small"
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer("Translate English to German: The house is small.", return_tensors="pt")
+    expected = model.generate(**inputs, max_new_tokens=10)
+    tokens = optimize_model(model, "sym_int8").generate(**inputs, max_new_tokens=10)
+    assert tokenizer.decode(tokens[0], skip_special_tokens=True).startswith("Das Haus ist klein")
+    assert torch.equal(tokens, expected) and runs.backends == {"cpu"}
+
+
+def test_whisper_hears_what_stock_hears(runs):
+    name = "openai/whisper-tiny"
+    stock = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name)
+    ours = optimize_model(copy.deepcopy(stock), "sym_int8")
+    # Speech would need a recording or a synthesizer, so this is a scale of eight notes.
+    time = torch.arange(48_000) / 16_000
+    pitch = 262 * 2 ** (torch.tensor([0, 2, 4, 5, 7, 9, 11, 12]).repeat_interleave(6000) / 12)
+    audio = 0.3 * torch.sin(2 * torch.pi * pitch * time) * (1 - time * 8 / 3 % 1)
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+    features = extractor(audio.numpy(), sampling_rate=16_000, return_tensors="pt").input_features
+
+    options = {"language": "en", "max_new_tokens": 4, "return_dict_in_generate": True}
+    actual, expected = (m.generate(features, output_logits=True, **options) for m in (ours, stock))
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 0.05
+    assert runs.backends == {"cpu"}
