@@ -55,7 +55,7 @@ def test_it_notices_the_wrong_expert(monkeypatch):
 
 def test_it_notices_a_fused_model_that_runs_no_plan(monkeypatch):
     assert compare("llama") == Result(FUSED)
-    monkeypatch.setattr(FusedDecoder, "runner_for", lambda *_, **__: None)
+    monkeypatch.setattr(FusedDecoder, "_built_for", lambda *_, **__: None)
     assert "no plan ran" in compare("llama").faults[0]
 
 

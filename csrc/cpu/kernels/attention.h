@@ -11,6 +11,7 @@ constexpr int kBlockRows = 192;
 // Keys are split until there are this many pieces of work. It is not the number of threads, so
 // that results don't depend on that.
 constexpr int kWantedPieces = 96;
+constexpr size_t kRowsAhead = 4;
 
 struct AttentionShape {
   AttentionShape(const AttentionOp& op, const Step& step)
@@ -202,6 +203,8 @@ void run(const AttentionOp& op, const Step& step, Worker& worker) {
       const int token = token_of(row), place = sequence.place_of(token);
       const float* query =
           row_of(step, op.queries, token) + (first_in_row + row % shape.group) * dim;
+      prefetch_floats(query, kRowsAhead * op.queries.width, dim);
+      prefetch_floats(row_of(step, op.output, token), head_of(row) * dim, dim);
       RowState state{
           mask_per_query ? mask + (token - sequence.first_token) * step.mask_query_stride : nullptr,
           larger(kv.first, op.window ? place + 1 - op.window : 0),

@@ -133,6 +133,10 @@ XPU_LLM_INLINE void prefetch_far(const void* base, size_t offset) {
   XPU_LLM_PREFETCH_FAR(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
 }
 
+XPU_LLM_INLINE void prefetch_floats(const float* base, size_t first, int count) {
+  for (int i = 0; i < count; i += kLanes) prefetch_far(base, (first + i) * sizeof(float));
+}
+
 XPU_LLM_INLINE float* row_of(const Step& step, Buffer buffer, int64_t token) {
   return step.buffers[buffer.index] + token * buffer.width;
 }

@@ -11,7 +11,7 @@ namespace xpu_llm {
 namespace {
 
 // Tokens that meet a strip together. Their inputs should stay in the second-level cache.
-constexpr int kTokenBlock = 64;
+constexpr int kTokenBlock = 128;
 // Up to here each thread prepares the input for itself, which is quicker than a barrier.
 constexpr int kPrivateInputTokens = 2;
 constexpr int kStripRows = kTilesAtOnce * kTileRows;
@@ -201,6 +201,7 @@ void run(const LinearOp& op, const Step& step, Worker& worker) {
   const bool is_private = step.tokens <= kPrivateInputTokens;
   std::byte* prepared = is_private ? worker.own + inputs.temporary_bytes() : worker.shared;
   const auto prepare = [&](int64_t token) {
+    if (!is_private) prefetch_floats(row_of(step, op.input, token), op.input.width, op.input.width);
     prepare_token(op, inputs, row_of(step, op.input, token), token,
                   reinterpret_cast<float*>(worker.own), prepared);
   };
@@ -227,6 +228,9 @@ void run(const LinearOp& op, const Step& step, Worker& worker) {
       multiply_strip(op.segments[segment], row, op.input.width,
                      prepared + inputs.offset_of(segment, first_token), tokens, out);
     };
+    // The results go to as many rows as there are tokens, too far apart for the processor to guess.
+    for (int t = 0; t < tokens; ++t)
+      prefetch_floats(row_of(step, op.output, first_token + t) + column + row, 0, kStripRows);
     TileSums sums[kTokenBlock], ups[kTokenBlock];
     product(s, sums);
     if (op.gated) product(1, ups);

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps, MergeModulelist, WeightConverter
 from transformers.pytorch_utils import Conv1D
@@ -172,7 +171,7 @@ class LowBitQuantizer(HfQuantizer):
                 )
                 release(tensor)
                 install(module, packed, attribute)
-        except (ValueError, MemoryError, torch.OutOfMemoryError) as error:
+        except Exception as error:
             self._error = error
         return getattr(module, attribute)
 

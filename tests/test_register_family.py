@@ -1,0 +1,67 @@
+"""A user's own model type, with the example from docs/models.md."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from support import EXACT, error, ids_of, in_steps, pair, randomized, tiny
+from xpu_llm import SlowPathWarning, explain, register_family
+from xpu_llm.patches import families
+
+PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+IDS = ids_of(2, 12)
+
+
+@pytest.fixture(autouse=True)
+def _own_registry(monkeypatch):
+    monkeypatch.setattr(families, "FAMILIES", dict(families.FAMILIES))
+    monkeypatch.setattr(families, "_from_users", set())
+
+
+def test_the_documented_example(backend, runs):
+    model = tiny("biogpt")
+    assert not explain(pair(model)[0]).fused
+    exec(re.search(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.S)[1], {})
+    ours, stock = pair(model, backend=backend)
+    runs.clear()
+    assert error(in_steps(ours, IDS, [10, 1, 1]), stock(IDS).logits) < EXACT
+    assert runs.fused == [backend] * 3
+
+
+class RenamedConfig(transformers.LlamaConfig):
+    model_type = "renamed"
+
+
+class RenamedForCausalLM(transformers.LlamaForCausalLM):
+    config_class = RenamedConfig
+
+
+def _renamed():
+    sizes = {name: value for name, value in tiny().config.to_dict().items() if name != "model_type"}
+    return randomized(RenamedForCausalLM(RenamedConfig(**sizes)))
+
+
+def test_a_new_name_for_a_family_with_classes_of_ones_own(runs):
+    register_family("renamed", "llama")
+    ours, stock = pair(_renamed())
+    runs.clear()
+    assert error(ours(IDS).logits, stock(IDS).logits) < EXACT and runs.fused == ["cpu"]
+
+
+@pytest.mark.parametrize(("family", "reason"), [("gemma", "self-check"), ("olmo2", "attribute")])
+def test_a_wrong_description_costs_only_speed(family, reason):
+    register_family("renamed", family)
+    with pytest.warns(SlowPathWarning, match=reason):
+        ours, stock = pair(_renamed())
+    assert torch.allclose(ours(IDS).logits, stock(IDS).logits, atol=1e-4)
+    assert not explain(ours).fused
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="llama"):
+        register_family("renamed", "lama")
+    with pytest.raises(TypeError, match="Family"):
+        register_family("renamed", print)
