@@ -601,6 +601,7 @@ def _attention_variants():
             for bend in ("softcap", "sinks", "slopes"):
                 yield partial(case, bends=[bend])
             yield partial(case, bends=["softcap", "sinks", "slopes"], mask="holes", window=350)
+            yield partial(case, heads=Heads(7, 1, 16), bends=["sinks", "slopes"])
             yield partial(case, heads=Heads(2, 2, 6), bends=["sinks"], mask="blind")
             for step in (0, 1):
                 yield partial(case, blocks=ops.BlockPattern(16, 2, 8, step))

@@ -86,6 +86,8 @@ def test_every_cache(family, cache, limit, backend, runs):
 _GROWING = {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 8}
 VARIANTS = [
     ("starcoder2", {"use_bias": False, "sliding_window": None}),
+    ("starcoder2", {"layer_types": ["full_attention"] * 4}),
+    ("mixtral", {"layer_types": ["full_attention"] * 4, "sliding_window": 5}),
     ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 40}),
     ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False}),
     ("opt", {"_remove_final_layer_norm": True, "tie_word_embeddings": False}),
@@ -98,7 +100,7 @@ VARIANTS = [
     ("phi", {"qk_layernorm": True}),
     ("gpt_neox", {"use_parallel_residual": False}),
     ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
-    ("falcon", {"multi_query": False, "alibi": True, "parallel_attn": False, "bias": True}),
+    ("falcon", {"multi_query": False, "parallel_attn": False, "bias": True}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     ("gpt_bigcode", {"multi_query": False}),
     ("bloom", {"hidden_size": 96, "n_head": 6}),
@@ -169,6 +171,26 @@ def test_generation_matches_stock_and_the_model_copies(family, runs):
         runs.clear()
         assert torch.equal(greedy(ours, IDS, 6, **options), greedy(stock, IDS, 6, **options))
         assert len(runs.fused) >= 6
+
+
+def test_opt_matches_at_right_padding_too(runs):
+    ours, stock = pair(model_of("opt"))
+    runs.clear()
+    actual, expected = (each(IDS, attention_mask=MASK.flip(1)).logits for each in (ours, stock))
+    assert error(actual, expected) < EXACT and runs.fused == ["cpu"]
+
+
+def test_a_second_head_keeps_its_output(runs):
+    ours, stock = pair(transformers.GPT2DoubleHeadsModel(model_of("gpt2").config).eval())
+    runs.clear()
+    assert error(ours(IDS).mc_logits, stock(IDS).mc_logits) < EXACT and runs.fused == ["cpu"]
+
+
+def test_an_edit_to_a_list_in_the_config_takes_effect(runs):
+    ours, stock = pair(model_of("gemma2"))
+    for model in (ours, stock):
+        model.config.layer_types[0] = "full_attention"
+    assert token_errors(ours, stock, runs, "cpu").max() < EXACT
 
 
 def test_a_position_past_the_learned_table_raises_and_spares_the_cache():

@@ -69,6 +69,22 @@ def test_vision_language_models_run_their_text_layers_fused(family, runs):
     assert explain(ours).fused_layers == 4 and len(runs.fused) >= 4
 
 
+def test_a_rope_that_changes_does_not_outdate_the_plans(runs):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    ours, stock = pair(tiny_model("lfm2", rope_parameters=rope, max_position_embeddings=16))
+    runs.clear()
+    actual, expected = (in_steps(each, IDS, [24, 1, 1, 1]) for each in (ours, stock))
+    assert error(actual, expected) < EXACT and len(runs.fused) == 2 * 4
+
+
+def test_a_cache_of_another_batch_is_refused():
+    ours, _ = pair(tiny_model("llama"))
+    cache, mask = ours(IDS)[CACHE], torch.ones(1, 1, 1, 28, dtype=torch.bool)
+    with pytest.raises(ValueError, match="holds 2 sequences"):
+        ours(IDS[:1, :1], attention_mask=mask, **{CACHE: cache})
+    assert cache.get_seq_length() == 27
+
+
 def test_attention_that_is_not_causal_is_left_alone():
     ours, stock = pair(tiny_model("lfm2"))
     with pytest.warns(SlowPathWarning, match="is_causal"):

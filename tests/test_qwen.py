@@ -178,6 +178,14 @@ def test_a_cache_that_lost_its_factors_is_refused_unless_it_is_short():
         model(ids[:, 18:], **{CACHE: rebuilt(18)})
 
 
+def test_a_converted_cache_keeps_its_factors():
+    model, ids = tiny_qwen(), ids_of(1, 20)
+    cache = cache_of(model(ids[:, :18]))
+    converted = DynamicNormalCache.from_legacy_cache(cache)
+    actual, expected = (model(ids[:, 18:], **{CACHE: each}).logits for each in (converted, cache))
+    assert error(actual, expected) < EXACT
+
+
 def test_rows_changed_behind_the_caches_back_are_refused():
     model = tiny_qwen()
     ids, mask = left_padded([41, 21, 9])

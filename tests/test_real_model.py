@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from support import cache_of, error, needs_sycl
+from support import cache_of, error, greedy, needs_sycl
 from xpu_llm import AutoModelForCausalLM, explain, optimize_model
 from xpu_llm.kv import DynamicFp8Cache
 
@@ -67,3 +67,14 @@ def test_whisper_hears_what_stock_hears(runs):
     assert torch.equal(actual.sequences, expected.sequences)
     assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 0.05
     assert runs.backends == {"cpu"}
+
+
+@pytest.mark.parametrize("low_bit", [None, "sym_int4"])
+def test_gpt2_generates_fused(low_bit, runs):
+    name = "openai-community/gpt2"
+    model = AutoModelForCausalLM.from_pretrained(name, load_in_low_bit=low_bit)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = tokenizer("Monday, Tuesday, Wednesday,", return_tensors="pt").input_ids
+    runs.clear()
+    text = tokenizer.decode(greedy(model, ids, 5, pad_token_id=0)[0])
+    assert text.endswith("Thursday, Friday, Saturday") and runs.fused == ["cpu"] * 5

@@ -4,9 +4,11 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.llama import modeling_llama
 
-from support import CACHE, EXACT, ROUNDED, error, ids_of, pair, tiny
+from census import tiny_model
+from support import CACHE, EXACT, ROUNDED, error, ids_of, pair, randomized, tiny
 from xpu_llm import SlowPathWarning, explain, optimize_model
 from xpu_llm.kv import CACHES
 
@@ -188,6 +190,48 @@ def test_the_self_check_notices_a_changed_transformers(
     runs.clear()
     assert error(ours(IDS).logits, stock(IDS).logits) < (ROUNDED if low_bit else EXACT)
     assert len(warnings) == 1 and not runs.fused and not explain(ours).fused
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_an_attention_function_of_ones_own_is_used(family, monkeypatch):
+    def recent(module, query, key, value, mask, **options):
+        seen = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril().triu(-4)
+        return sdpa_attention_forward(module, query, key, value, seen[None, None], **options)
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "recent", recent)
+    with steps_aside("attn_implementation"):
+        ours, stock = pair(tiny_model(family, attn_implementation="recent"))
+    assert error(ours(IDS % 80).logits, stock(IDS % 80).logits) < EXACT
+
+
+def test_falcon_keeps_its_own_alibi():
+    with steps_aside("ALiBi"):
+        assert not explain(optimize_model(tiny_model("falcon", alibi=True))).fused_layers
+
+
+def test_a_subclass_may_make_a_soft_mask():
+    class Soft(transformers.LlamaModel):
+        def forward(self, input_ids, **options):
+            count = input_ids.shape[1]
+            mask = torch.full((count, count), -torch.inf).triu(1) - (torch.arange(count) > 3) / 2
+            return super().forward(input_ids, **options | {"attention_mask": mask[None, None]})
+
+    with steps_aside("custom|attention_mask"):
+        ours, stock = pair(randomized(Soft(tiny().config)))
+        assert error(ours(IDS)[0], stock(IDS)[0]) < EXACT
+
+
+def test_remote_code_that_shares_a_familys_name_keeps_its_own_cache():
+    class Remote(transformers.PreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.h = nn.ModuleList([nn.Linear(4, 4)])
+
+        def forward(self, input_ids, past_key_values=None, use_cache=None):
+            return past_key_values
+
+    model = optimize_model(Remote(transformers.FalconConfig()).eval())
+    assert model(IDS, use_cache=True) is None
 
 
 def test_a_subclass_of_a_layer_is_not_trusted():

@@ -97,6 +97,11 @@ std::vector<Isa> detect() {
 
 }  // namespace
 
+#ifdef XPU_LLM_AVX512_VNNI
+// AMD's family 19h, which is a base family of Fh and an extended one of Ah.
+const bool kIsZen4 = (cpuid(1).eax & 0x0FF00F00) == 0x00A00F00;
+#endif
+
 const std::vector<Isa>& supported_isas() {
   static const std::vector<Isa> isas = detect();
   return isas;

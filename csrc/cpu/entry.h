@@ -21,6 +21,9 @@ struct SearchJob {
   bool has_minimum;
 };
 
+// Among the processors with AVX-512.
+extern const bool kIsZen4;
+
 struct Entries {
   void (*run)(const Op* ops, int count, const Step& step, int threads);
   void (*search)(const SearchJob& job, int threads);

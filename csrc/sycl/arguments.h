@@ -287,6 +287,8 @@ struct RopeAppend {
 // The widest head that the kernels with 16-byte loads take, and that the general ones take.
 constexpr int kMaxAlignedHeadDim = 256;
 constexpr int kMaxHeadDim = 512;
+// With more query heads at once, no registers are left for caps, sinks, slopes and block patterns.
+constexpr int kMostBentRows = 4;
 
 struct AttentionShape {
   int64_t mask_sequence_stride;

@@ -1,3 +1,4 @@
+#include "cpu/entry.h"
 #include "cpu/isa/zmm.h"
 
 namespace xpu_llm {
@@ -5,8 +6,8 @@ namespace {
 
 constexpr int kTokensAtOnce = 6;
 constexpr int kTilesAtOnce = 2;
-// On Zen 4, it costs a tenth.
-constexpr bool kPrefetchesForOneToken = false;
+// It costs a tenth on Zen 4, and gains as much on Zen 5.
+bool prefetches_for_one_token() { return !kIsZen4; }
 constexpr int kByteZeroLeft = 128;
 
 using NibbleSums = Ints;

@@ -5,7 +5,7 @@ namespace {
 
 constexpr int kTokensAtOnce = 5;
 constexpr int kTilesAtOnce = 1;
-constexpr bool kPrefetchesForOneToken = true;
+constexpr bool prefetches_for_one_token() { return true; }
 constexpr int kByteZeroLeft = 128;
 
 using NibbleSums = Ints;

@@ -12,7 +12,7 @@ namespace {
 constexpr int kAccumulators = 6;
 constexpr int kTokensAtOnce = 4;
 constexpr int kTilesAtOnce = 1;
-constexpr bool kPrefetchesForOneToken = true;
+constexpr bool prefetches_for_one_token() { return true; }
 constexpr float kE4m3Gain = 256.0f;
 constexpr int kByteZeroLeft = 0;
 

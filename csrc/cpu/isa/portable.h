@@ -16,7 +16,7 @@ constexpr int kAccumulators = 4;
 constexpr int kTokensAtOnce = 4;
 constexpr int kTilesAtOnce = 1;
 // Whether one token's pass over the weights gains from prefetching them.
-constexpr bool kPrefetchesForOneToken = true;
+constexpr bool prefetches_for_one_token() { return true; }
 // load(const E4m3*) gives the values divided by this, where that is cheaper.
 constexpr float kE4m3Gain = 1.0f;
 // add_byte_products takes the zero point out of the codes, or leaves this much of it in.

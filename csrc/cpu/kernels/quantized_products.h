@@ -169,7 +169,7 @@ void add_quantized_products(StoredTiles<Tile> stored, int tiles, int blocks,
   constexpr bool kUnpacksCheaply = !Tile::kIsTable && !Tile::kHasMinimum && Tile::kBits % 4 == 0;
   const Matrix<const InputBlockOf<Tile>> x{input, blocks};
   if (tokens == 1) {
-    Prefetcher<true> prefetcher{stored.data, kWeightPrefetch, kPrefetchesForOneToken * kBytes};
+    Prefetcher<true> prefetcher{stored.data, kWeightPrefetch, prefetches_for_one_token() * kBytes};
     for (int r = 0; r < tiles; ++r)
       add_tile_products<K, 1, 1>(stored.from(r, 0), blocks, x, out->tile + r, prefetcher);
     return;

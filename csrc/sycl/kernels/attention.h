@@ -24,6 +24,7 @@ class AttentionBody {
   static constexpr int kKeyRun = sizeof(T) == 1 && Aligned && Rows <= 4 ? 16 : 8;
   // Rows * kValueRun accumulators take a quarter of a thread's registers at most.
   static constexpr int kValueRun = smaller(8, 16 / Rows);
+  static constexpr bool kBends = Rows <= kMostBentRows;
   static constexpr bool kScaled = kIsCode<T>;
   static constexpr uint32_t kHidden = 0xFFFFFFFF;
   // Finite, so that a row that has seen no key yet makes no NaN.
@@ -37,6 +38,7 @@ class AttentionBody {
     float totals[Rows][kSubGroups];
     float slopes[Rows];
     float shifts[Rows];  // what the keys' center adds to each score
+    int position;        // the query's
     float outputs[kItems * kValueRun];
   };
 
@@ -80,10 +82,10 @@ class AttentionBody {
     return args_.key_positions[row_offset(sequence, args_.cache.batch.max_length) + key];
   }
 
-  XPU_LLM_INLINE bool pattern_shows(int key_position, int query_position) const {
+  XPU_LLM_INLINE bool pattern_shows(int key_position) const {
     const BlockPattern pattern = args_.shape.blocks;
     const int block = key_position / pattern.size;
-    return query_position / pattern.size - block < pattern.local ||
+    return local_.position / pattern.size - block < pattern.local ||
            is_vertical(pattern, first_head_, block);
   }
 
@@ -97,7 +99,7 @@ class AttentionBody {
   XPU_LLM_INLINE void stage_queries() const {
     const float* queries = args_.queries + row_offset(token_, args_.shape.query_width) +
                            query_head_at(args_.cache.heads, first_head_) * dim_;
-    if (item_.sub_index < Rows) stage_terms(queries, item_.sub_index);
+    if (kBends && item_.sub_index < Rows) stage_terms(queries, item_.sub_index);
     XPU_LLM_NO_UNROLL
     for (int r = 0; r < Rows; ++r)
       for (int i = item_.index; i < round_up(dim_, kKeyRun); i += kItems) {
@@ -126,8 +128,7 @@ class AttentionBody {
 
   // Scores this work-item's key, and leaves its weights and its value's offset in local memory.
   // Lane r of `largest` and of the result is about row r. The result shrinks what came before.
-  XPU_LLM_INLINE float weigh(int sequence, int key, int distance, bool shown,
-                             float& largest) const {
+  XPU_LLM_INLINE float weigh(int sequence, int key, bool shown, float& largest) const {
     const CacheShape& cache = args_.cache;
     float scores[Rows] = {};
     float key_scale = 1, value_scale = 1;
@@ -142,11 +143,13 @@ class AttentionBody {
         value_scale = args_.value_scales[cache.value_scales.offset(at, kv_head_)] * kGain<T>;
       }
     }
+    const int distance =
+        kBends && args_.slopes && shown ? local_.position - position_of(sequence, key) : 0;
     const bool bends = args_.shape.softcap != 0 || args_.slopes || args_.key_centers;
     XPU_LLM_UNROLL
     for (int r = 0; r < Rows; ++r) {
       scores[r] *= key_scale;
-      if (bends) scores[r] = bend(scores[r], r, distance);
+      if (kBends && bends) scores[r] = bend(scores[r], r, distance);
       if (!shown) scores[r] = -INFINITY;
       const float most = sycl::reduce_over_group(item_.sub, scores[r], sycl::maximum<>());
       if (item_.lane == 0) local_.tile_largest[r][item_.sub_index] = most;
@@ -225,14 +228,14 @@ class AttentionBody {
       mask += sequence.index * shape.mask_sequence_stride +
               (token_ - sequence.first_token) * shape.mask_query_stride;
     // A sink counts as a first key, whose value is zero.
-    const bool has_sink = args_.sinks && span_ == 0 && item_.lane % Rows < rows_;
+    const bool has_sink = kBends && args_.sinks && span_ == 0 && item_.lane % Rows < rows_;
     float largest = kLowest;
     if (has_sink)
       largest =
           larger(element(args_.sinks, shape.sinks_dtype, first_head_ + item_.lane % Rows), kLowest);
     if (item_.lane < Rows)
       local_.totals[item_.lane][item_.sub_index] = has_sink && item_.sub_index == 0;
-    const int position = position_of(sequence.index, place);
+    if (kBends && item_.index == 0) local_.position = position_of(sequence.index, place);
     stage_queries();
 
     const int row_items = ceil_div(dim_, kValueRun), parts = kItems / row_items;
@@ -242,12 +245,11 @@ class AttentionBody {
     for (int first = begin; first < end; first += kItems) {
       const int key = first + item_.index;
       bool shown = key < end && (!mask || mask[key]);
-      const int key_position = shown ? position_of(sequence.index, key) : 0;
-      if (shape.blocks.size) {
-        shown = shown && pattern_shows(key_position, position);
+      if (kBends && shape.blocks.size) {
+        shown = shown && pattern_shows(position_of(sequence.index, key));
         if (!sycl::any_of_group(item_.all, shown)) continue;
       }
-      const float shrink = weigh(sequence.index, key, position - key_position, shown, largest);
+      const float shrink = weigh(sequence.index, key, shown, largest);
       XPU_LLM_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const float factor = sycl::group_broadcast(item_.sub, shrink, r);

@@ -138,7 +138,7 @@ class GemvBody {
     const int blocks = ceil_div(shape_.width, kBlock), splits = 1 << shape_.split_bits;
     const int last_row = from.shape.rows - 1;
     const bool is_transposed = !kIsTile<Weight> && from.shape.transposed;
-    const RowShape shape{shape_.width, is_transposed ? from.shape.rows : 1,
+    const RowShape shape{shape_.width, item_.uniform(is_transposed ? from.shape.rows : 1),
                          shape_.aligned && !is_transposed};
     const auto* row = row_start<Weight>(
         from.weight, smaller(kIsTile<Weight> ? tile_row : tile_row + item_.lane, last_row),

@@ -137,7 +137,8 @@ class Launches {
     if (dim > kMaxHeadDim) throw std::invalid_argument("a head is wider than 512 channels");
     const bool aligned = dim <= kMaxAlignedHeadDim && takes_wide_loads(kv.keys, kv.dtype, dim) &&
                          takes_wide_loads(kv.values, kv.dtype, dim);
-    const int rows = !aligned || group == 1 ? 1 : group <= 4 ? 4 : 8;
+    const bool bends = op.softcap != 0 || op.sinks.data || uses_positions(op);
+    const int rows = !aligned || group == 1 ? 1 : bends ? kMostBentRows : group <= 4 ? 4 : 8;
     const int64_t pieces =
         int64_t{step_.tokens} * (op.heads.queries / group) * ceil_div(group, rows);
     const int64_t heads = int64_t{step_.tokens} * op.heads.queries;

@@ -9,6 +9,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 
 from ..backends.ops import Heads
 from ..backends.step import KvTable
+from . import ntk
 from .layer import E5m2Layer, Fp8Layer, Int8Layer, NormalLayer
 
 C = TypeVar("C", bound="SteppedCache")
@@ -70,6 +71,7 @@ class SteppedCache(DynamicCache):
         cache.layer_class_to_replicate = (
             past_key_values.layer_class_to_replicate and cls.layer_class
         )
+        ntk.carry_over(past_key_values, cache)
         return cache
 
     def to_legacy_cache(self) -> tuple[tuple[Tensor, Tensor], ...]:
@@ -127,11 +129,7 @@ class SteppedCache(DynamicCache):
                     layer.lazy_initialization(empty, empty)
                 pages.append(layer.reserve(tokens))
             self._table = KvTable(pages)
-        if (held := pages[0].keys.shape[0]) != sequences:
-            raise ValueError(
-                f"This cache holds {held} sequences, and got {sequences}. Use a new cache for "
-                "another batch, or batch_repeat_interleave() to share a prefix."
-            )
+        used[0].check_batch(sequences)
         return self._table
 
     def advance(self, layers: int, tokens: int) -> None:

@@ -154,6 +154,13 @@ class NormalLayer(DynamicLayer):
         if first - self.pages.first > 2 * GROWTH_STEP + (self.length - first) // 8:
             self._reallocate(0)
 
+    def check_batch(self, sequences: int) -> None:
+        if self.pages is not None and (held := self.pages.keys.shape[0]) != sequences:
+            raise ValueError(
+                f"This cache holds {held} sequences, and got {sequences}. Use a new cache for "
+                "another batch, or batch_repeat_interleave() to share a prefix."
+            )
+
     def _check_fits(self, states: Tensor, stored: Tensor) -> None:
         shape, wanted = ((*t.shape[:2], *t.shape[3:]) for t in (states, stored))
         if shape != wanted or states.device != stored.device:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..kv.ntk import ntk_factors
 from .common import Angles, Attention, CausalLM, Config, Decoder, Rotary, either_cache_name, rotate
 
 # Our attention function looks for it in the module of the attention class.
 from .common import eager_attention_forward as eager_attention_forward
-from .ntk import ntk_factors
 
 # <|endoftext|>, then <|im_end|> and <|im_start|>.
 _END_OF_TEXT, _ENDS_OF_TURN = 151643, (151645, 151644)

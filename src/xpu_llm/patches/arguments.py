@@ -24,7 +24,7 @@ _SERVED = {
 GENERATION_EXTRAS = ("tokenizer", "assistant_tokenizer")
 # The first is for the loss.
 _IGNORED = {"num_items_in_batch", *GENERATION_EXTRAS, *CACHE_ARGUMENTS}
-_RECORDED_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+RECORDED_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
 @cache
@@ -66,7 +66,7 @@ def tokens_of(call: dict[str, Any]) -> Tensor | None:
 
 def obstacle(call: dict[str, Any], tokens: Tensor, config: Any) -> str | None:
     """Why the fused tier cannot serve these arguments, if it can't."""
-    for name in _RECORDED_OUTPUTS:
+    for name in RECORDED_OUTPUTS:
         if setting(call, config, name):
             return f"{name} is set"
     if not getattr(config, "is_causal", True):
@@ -82,7 +82,7 @@ def obstacle(call: dict[str, Any], tokens: Tensor, config: Any) -> str | None:
 
 def unknown_argument(call: dict[str, Any], served: set[str]) -> str | None:
     for name in call.keys() - served - _IGNORED:
-        if call[name] is not None and (name not in _RECORDED_OUTPUTS or call[name]):
+        if call[name] is not None and (name not in RECORDED_OUTPUTS or call[name]):
             return f"the fused tier does not know the argument {name}"
     return None
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import internals
 from ..backends import get_backend
 from ..errors import BackendUnavailableError
 from ..mixins import extend, original_class
@@ -70,6 +71,7 @@ def whole(decoder: Any, owner: Any, backend: str) -> Whole:
     root, family = decoder if owner is None else owner, _family(decoder)
     if family.by_layer:
         raise ByDesign
+    _check_attention(decoder, "flash", "flex_attention")
     _check_modules(root.named_modules(), root, decoder)
     device = _device_of(root)
     with _building(root):
@@ -86,6 +88,7 @@ def by_layer(decoder: Any, backend: str) -> ByLayer:
     family, runners, reasons = _family(decoder), {}, []
     for index, layer in enumerate(getattr(decoder, family.layers)):
         try:
+            _check_attention(decoder)
             _check_modules(layer.named_modules(prefix=f"{family.layers}.{index}"), decoder, decoder)
             with _building(decoder):
                 spec = _read(family, decoder, layer, index)
@@ -107,13 +110,25 @@ def by_layer(decoder: Any, backend: str) -> ByLayer:
     return ByLayer(runners, next(iter(reasons), ""))
 
 
+def _check_attention(decoder: Any, *others: str) -> None:
+    """A function of the user's own may well agree with ours on the self-check's few tokens."""
+    name = internals.attention_name(decoder.config) or "eager"
+    is_usual = name in ("eager", "sdpa") or name.startswith("xpu_llm_")
+    if not is_usual and not name.rpartition("/")[2].startswith(others):
+        raise NotFusable(f"its attn_implementation is {name!r}")
+
+
+def is_trusted(module: nn.Module) -> bool:
+    return original_class(module).__module__.partition(".")[0] in _TRUSTED_PACKAGES
+
+
 def _check_modules(modules: Iterable[tuple[str, nn.Module]], root: Any, decoder: Any) -> None:
     hub_kernels = getattr(root, "use_kernels", False)
     # Whoever registers a family vouches for its classes.
     trusts_all = is_users(decoder.config.model_type)
     for name, module in modules:
-        cls = original_class(module)
-        if not trusts_all and cls.__module__.partition(".")[0] not in _TRUSTED_PACKAGES:
+        if not trusts_all and not is_trusted(module):
+            cls = original_class(module)
             raise NotFusable(f"{name or 'the model'} is a custom {cls.__module__}.{cls.__name__}")
         is_inner = module not in (root, decoder) and not isinstance(module, MergedLinear)
         if is_inner and has_own_forward(module, hub_kernels):

@@ -21,7 +21,7 @@ from .arguments import (
     tokens_of,
     whole_obstacle,
 )
-from .building import Whole
+from .building import Whole, is_trusted
 from .fusion import Built, Fusion
 from .layerwise import LayerCalls, serving
 from .runner import Inputs
@@ -50,7 +50,8 @@ class FusedDecoder(ForwardMixin, nn.Module):
             return stock(self, **call) if whole is None else self.run_whole(whole, call, tokens)
         layers = self.fusion.layers(self, built)
         self.fusion.step_aside(built.reason or layers.reason, "some layers " * bool(layers.runners))
-        with serving(calls := LayerCalls(layers.runners, not has_built_mask(call))):
+        calls = LayerCalls(layers.runners, is_trusted(self) and not has_built_mask(call))
+        with serving(calls):
             output = stock(self, **call)
         for reason in calls.reasons:
             self.fusion.step_aside(reason)

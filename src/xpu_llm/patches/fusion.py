@@ -108,7 +108,9 @@ class Fusion:
                 by_layer = ByLayer() if disagrees else building.by_layer(decoder, self.backend)
                 reason = reason or by_layer.reason
         # A rotary module that Python calls is free to change its own frequencies.
-        called = [rope.module for rope in whole.runner.program.called_ropes] if whole else []
+        called = [getattr(decoder, "rotary_emb", decoder)]
+        if whole is not None:
+            called = [rope.module for rope in whole.runner.program.called_ropes]
         inner = [module for module in decoder.modules() if module not in (decoder, *called)]
         watch = Watch(inner, [vars(decoder.config)], [decoder], [original_class(decoder)])
         head_watch = None

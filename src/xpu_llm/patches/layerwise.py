@@ -78,6 +78,7 @@ class LayerRunner:
         if kv.pages is None:
             empty = states.new_empty(sequences, attention.heads.keys, 0, attention.heads.dim)
             kv.lazy_initialization(empty, empty)
+        kv.check_batch(sequences)
         if mask is not None:
             dropped = length - mask.shape[2]
             mask = (F.pad(mask, (dropped, 0)) if dropped else mask).expand(sequences, -1, -1)

@@ -147,6 +147,8 @@ class Runner:
         if mask is not None and (follows_mask or self._counts_keys):
             counted = (mask.cumsum(1) - 1).clamp_(min=0)
             positions = counted[:, -length:] if follows_mask else positions
+            if positions is not None and follows_mask and family.padding_position is not None:
+                positions = positions.where(mask[:, -length:], family.padding_position)
         given = {}
         if self._reads_positions:
             if positions is None:

@@ -18,7 +18,7 @@ from ..backends.step import Step
 from ..kv import DynamicNormalCache
 from ..kv.layer import NormalLayer
 from ..quant.convert import packed_weights
-from .arguments import cache_argument
+from .arguments import CACHE_ARGUMENTS, RECORDED_OUTPUTS, cache_argument
 from .layerwise import LayerCalls, LayerRunner, layer_call
 from .runner import Inputs, Runner
 from .spec import ExpertsSpec, LayerSpec, NotFusable
@@ -82,6 +82,7 @@ class _ModuleTier:
         self._order: list[nn.Module] = []
         self._thread = threading.get_ident()
         arguments = {"position_ids": self.positions, cache_argument(type(root)): cache}
+        arguments |= {name: False for name in RECORDED_OUTPUTS if getattr(root.config, name, 0)}
         with evaluating(root), ExitStack() as stack:
             for module in dict.fromkeys([decoder, *layers, *experts]):
                 stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
@@ -163,6 +164,8 @@ def check_decoder(runner: Runner, root: nn.Module, decoder: Any) -> tuple[type, 
     stock = _ModuleTier(root, decoder, layers, stock_cache)
     if not len(stock_cache.layers) == len(layers) == len(runner.layers):
         raise TiersDisagree("its layers do not each have a layer of the cache")
+    if extra := set(list(stock.output)[1:]) - {*CACHE_ARGUMENTS}:
+        raise NotFusable(f"its forward also returns {min(extra)}")
     calls = [stock.calls[layer] for layer in layers]
     last = calls[-1].output
     states = [*(call.states for call in calls), last if isinstance(last, Tensor) else last[0]]

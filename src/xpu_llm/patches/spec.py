@@ -130,5 +130,7 @@ class Family:
     """All that follows the head, given the model and logits that it may overwrite."""
     positions_follow_mask: bool = False
     """Without `position_ids`, padding takes no position."""
+    padding_position: int | None = None
+    """What padding then gets, if not the position before it."""
     by_layer: bool = False
     """The decoder's own forward always runs, and calls the fused layers one at a time."""

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable
+from copy import copy
 from typing import Any
 
 from accelerate.hooks import AlignDevicesHook
@@ -42,8 +43,17 @@ class Watch:
         self._facts = self._read_facts()
 
         children = filter(None, map(internals.children_of, [*modules, *parents]))
-        self._dicts = [*map(vars, modules), *children, *others]
+        self._dicts = [*map(vars, modules), *children]
         self._copies = [dict(each) for each in self._dicts]
+        for entries in others:
+            self._dicts.append(entries)
+            # A config's lists can be edited in place.
+            self._copies.append(
+                {
+                    key: copy(value) if type(value) in (list, dict) else value
+                    for key, value in entries.items()
+                }
+            )
         self._hooks = [hooks for module in modules for hooks in internals.forward_hooks_of(module)]
         self._hooks += internals.global_forward_hooks()
 

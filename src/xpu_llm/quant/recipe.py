@@ -11,7 +11,7 @@ LowBit = str | Mapping[str, str | None] | None
 EVERY_OTHER = "*"
 
 _VALUES = ("v_proj", "v", "value", "wv")
-_MLP_OUTPUTS = ("down_proj", "mlp.c_proj", "fc2", "dense_4h_to_h", "wo", "w2")
+_MLP_OUTPUTS = ("down_proj", "mlp.c_proj", "fc2", "dense_4h_to_h", "wo", "feed_forward.w2")
 _LAYER_INDEX = re.compile(r"\.(\d+)\.")
 
 

@@ -133,7 +133,8 @@ class Trials:
         sinks, slopes = self._random(heads.queries), self._random(heads.queries).abs() / 50
         blocks = ops.BlockPattern(64, 2, 4, int(rows in ("1", "any")))
         bent = replace(plain, softcap=4.0, sinks=sinks, slopes=slopes, blocks=blocks)
-        for op, queries, length in ((plain, 1, 900), (plain, 5, 100), (bent, 2, 700)):
+        cases = [(plain, 1, 900), (plain, 5, 100), (bent, 2, 700)]
+        for op, queries, length in cases[: 2 if rows == "8" else 3]:
             inputs = {q: self._random(2 * queries, q.width)}
             kv = self._cache(CACHE_DTYPES[dtype], heads, length)
             yield Trial(op, inputs, 2, queries, length, kv=kv, mask=self._random(2, 1, length) < 1)

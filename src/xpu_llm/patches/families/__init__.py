@@ -14,6 +14,7 @@ FAMILIES: dict[str, Family] = {
     for name, family in module.FAMILIES.items()
 }
 _from_users: set[str] = set()
+_MODEL_PACKAGES = ("transformers.models.", "xpu_llm.models.")
 
 
 def register_family(model_type: str, family: Family | str) -> None:
@@ -39,5 +40,10 @@ def is_users(model_type: str) -> bool:
 
 def family_of(module: nn.Module) -> Family | None:
     """The family whose bare decoder `module` is, if any."""
-    family = FAMILIES.get(module.config.model_type) if isinstance(module, PreTrainedModel) else None
-    return family if family and family.layers in internals.children_of(module) else None
+    name = module.config.model_type if isinstance(module, PreTrainedModel) else ""
+    family = FAMILIES.get(name)
+    if family is None or family.layers not in internals.children_of(module):
+        return None
+    # Remote code may share the name and nothing else, not even a kind of cache.
+    is_known = any(each.__module__.startswith(_MODEL_PACKAGES) for each in type(module).__mro__)
+    return family if is_known or is_users(name) else None

@@ -9,7 +9,7 @@ from ..spec import Family, LayerSpec
 from .llama import NORMS_AFTER, LlamaLayer
 
 _BEFORE = "input_layernorm", "pre_feedforward_layernorm"
-_SANDWICH = LlamaLayer((*_BEFORE, *NORMS_AFTER[2:]), windowed=True, weight_offset=1)
+_SANDWICH = LlamaLayer((*_BEFORE, *NORMS_AFTER[2:]), windows="by_type", weight_offset=1)
 
 
 def _capped(model: Any, logits: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """GPT-2 and its descendants: layer norms, plain MLPs, and mostly one linear for q, k and v."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,12 +50,10 @@ def _bloom_layer(layer: Any, decoder: Any, index: int) -> LayerSpec:
 
 
 def _falcon_layer(layer: Any, decoder: Any, index: int) -> LayerSpec:
-    config, attention = decoder.config, attention_of(layer.self_attention, grouped=True)
+    config = decoder.config
     if config.alibi:
-        slopes = _alibi_slopes(attention.heads.queries) * attention.scale
-        attention = replace(attention, slopes=slopes)
-    else:
-        attention = replace(attention, rope=rope_of(decoder, index))
+        raise NotFusable("Falcon rounds its ALiBi terms to bfloat16, and the kernels do not")
+    attention = attention_of(layer.self_attention, grouped=True, rope=rope_of(decoder, index))
     first = first_of(layer, "ln_attn", "input_layernorm")
     second = first_of(layer, "ln_mlp", "post_attention_layernorm", "input_layernorm")
     parallel = config.parallel_attn or config.new_decoder_architecture

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -16,12 +16,18 @@ class LlamaLayer:
 
     norms: tuple[str | None, ...] = ("input_layernorm", "post_attention_layernorm")
     """Before attention and before the MLP, and then those after each."""
-    windowed: bool = False
+    windows: Literal["none", "all", "by_type"] = "none"
+    """Which layers have the config's `sliding_window`."""
     weight_offset: float = 0
     interleaved_rope: bool = False
     has_rope: Callable[[Any], Any] = bool
     """Given the attention module."""
     read_mlp: Callable[[Any], MlpSpec | ExpertsSpec] = lambda layer: mlp_of(layer.mlp)
+
+    def _window(self, decoder: Any, index: int) -> int | None:
+        if self.windows == "by_type":
+            return window_of(decoder, index)
+        return decoder.config.sliding_window if self.windows == "all" else None
 
     def __call__(self, layer: Any, decoder: Any, index: int) -> LayerSpec:
         module = layer.self_attn
@@ -30,7 +36,7 @@ class LlamaLayer:
             module,
             weight_offset=self.weight_offset,
             rope=rope if self.has_rope(module) else None,
-            window=window_of(decoder, index) if self.windowed else None,
+            window=self._window(decoder, index),
         )
         first, second, third, fourth = (
             norm_of(name and getattr(layer, name), self.weight_offset)
@@ -46,7 +52,9 @@ NORMS_AFTER = None, None, "post_attention_layernorm", "post_feedforward_layernor
 def _cohere_layer(layer: Any, decoder: Any, index: int) -> LayerSpec:
     """Cohere 2 has windows, and rope only where it has one."""
     has_windows = hasattr(layer.self_attn, "sliding_window")
-    spec = LlamaLayer(("input_layernorm",) * 2, has_windows)(layer, decoder, index)
+    spec = LlamaLayer(("input_layernorm",) * 2, "by_type" if has_windows else "none")(
+        layer, decoder, index
+    )
     rope = rope_of(decoder, index, interleaved=True, repeats_each_angle=True)
     if has_windows and layer.self_attn.sliding_window is None:
         rope = None
@@ -95,10 +103,8 @@ FAMILIES = {
         ],
         Family(LlamaLayer()),
     ),
-    **dict.fromkeys(
-        ["mistral", "cwm", "ministral", "phi3", "qwen2", "qwen3", "starcoder2"],
-        Family(LlamaLayer(windowed=True)),
-    ),
+    **dict.fromkeys(["mistral", "phi3", "starcoder2"], Family(LlamaLayer(windows="all"))),
+    **dict.fromkeys(["qwen2", "qwen3", "cwm", "ministral"], Family(LlamaLayer(windows="by_type"))),
     **dict.fromkeys(["glm", "ernie4_5", "helium"], Family(LlamaLayer(interleaved_rope=True))),
     **dict.fromkeys(
         ["cohere", "cohere2"],
@@ -106,10 +112,10 @@ FAMILIES = {
     ),
     # Their positions have three axes, and Qwen3-VL adds image features between its layers.
     **dict.fromkeys(
-        ["qwen2_vl_text", "qwen2_5_vl_text"], Family(LlamaLayer(windowed=True), by_layer=True)
+        ["qwen2_vl_text", "qwen2_5_vl_text"], Family(LlamaLayer(windows="by_type"), by_layer=True)
     ),
     "qwen3_vl_text": Family(LlamaLayer(), by_layer=True),
-    "exaone4": Family(LlamaLayer(NORMS_AFTER, windowed=True, has_rope=exaone_has_rope)),
+    "exaone4": Family(LlamaLayer(NORMS_AFTER, windows="by_type", has_rope=exaone_has_rope)),
     "glm4": Family(LlamaLayer(_GLM4_NORMS, interleaved_rope=True)),
     "granite": GRANITE,
     "hyperclovax": Family(
@@ -117,11 +123,11 @@ FAMILIES = {
         first_states=multiplied_embeddings,
         finish_logits=lambda model, logits: logits.mul_(model.config.logits_scaling),
     ),
-    "ministral3": Family(LlamaLayer(windowed=True), query_scales=_ministral3_scales),
+    "ministral3": Family(LlamaLayer(windows="all"), query_scales=_ministral3_scales),
     "nemotron": Family(LlamaLayer(weight_offset=1), norm_weight_offset=1),
     "olmo2": Family(LlamaLayer(NORMS_AFTER)),
-    "olmo3": Family(LlamaLayer(NORMS_AFTER, windowed=True)),
+    "olmo3": Family(LlamaLayer(NORMS_AFTER, windows="by_type")),
     "phi": Family(_parallel_unless_it_has_two_norms, final_norm="final_layernorm"),
-    "smollm3": Family(LlamaLayer(windowed=True, has_rope=lambda attention: attention.use_rope)),
+    "smollm3": Family(LlamaLayer(windows="by_type", has_rope=lambda attention: attention.use_rope)),
     "stablelm": Family(_parallel_unless_it_has_two_norms),
 }

@@ -61,9 +61,8 @@ def _mixture(read: Callable[[Any], ExpertsSpec], **options: Any) -> Family:
 FAMILIES = {
     **dict.fromkeys(["aria_text", "olmoe"], _mixture(_softmax)),
     "qwen3_vl_moe_text": replace(_mixture(_softmax), by_layer=True),
-    **dict.fromkeys(
-        ["mixtral", "mellum", "qwen2_moe", "qwen3_moe"], _mixture(_softmax, windowed=True)
-    ),
+    **dict.fromkeys(["mixtral", "qwen3_moe"], _mixture(_softmax, windows="all")),
+    **dict.fromkeys(["qwen2_moe", "mellum"], _mixture(_softmax, windows="by_type")),
     **dict.fromkeys(
         ["glm4_moe", "hy_v3", "minimax_m2", "param2moe", "sarvam_moe", "solar_open"],
         _mixture(_sigmoid),
@@ -72,9 +71,9 @@ FAMILIES = {
         ["granitemoe", "granitemoeshared"],
         replace(GRANITE, read_layer=LlamaLayer(read_mlp=granite_mlp)),
     ),
-    "dots1": _mixture(_sigmoid, windowed=True),
+    "dots1": _mixture(_sigmoid, windows="by_type"),
     "ernie4_5_moe": _mixture(_ernie, interleaved_rope=True),
-    "exaone_moe": _mixture(_sigmoid, windowed=True, has_rope=exaone_has_rope),
+    "exaone_moe": _mixture(_sigmoid, windows="by_type", has_rope=exaone_has_rope),
     "flex_olmo": _mixture(_softmax, norms=NORMS_AFTER),
-    "gpt_oss": _mixture(_gpt_oss, windowed=True),
+    "gpt_oss": _mixture(_gpt_oss, windows="by_type"),
 }

@@ -29,5 +29,6 @@ FAMILIES = {
         output_projection="project_out",
         first_states=_first_states,
         positions_follow_mask=True,
+        padding_position=-1,
     )
 }

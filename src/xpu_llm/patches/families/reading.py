@@ -59,9 +59,8 @@ def rope_of(decoder: Any, index: int, **options: bool) -> Rope | None:
 
 
 def window_of(decoder: Any, index: int) -> int | None:
-    """For a family whose masks have windows: by `layer_types`, or else in every layer."""
-    types = getattr(decoder.config, "layer_types", None)
-    slides = types is None or types[index] == "sliding_attention"
+    """For a family whose masks follow `layer_types`."""
+    slides = decoder.config.layer_types[index] == "sliding_attention"
     return decoder.config.sliding_window if slides else None
 
 

@@ -46,15 +46,24 @@ def _of_prompt(position_ids: Tensor, trained: int) -> Tensor | None:
     return (2 ** (doublings + 1) - 1).float()
 
 
+def _remember(cache: Any, factors: Tensor | None) -> None:
+    cache.ntk_factors = factors
+    if factors is not None and len(factors) > 1:
+        vars(cache).update({name: _BatchOperation(cache, name) for name in _BATCH_OPERATIONS})
+
+
+def carry_over(source: Any, converted: Any) -> None:
+    if hasattr(source, "ntk_factors"):
+        _remember(converted, source.ntk_factors)
+
+
 def ntk_factors(position_ids: Tensor, cache: Any, trained: int) -> Tensor | None:
     """A factor for each row or one for all, or None if the prompt is within `trained` tokens."""
     if cache is None:
         return _of_prompt(position_ids, trained)
     past = cache.get_seq_length()
     if past == 0:
-        cache.ntk_factors = _of_prompt(position_ids, trained)
-        if cache.ntk_factors is not None and len(cache.ntk_factors) > 1:
-            vars(cache).update({name: _BatchOperation(cache, name) for name in _BATCH_OPERATIONS})
+        _remember(cache, _of_prompt(position_ids, trained))
     elif not hasattr(cache, "ntk_factors"):
         if past > trained:
             raise ValueError(
