@@ -19,7 +19,7 @@ class ForeignMemory(ABC):
     @abstractmethod
     def move_out(self, address, target, size): ...
 
-    def run_cases(self, make_plan):
+    def run_cases(self, make_plan, cases=CASES):
         copies = []
 
         def address_of_copy(tensor):
@@ -43,10 +43,10 @@ class ForeignMemory(ABC):
             return plan
 
         boundary.address_of = address_of_copy
-        for name, case in CASES.items():
+        for name, case in cases.items():
             torch.manual_seed(0)
             try:
                 case(Machine(plan_that_copies_back, lambda tokens: True))
             except Exception as error:
                 raise AssertionError(f"{name} failed") from error
-        return len(CASES)
+        return len(cases)

@@ -13,15 +13,27 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 import outside_queue
 from foreign_memory import ForeignMemory
-from op_cases import CPU
+from op_cases import CASES, CPU
 from xpu_llm.backends.sycl.kernels import KernelPlan, KernelSet
 from xpu_llm.backends.sycl.launcher import Launcher
 from xpu_llm.backends.sycl.runtime import find_runtime
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "scripts"))
 import build_spirv
+
+# An instrumented kernel takes many seconds to compile. These have each kind of load between them.
+FORMATS = {"sym_int4", "q6_k", "fp8_e4m3", "bf16"}
+CACHES = {torch.float32, torch.float8_e4m3fn}
+
+
+def is_chosen(case):
+    options = case.keywords
+    formats = {*options.get("formats", ()), options.get("format", "bf16")}
+    return formats <= FORMATS and ("heads" not in options or options["dtype"] in CACHES)
 
 
 def build(dpcpp, library):
@@ -57,7 +69,8 @@ def run_cases(library, missing_bytes):
         print(".", end="", flush=True)
         return KernelPlan(ops, kernels)
 
-    print(f"\n{memory.run_cases(make_plan)} cases pass, on {len(kernels.loaded)} kernels")
+    cases = {name: case for name, case in CASES.items() if is_chosen(case)}
+    print(f"\n{memory.run_cases(make_plan, cases)} cases pass, on {len(kernels.loaded)} kernels")
 
 
 def main():

@@ -21,7 +21,14 @@ from support import (
 )
 from xpu_llm import explain, optimize_model
 from xpu_llm.kv import DynamicFp8Cache, states
+from xpu_llm.patches import families
 from xpu_llm.quant import PackedWeight
+
+
+@pytest.fixture(autouse=True)
+def _no_families(monkeypatch):
+    monkeypatch.setattr(families, "FAMILIES", {})
+
 
 DECODERS = {
     "mistral": {"sliding_window": 5},
@@ -57,6 +64,15 @@ def test_attention_reads_fp8_codes_directly(backend, runs, monkeypatch):
     monkeypatch.setattr(states.CachedStates, "dequantize", lambda self: pytest.fail("dequantized"))
     assert torch.equal(greedy(ours, ids_of(1, 6), 3), expected)
     assert [run.backend for run in runs] == [backend] * 6
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_soft_cap_on_scores_is_applied(training, runs):
+    model = tiny("gemma2", head_dim=16, attn_logit_softcapping=0.5, attention_dropout=1e-9)
+    ours, stock = pair(model.train(training))
+    ours.config._attn_implementation = "xpu_llm_cpu"
+    assert error(ours(ids_of(2, 9)).logits, stock(ids_of(2, 9)).logits) < EXACT
+    assert len(runs) == (0 if training else 2)
 
 
 def _t5():

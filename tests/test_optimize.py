@@ -14,7 +14,7 @@ from support import greedy, ids_of, same_tensors, tiny
 from xpu_llm import BackendUnavailableError, SlowPathWarning, explain, optimize_model
 from xpu_llm.backends import get_backend
 from xpu_llm.backends.sycl import launcher, runtime
-from xpu_llm.patches import fusion
+from xpu_llm.patches import building
 from xpu_llm.quant import PackedWeight
 
 IDS = ids_of(1, 6)
@@ -76,7 +76,7 @@ def test_an_interrupt_at_the_last_step_undoes_everything(untouched, monkeypatch)
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(fusion, "self_check", interrupt)
+    monkeypatch.setattr(building, "check_decoder", interrupt)
     with pytest.raises(KeyboardInterrupt):
         optimize_model(untouched)
 
@@ -210,4 +210,4 @@ def test_explain(backend):
     assert (told.low_bit, told.kv_cache) == ("sym_int8", "fp8")
     assert told.weight_bytes == sum(tensor.nbytes for tensor in model.state_dict().values())
     assert "sym_int8" in str(told) and "<td" in told._repr_html_()
-    assert "not among the fused families" in str(explain(optimize_model(tiny("gpt2"))))
+    assert "not among the fused families" in str(explain(optimize_model(tiny("biogpt"))))

@@ -209,6 +209,7 @@ def test_falcon_keeps_its_own_alibi():
         assert not explain(optimize_model(tiny_model("falcon", alibi=True))).fused_layers
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_subclass_may_make_a_soft_mask():
     class Soft(transformers.LlamaModel):
         def forward(self, input_ids, **options):

@@ -8,10 +8,14 @@ import pytest
 import torch
 import transformers
 from torch._subclasses import FakeTensorMode
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from census import tiny_model
+from native_models import tiny_phi3small, tiny_qwen
 from simulated_xpu import SimulatedXpu, needs_simulation
 from support import (
     CACHE,
+    EXACT,
     FAMILIES,
     ROUNDED,
     VOCABULARY,
@@ -29,7 +33,7 @@ from xpu_llm.backends import boundary, get_backend
 from xpu_llm.backends.sycl.kernels import KernelSet
 from xpu_llm.kv import CACHES, DynamicFp8Cache
 from xpu_llm.loading.quantizer import LowBitQuantizer
-from xpu_llm.patches import fusion
+from xpu_llm.patches import building
 
 pytestmark = [needs_sycl, needs_simulation]
 IDS = ids_of(2, 9)
@@ -110,6 +114,31 @@ def test_generate(options, runs):
     ids = ids_of(1, 4).repeat(1, 3)
     actual = greedy(ours.to("xpu"), ids.to("xpu"), **options)
     assert "sycl" in runs.fused and torch.equal(actual.cpu(), greedy(stock, ids, **options))
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["opt", "gpt2", "bloom", "gemma3_text", "qwen2_moe", "gpt_oss", "qwen", "phi3small"],
+)
+def test_other_families_decode_without_a_wait(family, xpu, runs):
+    bundled = {"qwen": tiny_qwen, "phi3small": tiny_phi3small}
+    ours, stock = pair(bundled[family]() if family in bundled else tiny_model(family))
+    # Transformers would ask the driver which of its own loops over experts to use.
+    ours.config._experts_implementation = "eager"
+    ids, mask = left_padded([50, 72])
+    ids = ids % 80
+
+    def last_logits(model, device):
+        on_device, shown, past = ids.to(device), mask.to(device), {}
+        for begin, end in ((0, 70), (70, 71), (71, 72)):
+            runs.clear(), xpu.reset()
+            output = model(on_device[:, begin:end], attention_mask=shown[:, :end], **past)
+            past = {CACHE: cache_of(output)}
+        return output.logits
+
+    expected, actual = last_logits(stock, "cpu"), last_logits(ours.to("xpu"), "xpu")
+    assert set(runs.fused) == {"sycl"} and xpu.host_reads == 0
+    assert error(actual.cpu(), expected) < EXACT
 
 
 def test_large_batches_get_the_fp8_cache():
@@ -234,7 +263,7 @@ def fake_model(monkeypatch):
     monkeypatch.setattr(boundary, "address_of", lambda tensor: 64)
     monkeypatch.setattr(KernelSet, "_submit", lambda self, name, *_: launched.append(name))
     # These two read values.
-    monkeypatch.setattr(fusion, "self_check", lambda *_: None)
+    monkeypatch.setattr(building, "check_decoder", lambda *_: (CausalLMOutputWithPast,) * 2)
     monkeypatch.setattr("xpu_llm.patches.runner.check_ids", lambda *_: None)
     # PyTorch has only the math version of SDPA for a device that it was not built for.
     monkeypatch.setattr(

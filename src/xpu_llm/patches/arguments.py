@@ -22,8 +22,8 @@ _SERVED = {
 }
 # `generate` hands these on to the forward, which ignores them.
 GENERATION_EXTRAS = ("tokenizer", "assistant_tokenizer")
-# The first is for the loss.
-_IGNORED = {"num_items_in_batch", *GENERATION_EXTRAS, *CACHE_ARGUMENTS}
+# The first two are for the head and the loss, and some models hand them on.
+_IGNORED = {"logits_to_keep", "num_items_in_batch", *GENERATION_EXTRAS, *CACHE_ARGUMENTS}
 RECORDED_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 

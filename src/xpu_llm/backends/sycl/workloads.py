@@ -55,6 +55,13 @@ class Workloads(Trials):
             return replace(trial, ids=torch.arange(table.rows)), moved
         if name == "normalize":
             return self._over_rows(ops.Normalize(self._norm(_WIDTH, False), x, y), tokens, x), moved
+        half_row, few = Buffer("half", _WIDTH // 2), Buffer("few", 2)
+        if name == "gate":
+            return self._over_rows(ops.Gate(x, half_row, "silu"), tokens, x), moved * 3 // 4
+        if name == "mix":
+            return self._over_rows(ops.Mix(x, few, half_row), tokens, x, few), moved * 3 // 4
+        if name == "route":
+            return self._over_rows(ops.Route(x, few), tokens, x), moved // 2
         if name == "rope_table":
             return self._over_rows(
                 ops.RopeTable(self._random(_WIDTH // 2), 1, y), tokens
