@@ -42,7 +42,7 @@ class ForeignMemory(ABC):
             plan.run = run_and_copy_back
             return plan
 
-        boundary.address_of = address_of_copy
+        boundary.checks.address_of = address_of_copy
         for name, case in cases.items():
             torch.manual_seed(0)
             try:

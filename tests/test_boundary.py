@@ -19,6 +19,12 @@ def _linear(**changes):
     return ops.Linear((replace(segment_of("sym_int4", 32, 64), **changes),), X, Y)
 
 
+def _experts(**changes):
+    one = segment_of("sym_int4", 32, 64)
+    stack = replace(one, data=torch.stack([one.data] * 3), **changes)
+    return ops.ExpertLinear(stack, X, Buffer("routes", 2), Y)
+
+
 BAD_OPS = {
     "short_weight": lambda: _linear(data=torch.zeros(1, 2, 288, dtype=torch.uint8)),
     "weight_dtype": lambda: _linear(data=torch.zeros(2, 2, 288)),
@@ -32,6 +38,15 @@ BAD_OPS = {
     "short_norm": lambda: ops.Normalize(ops.Norm("rms", 1e-5, torch.ones(3)), X, X),
     "unequal_groups": lambda: ops.Attention(X, Y, Heads(4, 3, 8), 0, 1.0),
     "wide_rotation": lambda: ops.RopeAppend(X, Buffer("angles", 18), HEADS, 0),
+    "norm_past_the_row": lambda: ops.Normalize(ops.Norm("rms", 1e-5), X, X, columns=range(9, 65)),
+    "narrow_gate": lambda: ops.Gate(Y, Y, "silu"),
+    "too_many_chosen": lambda: ops.Route(Y, Buffer("routes", 66)),
+    "unequal_expert_groups": lambda: ops.Route(Y, Buffer("routes", 4), groups=5, open_groups=5),
+    "short_expert_biases": lambda: _experts(bias=torch.zeros(2, 32)),
+    "few_expert_scales": lambda: _experts(column_scale=torch.ones(2, 64)),
+    "unweighted_part": lambda: ops.Mix(X, Buffer("weights", 1), Y),
+    "short_sinks": lambda: ops.Attention(X, Y, HEADS, 0, 1.0, sinks=torch.zeros(1)),
+    "zero_stride": lambda: ops.Attention(X, Y, HEADS, 0, 1.0, blocks=ops.BlockPattern(4, 1, 0, 1)),
 }
 
 

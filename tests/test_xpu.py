@@ -260,7 +260,7 @@ def fake_model(monkeypatch):
     """A model of fake tensors on xpu:0. Its launches are recorded, as they have no memory."""
     model, launched = optimize_model(tiny()).half(), []
     get_backend("auto", torch.device("xpu:0"))
-    monkeypatch.setattr(boundary, "address_of", lambda tensor: 64)
+    monkeypatch.setattr(boundary.checks, "address_of", lambda tensor: 64)
     monkeypatch.setattr(KernelSet, "_submit", lambda self, name, *_: launched.append(name))
     # These two read values.
     monkeypatch.setattr(building, "check_decoder", lambda *_: (CausalLMOutputWithPast,) * 2)

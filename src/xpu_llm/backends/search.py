@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import cpu
-from .boundary import address_of
+from .boundary.checks import address_of
 
 MAX_GROUP = 32
 # Below this, the rounded values are all alike but for float error.

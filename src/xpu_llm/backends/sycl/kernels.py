@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import boundary
 from ..base import bad_id_error
+from ..boundary import checks
 from ..native import NativePlan
 from ..ops import Attention, Embed, ExpertLinear, Linear, Op, Segment, WeightFormat
 from .launcher import Launcher
@@ -85,7 +86,10 @@ class KernelSet:
         if needs_workspace:
             # PyTorch's allocator reuses memory in queue order, so this may be freed at once.
             workspace = self.new_workspace(self.sub_groups * _WORKSPACE_FLOATS_PER_SUB_GROUP)
-            step.workspace, step.workspace_floats = boundary.address_of(workspace), len(workspace)
+            step.workspace, step.workspace_floats = (
+                checks.address_of(workspace),
+                len(workspace),
+            )
         self._submit("run", ops_address, count, ctypes.addressof(step), self.sub_groups)
 
     def new_workspace(self, floats: int) -> Tensor:
@@ -96,7 +100,7 @@ class KernelSet:
         encoded = boundary.Encoder([], self.device).lone_segment(segment)
         out = torch.empty(segment.rows, segment.columns, dtype=dtype, device=self.device)
         code = boundary.FLOAT_DTYPES.index(dtype)
-        address = boundary.address_of(out)
+        address = checks.address_of(out)
         self._submit("decode", ctypes.addressof(encoded), segment.columns, address, code)
         return out
 
