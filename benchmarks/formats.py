@@ -6,26 +6,27 @@ python benchmarks/formats.py
 import argparse
 import time
 from functools import partial
+from statistics import median
 
 import psutil
 
-from compare import LARGE, alternate
+from compare import LARGE
 from engines import Ours, Work, in_own_process
 from xpu_llm.quant import FORMATS
 
-WORKS = Work(new=24), Work(prompt=128)
+WORKS = Work(new=12), Work(prompt=128)
 
 
 def ratio(work, runs, engine, baseline):
-    rates = alternate(runs, {0: partial(engine, "rate", work), 1: partial(baseline, "rate", work)})
-    return rates[0] / rates[1]
+    """The median over pairs of runs, which drift in the machine's speed affects least."""
+    return median([engine("rate", work) / baseline("rate", work) for _ in range(runs + 1)][1:])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=LARGE, help="a hub name or a folder")
     parser.add_argument("--formats", nargs="+", default=list(FORMATS), help="+mixed may follow one")
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--device", default="cpu", help="cpu, xpu or xpu:N")
     options = parser.parse_args()
