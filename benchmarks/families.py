@@ -87,6 +87,7 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     warnings.simplefilter("error", xpu_llm.SlowPathWarning)
 
     build = partial(random_model, layers=options.layers, device=options.device)
