@@ -171,7 +171,7 @@ def route(machine, experts, chosen, scoring, normalizes, biased, groups=(1, 1)):
     x, y, logits = Buffer("x", experts), Buffer("y", 2 * chosen), 2 * torch.randn(9, experts)
     logits[0], logits[8, experts // 2] = 1, torch.nan
     bias = torch.randn(experts).bfloat16() / 8 if biased else None
-    op = ops.Route(x, y, scoring, normalizes, 2.5, bias, *groups)
+    op = ops.Route(x, y, ops.Routing(chosen, scoring, normalizes, 2.5, bias, *groups))
     weights, indices = machine.run(op, rows_step(9, {x: logits}))[y].chunk(2, 1)
     scores = (
         logits[:8].double().softmax(1) if scoring == "softmax" else logits[:8].double().sigmoid()

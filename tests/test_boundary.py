@@ -40,8 +40,10 @@ BAD_OPS = {
     "wide_rotation": lambda: ops.RopeAppend(X, Buffer("angles", 18), HEADS, 0),
     "norm_past_the_row": lambda: ops.Normalize(ops.Norm("rms", 1e-5), X, X, columns=range(9, 65)),
     "narrow_gate": lambda: ops.Gate(Y, Y, "silu"),
-    "too_many_chosen": lambda: ops.Route(Y, Buffer("routes", 66)),
-    "unequal_expert_groups": lambda: ops.Route(Y, Buffer("routes", 4), groups=5, open_groups=5),
+    "too_many_chosen": lambda: ops.Route(Y, Buffer("routes", 66), ops.Routing(33)),
+    "unequal_expert_groups": lambda: ops.Route(
+        Y, Buffer("routes", 4), ops.Routing(2, groups=5, open_groups=5)
+    ),
     "short_expert_biases": lambda: _experts(bias=torch.zeros(2, 32)),
     "few_expert_scales": lambda: _experts(column_scale=torch.ones(2, 64)),
     "unweighted_part": lambda: ops.Mix(X, Buffer("weights", 1), Y),

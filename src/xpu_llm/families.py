@@ -1,6 +1,6 @@
 """What `register_family` takes, and the readers that fill it. docs/models.md has an example."""
 
-from .backends.ops import BlockPattern, Heads, Norm
+from .backends.ops import BlockPattern, Heads, Norm, Routing
 from .patches.families import register_family
 from .patches.families.llama import LlamaLayer
 from .patches.families.reading import (
@@ -21,7 +21,6 @@ from .patches.spec import (
     MlpSpec,
     NotFusable,
     Rope,
-    Routing,
 )
 
 __all__ = [

@@ -164,22 +164,30 @@ class Gate:
 
 
 @dataclass(frozen=True, eq=False)
-class Route:
-    """Write the weights of each token's best experts, and then their indices, the best first.
+class Routing:
+    """How a router's logits choose and weigh experts.
 
     A weight is `scale` times the expert's score, over the chosen ones' sum if `normalizes`. The
     `bias` is added to the scores for the choice alone. With a bias, the experts can form equal
     `groups`, of which only those with the best sums of their top two are open to the choice.
     """
 
-    logits: Buffer
-    output: Buffer
+    chosen: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     normalizes: bool = True
     scale: float = 1
     bias: Tensor | None = None
     groups: int = 1
     open_groups: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """Write the weights of each token's best experts, and then their indices, the best first."""
+
+    logits: Buffer
+    output: Buffer
+    routing: Routing
 
 
 @dataclass(frozen=True, eq=False)

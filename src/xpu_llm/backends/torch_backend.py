@@ -97,19 +97,19 @@ def _gate(op: ops.Gate, x: Tensor) -> Tensor:
     return (ACTIVATIONS[op.activation](gate) * (up + op.up_offset)).flatten(1)
 
 
-def _route(op: ops.Route, logits: Tensor) -> Tensor:
-    scores = logits.softmax(1) if op.scoring == "softmax" else logits.sigmoid()
-    ranks = logits if op.bias is None else scores + op.bias
-    if op.open_groups < op.groups:
-        grouped = ranks.unflatten(1, (op.groups, -1))
+def _route(rule: ops.Routing, logits: Tensor) -> Tensor:
+    scores = logits.softmax(1) if rule.scoring == "softmax" else logits.sigmoid()
+    ranks = logits if rule.bias is None else scores + rule.bias
+    if rule.open_groups < rule.groups:
+        grouped = ranks.unflatten(1, (rule.groups, -1))
         order = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
-        is_closed = order.argsort(1) >= op.open_groups
+        is_closed = order.argsort(1) >= rule.open_groups
         ranks = grouped.masked_fill(is_closed[..., None], -torch.inf).flatten(1)
-    best = ranks.argsort(dim=1, descending=True, stable=True)[:, : op.output.width // 2]
+    best = ranks.argsort(dim=1, descending=True, stable=True)[:, : rule.chosen]
     weights = scores.gather(1, best)
-    if op.normalizes:
+    if rule.normalizes:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-30)
-    return torch.cat([weights * op.scale, best], 1)
+    return torch.cat([weights * rule.scale, best], 1)
 
 
 def _run(op: ops.Op, step: Step) -> None:
@@ -138,7 +138,7 @@ def _run(op: ops.Op, step: Step) -> None:
         case ops.Gate():
             buffers[op.output].copy_(_gate(op, buffers[op.input]))
         case ops.Route():
-            buffers[op.output].copy_(_route(op, buffers[op.logits]))
+            buffers[op.output].copy_(_route(op.routing, buffers[op.logits]))
         case ops.ExpertLinear():
             expert_linear(op, buffers)
         case ops.Mix(source, weights, output, adds, scale):

@@ -124,9 +124,7 @@ class SteppedCache(DynamicCache):
             self._table = _NO_TABLE
             pages.clear()
             for layer, shape in zip(used, heads, strict=True):
-                if layer.pages is None:
-                    empty = like.new_empty(sequences, shape.keys, 0, shape.dim)
-                    layer.lazy_initialization(empty, empty)
+                layer.initialize_for(shape, sequences, like)
                 pages.append(layer.reserve(tokens))
             self._table = KvTable(pages)
         used[0].check_batch(sequences)

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from ..backends import pages as page_io
+from ..backends.ops import Heads
 from ..backends.step import KvPages
 from .key_profile import ENOUGH_TOKENS, profile_of
 from .states import CachedStates
@@ -153,6 +154,12 @@ class NormalLayer(DynamicLayer):
         first = self._oldest_needed()
         if first - self.pages.first > 2 * GROWTH_STEP + (self.length - first) // 8:
             self._reallocate(0)
+
+    def initialize_for(self, heads: Heads, sequences: int, like: Tensor) -> None:
+        """For kernels, which append without any keys to take the shape from."""
+        if self.pages is None:
+            empty = like.new_empty(sequences, heads.keys, 0, heads.dim)
+            self.lazy_initialization(empty, empty)
 
     def check_batch(self, sequences: int) -> None:
         if self.pages is not None and (held := self.pages.keys.shape[0]) != sequences:

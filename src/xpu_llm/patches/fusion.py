@@ -88,9 +88,10 @@ class Fusion:
             return built
 
     def layers(self, decoder: nn.Module, built: Built) -> ByLayer:
-        with self._lock, self.bypassed():
+        with self._lock:
             if built.by_layer is None:
-                built.by_layer = building.by_layer(decoder, self.backend)
+                with self.bypassed():
+                    built.by_layer = building.by_layer(decoder, self.backend)
             return built.by_layer
 
     def _build(self, decoder: Any, owner: Any) -> Built:

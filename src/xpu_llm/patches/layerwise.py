@@ -49,7 +49,6 @@ class LayerRunner:
         self.hidden = ops.Buffer("hidden", segments.linear(attention.output).rows)
         self._angles = None if rope is None else ops.Buffer("angles", rotary.width_of(rope))
         op_list = lower_layer(spec, self.hidden, self._angles, 0, family.query_scales is not None)
-        self._unmasked = backend.plan(op_list)
         # A mask says all that there is to say about which keys a query sees.
         self._masked = backend.plan(
             [
@@ -58,8 +57,8 @@ class LayerRunner:
             ]
         )
         # Eager attention hides nothing unless a mask says so.
-        if not attention.causal or internals.attention_name(decoder.config) == "eager":
-            self._unmasked = self._masked
+        is_causal = attention.causal and internals.attention_name(decoder.config) != "eager"
+        self._unmasked = backend.plan(op_list) if is_causal else self._masked
 
     def start(
         self, call: dict[str, Any], mask: Tensor | None, kv: NormalLayer
@@ -75,9 +74,7 @@ class LayerRunner:
         if self._query_scales:
             scales = self._query_scales(self._decoder(), call["position_ids"])
             given[QUERY_SCALES] = as_rows(scales[..., None], sequences)
-        if kv.pages is None:
-            empty = states.new_empty(sequences, attention.heads.keys, 0, attention.heads.dim)
-            kv.lazy_initialization(empty, empty)
+        kv.initialize_for(attention.heads, sequences, states)
         kv.check_batch(sequences)
         if mask is not None:
             dropped = length - mask.shape[2]

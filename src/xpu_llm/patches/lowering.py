@@ -93,11 +93,10 @@ def _experts(spec: ExpertsSpec, norm: Norm | None, hidden: Buffer) -> _Block:
         Buffer(f"experts' {name}", routing.chosen * width)
         for name, width in (("gate and up", up.rows), ("mlp", down.columns), ("results", down.rows))
     )
-    rule = {name: value for name, value in vars(routing).items() if name != "chosen"}
     first: list[Op] = [
         *([] if norm is None else [ops.Normalize(norm, hidden, source)]),
         ops.Linear((router,), source, scores),
-        ops.Route(scores, routes, **rule),
+        ops.Route(scores, routes, routing),
         ops.ExpertLinear(up, source, routes, both),
         _gate(spec.gating, both, inner, routing.chosen),
         ops.ExpertLinear(down, inner, routes, results),

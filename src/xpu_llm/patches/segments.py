@@ -8,28 +8,26 @@ from transformers.pytorch_utils import Conv1D
 
 from ..backends.ops import Segment
 from ..mixins import original_class
-from ..quant import LowBitEmbedding, LowBitLinear, PackedExperts, PackedWeight
+from ..quant import LowBitEmbedding, LowBitLinear, PackedWeight
 from ..quant.formats import PLAIN_FORMATS
 from .spec import NotFusable
 
 
-def _floats(weight: Tensor, transposed: bool) -> Segment:
-    if type(weight) is not nn.Parameter or weight.dtype not in PLAIN_FORMATS:
+def _segment(weight: Tensor, bias: Tensor | None, transposed: bool) -> Segment:
+    """Of one matrix, or of a stack of them."""
+    if isinstance(weight, PackedWeight) and weight.transposed == transposed:
+        segment = weight.matrix.segment()
+    elif type(weight) is nn.Parameter and weight.dtype in PLAIN_FORMATS:
+        data = weight.detach().mT if transposed else weight.detach()
+        segment = Segment(data, PLAIN_FORMATS[weight.dtype], data.shape[-2], data.shape[-1])
+    else:
         raise NotFusable(f"the kernels cannot read a {weight.dtype} {type(weight).__name__}")
-    data = weight.detach().mT if transposed else weight.detach()
-    return Segment(data, PLAIN_FORMATS[weight.dtype], data.shape[-2], data.shape[-1])
-
-
-def _with_bias(segment: Segment, bias: Tensor | None) -> Segment:
     return segment if bias is None else replace(segment, bias=bias.detach())
 
 
 def weights_of(module: Any, transposed: bool = False) -> Segment:
     """Its `weight` and `bias`, whatever its forward does with them."""
-    weight = module.weight
-    is_packed = isinstance(weight, PackedWeight) and weight.transposed == transposed
-    segment = weight.matrix.segment() if is_packed else _floats(weight, transposed)
-    return _with_bias(segment, getattr(module, "bias", None))
+    return _segment(module.weight, getattr(module, "bias", None), transposed)
 
 
 def linear(module: Any) -> Segment:
@@ -47,9 +45,8 @@ def table(module: Any) -> Segment | None:
 
 
 def experts(module: Any, name: str) -> Segment:
-    weight, transposed = getattr(module, name), getattr(module, "is_transposed", False)
-    if isinstance(weight, PackedExperts) and weight.transposed == transposed:
-        segment = weight.matrix.segment()
-    else:
-        segment = _floats(weight, transposed)
-    return _with_bias(segment, getattr(module, f"{name}_bias", None))
+    bias, transposed = (
+        getattr(module, f"{name}_bias", None),
+        getattr(module, "is_transposed", False),
+    )
+    return _segment(getattr(module, name), bias, transposed)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
-from ..backends.ops import Activation, BlockPattern, Heads, Norm
+from ..backends.ops import Activation, BlockPattern, Heads, Norm, Routing
 
 
 class NotFusable(Exception):
@@ -65,19 +65,6 @@ class MlpSpec:
     """Gate and up, up alone, or with a `Gating` one linear that holds both."""
     activation: Activation | Gating
     output: nn.Module
-
-
-@dataclass(frozen=True)
-class Routing:
-    """How a router's logits choose experts. See `ops.Route`."""
-
-    chosen: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
-    normalizes: bool = True
-    scale: float = 1
-    bias: Tensor | None = None
-    groups: int = 1
-    open_groups: int = 1
 
 
 @dataclass(frozen=True)

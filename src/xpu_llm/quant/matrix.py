@@ -106,13 +106,13 @@ class PackedMatrix:
     def align(self) -> None:
         self.data = aligned(self.data)
 
-    def segment(self, bias: Tensor | None = None) -> ops.Segment:
+    def segment(self) -> ops.Segment:
         self.align()
         tiles, shape = self.data, self.format.stored_shape(self.rows, self.columns)
         if self.extras:
             tiles = tiles[: math.prod(shape)].view(shape)
         extras = {name: self.extra(name) for name in self.extras}
-        return ops.Segment(tiles, self.format, self.rows, self.columns, bias, **extras)
+        return ops.Segment(tiles, self.format, self.rows, self.columns, **extras)
 
     def slabs(self) -> Iterator[tuple[slice, Tensor]]:
         """Bounded runs of rows, each with a view of the data that `format` lays them out in."""

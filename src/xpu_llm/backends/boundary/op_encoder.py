@@ -131,22 +131,22 @@ class OpEncoder(Checker):
         )
 
     def _route(self, op: ops.Route) -> Any:
-        chosen = op.output.width // 2
-        size, rest = divmod(op.logits.width, max(op.groups, 1))
-        are_sane = 0 < op.open_groups <= op.groups <= 16 and not rest and size < 2**20
-        can_rank = op.open_groups == op.groups or (size > 1 and op.bias is not None)
+        rule, chosen = op.routing, op.routing.chosen
+        size, rest = divmod(op.logits.width, max(rule.groups, 1))
+        are_sane = 0 < rule.open_groups <= rule.groups <= 16 and not rest and size < 2**20
+        can_rank = rule.open_groups == rule.groups or (size > 1 and rule.bias is not None)
         require(are_sane and can_rank, "the groups of experts are unequal, or cannot be ranked")
-        require(chosen <= size * op.open_groups, "more experts are chosen than there are")
+        require(chosen <= size * rule.open_groups, "more experts are chosen than there are")
         require(op.logits != op.output, "routing overwrites its input")
         return structs.RouteOp(
-            self._vector("a router's bias", op.bias, op.logits.width),
+            self._vector("a router's bias", rule.bias, op.logits.width),
             self._buffer(op.logits),
             self._buffer(op.output, 2 * chosen),
-            structs.SCORINGS.index(op.scoring),
-            op.groups,
-            op.open_groups,
-            op.normalizes,
-            op.scale,
+            structs.SCORINGS.index(rule.scoring),
+            rule.groups,
+            rule.open_groups,
+            rule.normalizes,
+            rule.scale,
         )
 
     def _expert_linear(self, op: ops.ExpertLinear) -> Any:

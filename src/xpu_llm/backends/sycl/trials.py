@@ -180,9 +180,9 @@ class Trials:
                 yield self._over_rows(ops.Gate(x, halves, "silu", 2, interleaved, 1.5, 1), 30, x)
         elif name == "route":
             logits, routes = Buffer("logits", 70), Buffer("routes", 12)
-            yield self._over_rows(ops.Route(logits, routes), 50, logits, tolerance=1e-5)
-            biased = ops.Route(logits, routes, "sigmoid", False, 2.5, self._random(70), 7, 3)
-            yield self._over_rows(biased, 50, logits, tolerance=1e-5)
+            biased = ops.Routing(6, "sigmoid", False, 2.5, self._random(70), 7, 3)
+            for rule in (ops.Routing(6), biased):
+                yield self._over_rows(ops.Route(logits, routes, rule), 50, logits, tolerance=1e-5)
         elif name == "mix":
             weights, total = Buffer("weights", 8), Buffer("total", 250)
             yield self._over_rows(ops.Mix(x, weights, total, True, 0.5), 30, x, weights, total)

@@ -61,7 +61,7 @@ class Workloads(Trials):
         if name == "mix":
             return self._over_rows(ops.Mix(x, few, half_row), tokens, x, few), moved * 3 // 4
         if name == "route":
-            return self._over_rows(ops.Route(x, few), tokens, x), moved // 2
+            return self._over_rows(ops.Route(x, few, ops.Routing(1)), tokens, x), moved // 2
         if name == "rope_table":
             return self._over_rows(
                 ops.RopeTable(self._random(_WIDTH // 2), 1, y), tokens

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ..spec import ExpertsSpec, Family, Gating, LayerSpec, MlpSpec, Routing
+from ...backends.ops import Routing
+from ..spec import ExpertsSpec, Family, Gating, LayerSpec, MlpSpec
 from .llama import GRANITE, NORMS_AFTER, LlamaLayer
 from .mixtures import granite_mlp
 from .reading import experts_of, first_of, mlp_of

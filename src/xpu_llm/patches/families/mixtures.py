@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..spec import ExpertsSpec, Family, Gating, MlpSpec, NotFusable, Routing
+from ...backends.ops import Routing
+from ..spec import ExpertsSpec, Family, Gating, MlpSpec, NotFusable
 from .llama import GRANITE, NORMS_AFTER, LlamaLayer, exaone_has_rope
 from .reading import experts_of, first_of, mlp_of
 
