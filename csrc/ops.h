@@ -108,10 +108,11 @@ struct LinearOp {
   Activation activation;
   Combine combine;
   float scale;
+  int32_t first_column;  // of the output
 };
 
 struct GateOp {
-  Buffer input;
+  Buffer input;  // as wide as the output: gates without ups
   Buffer output;
   Activation activation;
   int32_t groups;
@@ -269,6 +270,8 @@ struct Step {
 };
 
 // Python compares this with its mirror's, so that a stale build is an error and not a crash.
-constexpr int64_t kLayoutSignature = sizeof(Op) << 32 | sizeof(Step) << 16 | sizeof(KvLayer);
+constexpr int64_t kLayoutRevision = 1;  // for a change that leaves the sizes as they were
+constexpr int64_t kLayoutSignature =
+    kLayoutRevision << 48 | sizeof(Op) << 32 | sizeof(Step) << 16 | sizeof(KvLayer);
 
 }  // namespace xpu_llm

@@ -167,6 +167,23 @@ def gate(machine, width, groups, interleaved, limit=None):
     assert actual[2, 0].isinf()
 
 
+def gate_without_ups(machine, width):
+    x, y, inputs = Buffer("x", width), Buffer("y", width), 3 * torch.randn(3, width)
+    actual = machine.run(ops.Gate(x, y, "gelu"), rows_step(3, {x: inputs}))[y]
+    assert_close(actual, reference.ACTIVATIONS["gelu"](inputs.double()))
+
+
+def linear_into_part(machine, format, width, tokens):
+    x, y, part = Buffer("x", width), Buffer("y", 100), slice(7, 7 + 37)
+    segment = segment_of(format, 37, width, None, False, False)
+    op = ops.Linear((segment,), x, y, combine="add", scale=2, first_column=part.start)
+    inputs, expected = _away_from_ties(op, torch.randn(tokens, width)), torch.randn(tokens, 100)
+    actual = machine.run(op, rows_step(tokens, {x: inputs, y: expected.clone()}))[y]
+    expected, rounds = expected.double(), machine.rounds_input(tokens)
+    expected[:, part] = reference.linear(op, inputs, expected[:, part], rounds)
+    assert_close(actual, expected)
+
+
 def route(machine, experts, chosen, scoring, normalizes, biased, groups=(1, 1)):
     x, y, logits = Buffer("x", experts), Buffer("y", 2 * chosen), 2 * torch.randn(9, experts)
     logits[0], logits[8, experts // 2] = 1, torch.nan
@@ -539,6 +556,11 @@ def _mlp_table():
     for width, groups in ((5, 3), (1100, 1)):
         for interleaved in (False, True):
             yield partial(gate, width=width, groups=groups, interleaved=interleaved)
+    for width in (5, 1100):
+        yield partial(gate_without_ups, width=width)
+    for format, width in (("fp32", 1), ("bf16", 16), ("sym_int4", 40)):
+        for tokens in (1, 6, 70):
+            yield partial(linear_into_part, format=format, width=width, tokens=tokens)
     yield partial(gate, width=70, groups=2, interleaved=True, limit=2.0)
     for experts, chosen in ((2, 2), (8, 1), (70, 20)):
         case = partial(route, experts=experts, chosen=chosen)

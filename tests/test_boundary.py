@@ -39,7 +39,9 @@ BAD_OPS = {
     "unequal_groups": lambda: ops.Attention(X, Y, Heads(4, 3, 8), 0, 1.0),
     "wide_rotation": lambda: ops.RopeAppend(X, Buffer("angles", 18), HEADS, 0),
     "norm_past_the_row": lambda: ops.Normalize(ops.Norm("rms", 1e-5), X, X, columns=range(9, 65)),
-    "narrow_gate": lambda: ops.Gate(Y, Y, "silu"),
+    "narrow_gate": lambda: ops.Gate(Buffer("x", 48), Y, "silu"),
+    "result_past_the_output": lambda: replace(_linear(), first_column=1),
+    "result_before_the_output": lambda: replace(_linear(), first_column=-1),
     "too_many_chosen": lambda: ops.Route(Y, Buffer("routes", 66), ops.Routing(33)),
     "unequal_expert_groups": lambda: ops.Route(
         Y, Buffer("routes", 4), ops.Routing(2, groups=5, open_groups=5)

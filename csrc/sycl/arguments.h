@@ -112,6 +112,7 @@ struct GateShape {
   Activation activation;
   float limit;
   float up_offset;
+  int32_t has_ups;
 };
 
 // A work-item for each output.

@@ -14,8 +14,9 @@ void run(const GateOp& op, const Step& step, Worker& worker) {
   const auto limited = [&](Floats x) {
     return if_less(limit, x, if_less(x, infinity, limit, x), x);
   };
+  const bool has_ups = op.input.width != op.output.width;
   worker.share(int64_t{step.tokens} * op.groups * runs, [&](int64_t item) {
-    const float* x = step.buffers[op.input.index] + item / runs * 2 * width;
+    const float* x = step.buffers[op.input.index] + item / runs * (1 + has_ups) * width;
     float* out = step.buffers[op.output.index] + item / runs * width;
     const int first = static_cast<int>(item % runs) * kColumnRun;
     const int count = smaller(kColumnRun, width - first);
@@ -27,9 +28,12 @@ void run(const GateOp& op, const Step& step, Worker& worker) {
       gates = apart[0], ups = apart[1];
     }
     for (int i = 0; i < count; i += kLanes) {
-      const Floats gate = activate(op.activation, limited(load_up_to(gates + i, count - i)));
-      const Floats up = negated(limited(negated(limited(load_up_to(ups + i, count - i)))));
-      store_up_to(out + first + i, gate * (up + splat(op.up_offset)), count - i);
+      Floats y = activate(op.activation, limited(load_up_to(gates + i, count - i)));
+      if (has_ups) {
+        const Floats up = negated(limited(negated(limited(load_up_to(ups + i, count - i)))));
+        y = y * (up + splat(op.up_offset));
+      }
+      store_up_to(out + first + i, y, count - i);
     }
   });
 }

@@ -219,7 +219,7 @@ void run(const LinearOp& op, const Step& step, Worker& worker) {
     const int first_token = static_cast<int>(item / strips) * kTokenBlock;
     const int tokens = smaller(kTokenBlock, step.tokens - first_token);
     int row = static_cast<int>(item % strips) * kStripRows;
-    int s = 0, column = 0;
+    int s = 0, column = op.first_column;
     for (; row >= op.segments[s].rows; ++s) {
       row -= round_up(op.segments[s].rows, kStripRows);
       column += op.segments[s].rows;

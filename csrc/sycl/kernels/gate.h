@@ -37,6 +37,10 @@ struct GateBody {
     const int index = item.group * args.kItems + item.index;
     if (index >= shape.outputs) return;
     const auto limited = [&](float x) { return x > shape.limit && x < INFINITY ? shape.limit : x; };
+    if (!shape.has_ups) {
+      args.output[index] = activate(shape.activation, limited(args.input[index]));
+      return;
+    }
     const float* x = args.input + row_offset(index / shape.width, 2 * shape.width);
     const int column = index % shape.width, at = shape.interleaved ? 2 * column : column;
     const float up = -limited(-limited(x[at + (shape.interleaved ? 1 : shape.width)]));

@@ -75,9 +75,9 @@ class Launches {
   }
 
   void operator()(const GateOp& op) const {
-    const GateShape shape{size(op.output), op.output.width / op.groups,
-                          op.interleaved,  op.activation,
-                          op.limit,        op.up_offset};
+    const GateShape shape{
+        size(op.output), op.output.width / op.groups,      op.interleaved, op.activation, op.limit,
+        op.up_offset,    op.input.width != op.output.width};
     sink_("gate", ceil_div<int64_t>(shape.outputs, Gate<>::kItems),
           Gate<>{data(op.input), data(op.output), shape});
   }
@@ -238,7 +238,7 @@ class Launches {
     shape.aligned = op.input.width % 8 == 0 && experts.data_stride % 16 == 0 &&
                     experts.column_scale_stride % 4 == 0 &&
                     all_aligned({data(op.input), op.norm.weight.data, op.norm.bias.data});
-    int column = 0;
+    int column = op.first_column;
     for (int i = 0; i < first; ++i) column += op.segments[i].rows;
     GemvSegmentShape* const shapes[] = {&shape.first, &shape.second, &shape.third};
     for (int i = 0; i < kMaxSegments; ++i) {

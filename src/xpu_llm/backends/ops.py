@@ -144,6 +144,8 @@ class Linear:
     gated: bool = False
     combine: Literal["store", "add", "multiply"] = "store"
     scale: float = 1
+    first_column: int | None = None
+    """Where the result starts, if it is only a part of the output."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +153,7 @@ class Gate:
     """`activation(gate) * (up + up_offset)`, for each of `groups` runs of gate|up in a row.
 
     If `interleaved`, gates and ups alternate. `limit` bounds finite gates from above, and finite
-    ups on both sides.
+    ups on both sides. An input as wide as the output has no ups, and gives `activation(gate)`.
     """
 
     input: Buffer

@@ -68,6 +68,7 @@ LinearOp = _struct(
     activation=c_int32,
     combine=c_int32,
     scale=c_float,
+    first_column=c_int32,
 )
 GateOp = _struct(
     "GateOp",
@@ -175,4 +176,7 @@ Step = _struct(
 )
 
 OP_SIZE = ctypes.sizeof(Op)
-LAYOUT_SIGNATURE = OP_SIZE << 32 | ctypes.sizeof(Step) << 16 | ctypes.sizeof(KvLayer)
+_REVISION = 1
+LAYOUT_SIGNATURE = (
+    _REVISION << 48 | OP_SIZE << 32 | ctypes.sizeof(Step) << 16 | ctypes.sizeof(KvLayer)
+)

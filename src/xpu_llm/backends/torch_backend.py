@@ -67,6 +67,8 @@ def linear(
     results = [project(segment) for segment in op.segments]
     activation = ACTIVATIONS[op.activation]
     y = activation(results[0]) * results[1] if op.gated else activation(torch.cat(results, -1))
+    if op.first_column is not None:
+        output = output.narrow(1, op.first_column, y.shape[1])
     _COMBINES[op.combine](output, y * op.scale)
 
 
@@ -86,15 +88,21 @@ def expert_linear(
 
 
 def _gate(op: ops.Gate, x: Tensor) -> Tensor:
+    def limited(values: Tensor, both_sides: bool) -> Tensor:
+        if op.limit is None:
+            return values
+        bounded = values.clamp(-op.limit if both_sides else None, op.limit)
+        return torch.where(values.isinf(), values, bounded)
+
+    activation = ACTIVATIONS[op.activation]
+    if op.input.width == op.output.width:
+        return activation(limited(x, False))
     gate, up = (
         x.unflatten(1, (op.groups, -1, 2)).unbind(3)
         if op.interleaved
         else x.unflatten(1, (op.groups, 2, -1)).unbind(2)
     )
-    if op.limit is not None:
-        gate = torch.where(gate.isinf(), gate, gate.clamp(max=op.limit))
-        up = torch.where(up.isinf(), up, up.clamp(-op.limit, op.limit))
-    return (ACTIVATIONS[op.activation](gate) * (up + op.up_offset)).flatten(1)
+    return (activation(limited(gate, False)) * (limited(up, True) + op.up_offset)).flatten(1)
 
 
 def _route(rule: ops.Routing, logits: Tensor) -> Tensor:

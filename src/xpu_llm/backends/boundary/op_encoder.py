@@ -91,16 +91,19 @@ class OpEncoder(Checker):
         if op.gated:
             kinds = {(segment.rows, segment.format.name) for segment in op.segments}
             require(len(rows) == 2 and len(kinds) == 1, "a gated linear needs two like segments")
+        width, first = rows[0] if op.gated else sum(rows), op.first_column or 0
+        require(0 <= first <= op.output.width - width, f"{width} results overrun {op.output}")
         return structs.LinearOp(
             structs.Segments(*(self._segment(each, op.input.width) for each in op.segments)),
             self._norm(op.norm, op.input.width),
             self._buffer(op.input),
-            self._buffer(op.output, rows[0] if op.gated else sum(rows)),
+            self._buffer(op.output, width if op.first_column is None else None),
             len(rows),
             op.gated,
             structs.ACTIVATIONS.index(op.activation),
             structs.COMBINES.index(op.combine),
             op.scale,
+            first,
         )
 
     def _normalize(self, op: ops.Normalize) -> Any:
@@ -120,8 +123,9 @@ class OpEncoder(Checker):
 
     def _gate(self, op: ops.Gate) -> Any:
         require(op.groups > 0 and op.output.width % op.groups == 0, "a gate's groups are unequal")
+        has_ups = op.interleaved or op.input.width != op.output.width
         return structs.GateOp(
-            self._buffer(op.input, 2 * op.output.width),
+            self._buffer(op.input, (1 + has_ups) * op.output.width),
             self._buffer(op.output),
             structs.ACTIVATIONS.index(op.activation),
             op.groups,

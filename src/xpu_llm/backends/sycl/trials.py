@@ -178,6 +178,7 @@ class Trials:
             halves = Buffer("halves", 500)
             for interleaved in (False, True):
                 yield self._over_rows(ops.Gate(x, halves, "silu", 2, interleaved, 1.5, 1), 30, x)
+            yield self._over_rows(ops.Gate(x, y, "gelu"), 30, x)
         elif name == "route":
             logits, routes = Buffer("logits", 70), Buffer("routes", 12)
             biased = ops.Routing(6, "sigmoid", False, 2.5, self._random(70), 7, 3)
