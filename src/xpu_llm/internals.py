@@ -69,6 +69,12 @@ def is_capture_hook(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
+def is_input_grad_hook(hook: Any) -> bool:
+    """Gradient checkpointing leaves this on the embedding. It is idle without gradients."""
+    name = getattr(hook, "__qualname__", "")
+    return name.startswith("PreTrainedModel.enable_input_require_grads.")
+
+
 def accelerate_hook_of(module: nn.Module) -> tuple[Any, Any]:
     """Accelerate's hook, and the forward that it wraps."""
     return vars(module).get("_hf_hook"), vars(module).get("_old_forward")

@@ -26,6 +26,7 @@ from ..quant.mixtures import stacks_of
 from ..quant.modules import CONVERTIBLE, PackedEmbedding, PackedModule, install, own_packed_weights
 from ..quant.recipe import matches
 from ..settings import Record, Settings, record_of, set_record
+from .adapting import AdaptableModel
 from .calibration import Statistics
 from .optimized_model import OptimizedModel
 
@@ -150,6 +151,7 @@ def optimize_in_place(
         for inner in _transformers_models(model):
             give_own_config(inner)
             extend(inner, OptimizedModel)
+            extend(inner, AdaptableModel)
             set_record(inner, Record(settings, notes))
             if settings.optimize_llm:
                 notes += patch(inner, settings)

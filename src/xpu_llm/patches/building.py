@@ -12,6 +12,7 @@ from .. import internals
 from ..backends import get_backend
 from ..errors import BackendUnavailableError
 from ..mixins import extend, original_class
+from . import adapters
 from .families import family_of, is_users
 from .layerwise import FusedLayer, LayerRunner
 from .merged import MergedLinear
@@ -126,14 +127,18 @@ def _check_modules(modules: Iterable[tuple[str, nn.Module]], root: Any, decoder:
     hub_kernels = getattr(root, "use_kernels", False)
     # Whoever registers a family vouches for its classes.
     trusts_all = is_users(decoder.config.model_type)
+    modules = list(modules)
+    # Python calls an embedding that is not plain, so PEFT may do anything to it.
+    adapted = adapters.parts_of(decoder.get_input_embeddings(), (each for _, each in modules))
     for name, module in modules:
-        if not trusts_all and not is_trusted(module):
+        if not trusts_all and module not in adapted and not is_trusted(module):
+            adapters.refuse(module)
             cls = original_class(module)
             raise NotFusable(f"{name or 'the model'} is a custom {cls.__module__}.{cls.__name__}")
         is_inner = module not in (root, decoder) and not isinstance(module, MergedLinear)
         if is_inner and has_own_forward(module, hub_kernels):
             raise NotFusable(f"the forward of {name} has been replaced")
-        if is_inner and module.training and not decoder.training:
+        if is_inner and module.training and not decoder.training and module not in adapted:
             raise NotFusable(f"{name} is in training mode")
 
 

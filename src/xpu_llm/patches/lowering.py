@@ -1,18 +1,39 @@
 """Turns a `LayerSpec` into the ops that a backend runs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from ..backends import ops
 from ..backends.ops import Buffer, Norm, Op
-from . import segments
+from . import adapters, segments
 from .spec import AttentionSpec, ExpertsSpec, Gating, LayerSpec, MlpSpec, NotFusable
 
 QUERY_SCALES = Buffer("query scales", 1)
+_LOW_RANK = "low rank"
 
 # A block's ops: those that read the residual stream, and then those that give its result.
 _Block = tuple[list[Op], list[ops.Linear | ops.Mix]]
+
+
+def lower_linears(
+    modules: Sequence[nn.Module], source: Buffer, target: Buffer, norm: Norm | None = None
+) -> list[ops.Linear]:
+    """One op for them all, and then two for each of their LoRA adapters."""
+    parts = tuple(map(segments.linear, modules))
+    op_list, column = [ops.Linear(parts, source, target, norm)], 0
+    for module, part in zip(modules, parts, strict=True):
+        for down, up, scale in adapters.low_rank_terms(module):
+            first, second = segments.linear(down), segments.linear(up)
+            low = Buffer(_LOW_RANK, first.rows)
+            op_list += [
+                ops.Linear((first,), source, low, norm),
+                ops.Linear((second,), low, target, combine="add", scale=scale, first_column=column),
+            ]
+        column += part.rows
+    return op_list
 
 
 def _head_norms(
@@ -51,12 +72,12 @@ def _attention(
     slopes = None if spec.slopes is None else spec.slopes.to(device)
     modifiers = spec.softcap, spec.sinks, slopes, spec.blocks
     return [
-        ops.Linear(tuple(map(segments.linear, spec.qkv)), hidden, qkv, norm),
+        *lower_linears(spec.qkv, hidden, qkv, norm),
         *query_ops,
         *key_ops,
         ops.RopeAppend(qkv, angles, heads, layer, interleaved, query_norm, key_norm, scales),
         ops.Attention(qkv, attended, heads, layer, spec.scale, spec.window, True, *modifiers),
-    ], [ops.Linear((segments.linear(spec.output),), attended, hidden)]
+    ], [*lower_linears([spec.output], attended, hidden)]
 
 
 def _gate(gating: Gating, both: Buffer, output: Buffer, groups: int = 1) -> ops.Gate:
@@ -67,9 +88,10 @@ def _mlp(spec: MlpSpec, norm: Norm | None, source: Buffer, target: Buffer) -> _B
     parts, down = tuple(map(segments.linear, spec.inputs)), segments.linear(spec.output)
     inner, activation = Buffer("mlp", down.columns), spec.activation
     first: list[Op]
-    if isinstance(activation, Gating):
-        both = Buffer("gate and up", 2 * inner.width)
-        first = [ops.Linear(parts, source, both, norm), _gate(activation, both, inner)]
+    if isinstance(activation, Gating) or any(map(adapters.low_rank_terms, spec.inputs)):
+        gating = activation if isinstance(activation, Gating) else Gating(activation)
+        both = Buffer("gate and up", sum(part.rows for part in parts))
+        first = [*lower_linears(spec.inputs, source, both, norm), _gate(gating, both, inner)]
     elif len({part.format for part in parts}) == 1:
         first = [ops.Linear(parts, source, inner, norm, activation, gated=len(parts) == 2)]
     else:
@@ -77,7 +99,7 @@ def _mlp(spec: MlpSpec, norm: Norm | None, source: Buffer, target: Buffer) -> _B
             ops.Linear(parts[:1], source, inner, norm, activation),
             ops.Linear(parts[1:], source, inner, norm, combine="multiply"),
         ]
-    return first, [ops.Linear((down,), inner, target)]
+    return first, [*lower_linears([spec.output], inner, target)]
 
 
 def _experts(spec: ExpertsSpec, norm: Norm | None, hidden: Buffer) -> _Block:
@@ -108,7 +130,9 @@ def _experts(spec: ExpertsSpec, norm: Norm | None, hidden: Buffer) -> _Block:
     shared_first, shared_last = _mlp(spec.shared, None, source, shared)
     if spec.shared_gate is None:
         return first + shared_first, last + shared_last
-    gate = ops.Linear((segments.linear(spec.shared_gate),), source, weight, activation="sigmoid")
+    gate = ops.Linear(
+        (segments.plain_linear(spec.shared_gate),), source, weight, activation="sigmoid"
+    )
     return [*first, *shared_first, *shared_last, gate], [*last, ops.Mix(shared, weight, hidden)]
 
 
@@ -120,7 +144,11 @@ def _join(
     def into(op: ops.Linear | ops.Mix, output: Buffer, adds: bool, scale: float = 1) -> Op:
         if isinstance(op, ops.Mix):
             return replace(op, output=output, adds=adds, scale=scale)
-        return replace(op, output=output, combine="add" if adds else "store", scale=scale)
+        if op.output.name == _LOW_RANK:
+            return op
+        return replace(
+            op, output=output, combine="add" if adds else "store", scale=op.scale * scale
+        )
 
     if norm is None or spec.norms_follow_sums:
         added = [into(op, hidden, True, spec.residual_scale) for op in last]

@@ -9,7 +9,7 @@ from torch import nn
 from ..backends import ops
 from . import rotary, segments
 from .families.reading import norm_of
-from .lowering import lower_layer
+from .lowering import lower_layer, lower_linears
 from .spec import Family, LayerSpec, Rope
 
 
@@ -27,6 +27,7 @@ class Program:
     bounds: list[int]
     """Where each layer starts, and where the last one ends."""
     head_start: int
+    """The head is all the ops from here on."""
 
 
 def program_of(
@@ -59,8 +60,8 @@ def program_of(
         bounds.append(len(op_list))
 
     def project(linear: nn.Module, source: ops.Buffer, name: str) -> ops.Buffer:
-        segment = segments.linear(linear)
-        op_list.append(ops.Linear((segment,), source, result := ops.Buffer(name, segment.rows)))
+        result = ops.Buffer(name, segments.linear(linear).rows)
+        op_list.extend(lower_linears([linear], source, result))
         return result
 
     output = hidden

@@ -112,7 +112,7 @@ class Runner:
         start = int(program.embeds and prepared.ids is None)
         result = program.logits if logits else program.output
         assert result is not None
-        stop = program.head_start + logits
+        stop = None if logits else program.head_start
         columns = max(CHUNK_TOKENS // sequences, _FEWEST_CHUNK_COLUMNS)
         if length > columns and not any(self.windows):
             # At once: growing chunk by chunk would leave the heap full of holes.

@@ -10,6 +10,7 @@ from ..backends.ops import Segment
 from ..mixins import original_class
 from ..quant import LowBitEmbedding, LowBitLinear, PackedWeight
 from ..quant.formats import PLAIN_FORMATS
+from . import adapters
 from .spec import NotFusable
 
 
@@ -27,10 +28,17 @@ def _segment(weight: Tensor, bias: Tensor | None, transposed: bool) -> Segment:
 
 def weights_of(module: Any, transposed: bool = False) -> Segment:
     """Its `weight` and `bias`, whatever its forward does with them."""
+    adapters.refuse(module)
     return _segment(module.weight, getattr(module, "bias", None), transposed)
 
 
 def linear(module: Any) -> Segment:
+    """Without its LoRA adapters, which `adapters.low_rank_terms` gives."""
+    return plain_linear(module.base_layer if adapters.is_lora(module) else module)
+
+
+def plain_linear(module: Any) -> Segment:
+    adapters.refuse(module)
     kind = original_class(module)
     # Falcon's only adds its bias in a step of its own.
     if kind not in (nn.Linear, LowBitLinear, Conv1D) and kind.__name__ != "FalconLinear":
@@ -45,6 +53,7 @@ def table(module: Any) -> Segment | None:
 
 
 def experts(module: Any, name: str) -> Segment:
+    adapters.refuse(module)
     bias, transposed = (
         getattr(module, f"{name}_bias", None),
         getattr(module, "is_transposed", False),

@@ -1,8 +1,9 @@
 """Notices, cheaply, any change to the modules that a plan was read from."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import copy
+from itertools import chain
 from typing import Any
 
 from accelerate.hooks import AlignDevicesHook
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from .. import internals
 from ..mixins import original_class
 from ..quant import PackedWeight
+from . import adapters
 
 _matrix = operator.attrgetter("matrix.identity")
 _forward = operator.attrgetter("forward")
@@ -45,9 +47,9 @@ class Watch:
         children = filter(None, map(internals.children_of, [*modules, *parents]))
         self._dicts = [*map(vars, modules), *children]
         self._copies = [dict(each) for each in self._dicts]
-        for entries in others:
+        for entries in [*others, *map(vars, filter(adapters.is_lora, modules))]:
             self._dicts.append(entries)
-            # A config's lists can be edited in place.
+            # A config's lists can be edited in place, and so are an adapter's scales.
             self._copies.append(
                 {
                     key: copy(value) if type(value) in (list, dict) else value
@@ -75,12 +77,20 @@ class Watch:
             # An attribute was replaced by an array, which has no single truth value.
             return False
 
+    def _all_hooks(self) -> Iterator[Any]:
+        return (hook for each in filter(None, self._hooks) for hook in each.values())
+
     def has_hooks(self) -> bool:
-        hooks = (hook for each in filter(None, self._hooks) for hook in each.values())
-        return not all(map(internals.is_capture_hook, hooks))
+        return not all(
+            internals.is_capture_hook(hook) or internals.is_input_grad_hook(hook)
+            for hook in self._all_hooks()
+        )
 
     def needs_grad(self) -> bool:
-        return any(tensor.requires_grad for tensor in self._plain)
+        tensors = chain(self._plain, self._packed)
+        return any(tensor.requires_grad for tensor in tensors) or any(
+            map(internals.is_input_grad_hook, self._all_hooks())
+        )
 
 
 def has_own_forward(module: nn.Module, hub_kernels: bool) -> bool:

@@ -23,7 +23,7 @@ from .tiles import TileFormat
 from .weight import PackedWeight
 
 # Adapters are small, and have to stay trainable.
-_ADAPTER_PARTS = ["lora_*"]
+_ADAPTER_PARTS = ["lora_*", "modules_to_save"]
 
 
 @dataclass(frozen=True)

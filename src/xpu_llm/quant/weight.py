@@ -69,12 +69,22 @@ class PackedWeight(EncodedTensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        new = values.detach() if isinstance(values, PackedWeight) else self.encode_like(values)
+        if isinstance(values, PackedWeight):
+            new = values.detach()
+        elif self._is_cast_to(values):
+            # `weight.data = weight.data.float()`, which must not round everything a second time.
+            new = self.over(self.matrix, values.dtype)
+        else:
+            new = self.encode_like(values)
         assert isinstance(new, PackedWeight)
         if all(getattr(new, fact) == getattr(self, fact) for fact in _FIXED_FACTS):
             self.matrix, self.transposed = new.matrix, new.transposed
         else:
             torch.utils.swap_tensors(self, new.as_parameter() if self.is_parameter else new)
+
+    def _is_cast_to(self, values: Tensor) -> bool:
+        is_alike = (values.shape, values.device) == (self.shape, self.device) and not self.is_meta
+        return is_alike and torch.equal(self.dequantize().to(values.dtype), values)
 
     @property
     def is_parameter(self) -> bool:
