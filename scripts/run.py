@@ -14,8 +14,6 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-VENV = ROOT / ".venv"
-PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 TORCH = "torch==2.13.0"
 # The extra to install when an argument holds one of these words.
 EXTRAS = {"pytest": "test", "benchmarks": "benchmark", "ruff": "lint", "mypy": "lint"}
@@ -29,52 +27,61 @@ def has_intel_gpu(drm=Path("/sys/class/drm")):
     return any(INTEL in path.read_text() for path in drm.glob("renderD*/device/vendor"))
 
 
-def succeeds(*arguments, **options):
-    return subprocess.run([PYTHON, *arguments], cwd=ROOT, **options).returncode == 0
-
-
-def pip_install(*arguments, **options):
-    return succeeds("-m", "pip", "install", "--disable-pip-version-check", *arguments, **options)
-
-
-def install_torch():
-    build = "xpu" if has_intel_gpu() else "cpu"
-    print(f"Installing PyTorch's {build.upper()} build in {VENV} ...", flush=True)
-    index = f"https://download.pytorch.org/whl/{build}"
-    if pip_install("--quiet", "--retries=1", "--index-url", index, TORCH, capture_output=True):
-        return
-    if build == "xpu":
-        sys.exit(f"Could not install it. To see why: {PYTHON} -m pip install {TORCH} -i {index}")
-    print(f"It is not to be had from {index}, so taking pip's default build.", flush=True)
-    if not pip_install("--quiet", TORCH):
-        sys.exit("Could not install PyTorch: see pip's message above.")
-
-
 def build_inputs_hash():
+    """With the checkout's path, which an editable install points to."""
     sources = [ROOT / "pyproject.toml", ROOT / "CMakeLists.txt", *sorted(ROOT.glob("csrc/**/*.*"))]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return hashlib.sha256(bytes(ROOT) + b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def prepare(extras):
-    stamp, wanted = VENV / "xpu-llm-installed", {build_inputs_hash(), *extras}
-    installed = set(stamp.read_text().split()) if stamp.exists() else set()
-    if wanted <= installed:
-        return
-    if not installed:
-        venv.create(VENV, with_pip=True)
-    if not succeeds("-c", "import torch", capture_output=True):
-        install_torch()
-    print("Installing xpu_llm, and compiling its kernels ...", flush=True)
-    if not pip_install("--quiet", "--editable", f".[{','.join(extras)}]" if extras else "."):
-        sys.exit("Could not install xpu_llm. It needs a C++ compiler: see pip's message above.")
-    stamp.write_text(" ".join(wanted | installed if build_inputs_hash() in installed else wanted))
+class Environment:
+    """A virtual environment that holds this checkout, as an editable install."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+
+    def succeeds(self, *arguments, **options):
+        return subprocess.run([self.python, *arguments], cwd=ROOT, **options).returncode == 0
+
+    def pip_install(self, *arguments, **options):
+        pip = ("-m", "pip", "install", "--disable-pip-version-check", "--quiet")
+        return self.succeeds(*pip, *arguments, **options)
+
+    def install_torch(self, torch, build):
+        print(f"Installing PyTorch's {build.upper()} build in {self.folder} ...", flush=True)
+        index = f"https://download.pytorch.org/whl/{build}"
+        from_index = ("--upgrade", "--retries=1", "--index-url", index)
+        if self.pip_install(*from_index, torch, capture_output=True):
+            return
+        if build == "xpu":
+            again = f"{self.python} -m pip install {torch} -i {index}"
+            sys.exit(f"Could not install it. To see why: {again}")
+        print(f"It is not to be had from {index}, so taking pip's default build.", flush=True)
+        if not self.pip_install(torch):
+            sys.exit("Could not install PyTorch: see pip's message above.")
+
+    def prepare(self, extras, torch=TORCH, build=None, pins=()):
+        stamp, wanted = self.folder / "xpu-llm-installed", {build_inputs_hash(), *extras, *pins}
+        installed = set(stamp.read_text().split()) if stamp.exists() else set()
+        if wanted <= installed:
+            return
+        if not installed:
+            venv.create(self.folder, with_pip=True)
+        if not self.succeeds("-c", "import torch", capture_output=True):
+            self.install_torch(torch, build or ("xpu" if has_intel_gpu() else "cpu"))
+        print("Installing xpu_llm, and compiling its kernels ...", flush=True)
+        if not self.pip_install("--editable", f".[{','.join(extras)}]" if extras else ".", *pins):
+            sys.exit("Could not install xpu_llm. It needs a C++ compiler: see pip's message above.")
+        kept = installed & set(EXTRAS.values()) if build_inputs_hash() in installed else set()
+        stamp.write_text(" ".join(wanted | kept))
 
 
 def main(arguments):
     if not arguments:
         sys.exit(__doc__)
-    prepare(sorted({extra for word, extra in EXTRAS.items() if word in " ".join(arguments[:2])}))
-    sys.exit(subprocess.run([PYTHON, *arguments]).returncode)
+    environment, words = Environment(ROOT / ".venv"), " ".join(arguments[:2])
+    environment.prepare(sorted({extra for word, extra in EXTRAS.items() if word in words}))
+    sys.exit(subprocess.run([environment.python, *arguments]).returncode)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,10 @@ import os
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
+# Scripts written for ipex-llm import it, and it changes PyTorch and Transformers when they do.
+if os.getenv("XPU_LLM_TEST_WITH_IPEX"):
+    import intel_extension_for_pytorch  # noqa: F401
+
 from dataclasses import dataclass
 
 import pytest

@@ -113,3 +113,10 @@ def test_written_tensors():
     a, b, aten = torch.ones(1), torch.ones(1), torch.ops.aten
     assert [id(each) for each in internals.written_tensors(aten.add_.Tensor, (a, b), {})] == [id(a)]
     assert not list(internals.written_tensors(aten.add.Tensor, (a, b), {}))
+
+
+def test_the_hook_of_gradient_checkpointing_is_recognized():
+    model = tiny()
+    model.enable_input_require_grads()
+    left = internals.forward_hooks_of(model.get_input_embeddings())[1].values()
+    assert left and all(map(internals.is_input_grad_hook, left))

@@ -243,3 +243,17 @@ def test_a_subclass_of_a_layer_is_not_trusted():
     model.model.layers[0].mlp.__class__ = Custom
     with steps_aside("custom"):
         assert not explain(optimize_model(model)).fused
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp", "lm_head"])
+@pytest.mark.filterwarnings("ignore::xpu_llm.SlowPathWarning")
+def test_a_hook_never_sees_the_self_check(name, runs):
+    model, seen = tiny(), []
+    hook = model.get_submodule(name).register_forward_hook(lambda *call: seen.append(call[2].shape))
+    optimize_model(model).half()(ids_of(2, 3))
+    assert [shape[:2] for shape in seen] == [(2, 3)]
+    hook.remove()
+    model(ids_of(2, 3))
+    runs.clear()
+    model(ids_of(2, 3))
+    assert len(runs) == len(runs.fused) == 1

@@ -25,6 +25,14 @@ class AdaptableModel(Mixin, nn.Module):
                 _adopt(module)
             yield name, module
 
+    def save_low_bit(self, *args: Any, **kwargs: Any) -> None:
+        if any(map(is_from_peft, self.modules())):
+            raise ValueError(
+                "This model has adapters. Save those with the PEFT model's save_pretrained(), or "
+                "call merge_and_unload() first."
+            )
+        super().save_low_bit(*args, **kwargs)  # type: ignore[misc]
+
 
 def _adopt(layer: Any) -> None:
     children = internals.children_of(layer)

@@ -67,7 +67,7 @@ class FusedDecoder(ForwardMixin, nn.Module):
     def ready(self, owner: nn.Module | None = None, inputs_need_grad: bool = False) -> Built | str:
         """The plans, or why the model's state rules them out: "" if no layer is of our kind."""
         if self.training:
-            return "the model is in training mode; call model.eval()"
+            return "the model is in training mode; for inference, call model.eval()"
         built = self.fusion.current(self, owner)
         if built.by_layer is not None and not (built.whole or built.by_layer.runners):
             return built.reason

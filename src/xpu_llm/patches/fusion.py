@@ -31,6 +31,8 @@ class Built:
     head: nn.Module | None = None
     head_watch: Watch | None = None
     """None if the plan was built for the decoder alone."""
+    hooked: Watch | None = None
+    """Modules whose hooks the self-check would have run. Building waits until they are gone."""
 
     def serves_head(self) -> bool:
         watch = self.head_watch
@@ -82,7 +84,7 @@ class Fusion:
         """The plan for the modules as they are now. With `owner`, it includes that model's head."""
         with self._lock:
             built = self._built
-            if built is None or not built.watch.unchanged() or _head_changed(built, owner):
+            if built is None or _is_outdated(built, owner):
                 self._built = None
                 built = self._built = self._build(decoder, owner)
             return built
@@ -96,9 +98,14 @@ class Fusion:
 
     def _build(self, decoder: Any, owner: Any) -> Built:
         head = _head_of(owner)
+        hooked = Watch(module for module in decoder.modules() if module is not decoder)
+        if hooked.has_hooks():
+            return Built(hooked, head=head, head_watch=Watch([]), hooked=hooked)
+        hooked_head = Watch(head.modules() if head else [])
+        has_head = head is not None and not hooked_head.has_hooks()
         whole, by_layer, reason, disagrees = None, None, "", False
         with self.bypassed():
-            for candidate in [owner, None] if head is not None else [None]:
+            for candidate in [owner, None] if has_head else [None]:
                 try:
                     whole, reason = building.whole(decoder, candidate, self.backend), ""
                     break
@@ -114,17 +121,22 @@ class Fusion:
             called = [rope.module for rope in whole.runner.program.called_ropes]
         inner = [module for module in decoder.modules() if module not in (decoder, *called)]
         watch = Watch(inner, [vars(decoder.config)], [decoder], [original_class(decoder)])
-        head_watch = None
+        built = Built(watch, whole, by_layer, reason, head)
         if owner is not None:
-            head_watch = Watch(head.modules() if head else [], classes=[original_class(owner)])
-        return Built(watch, whole, by_layer, reason, head, head_watch)
+            built.head_watch = Watch(
+                head.modules() if head else [], classes=[original_class(owner)]
+            )
+            built.hooked = hooked_head if head is not None and not has_head else None
+        return built
 
 
 def _head_of(owner: Any) -> nn.Module | None:
     return None if owner is None else owner.get_output_embeddings()
 
 
-def _head_changed(built: Built, owner: nn.Module | None) -> bool:
+def _is_outdated(built: Built, owner: nn.Module | None) -> bool:
+    if not built.watch.unchanged() or (built.hooked and not built.hooked.has_hooks()):
+        return True
     if owner is None:
         return False
     watch = built.head_watch

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -77,15 +78,32 @@ class PackedModule(Mixin, nn.Module):
         return ", ".join(filter(None, parts))
 
 
+def _in_autocast_dtype(weight: Tensor) -> Tensor:
+    """Autocast's own cast would give floats, which autograd then keeps for the backward pass."""
+    kind = weight.device.type
+    if isinstance(weight, PackedWeight) and kind != "meta" and torch.is_autocast_enabled(kind):
+        return weight.over(weight.matrix, torch.get_autocast_dtype(kind))
+    return weight
+
+
 class LowBitLinear(PackedModule, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.packed_weight, self.bias
         needs_grad = torch.is_grad_enabled() and (input.requires_grad or self.weight.requires_grad)
-        if weight is None or weight.transposed or needs_grad:
-            # The same kernel, reached through the dispatcher so that autograd sees it.
-            return super().forward(input)
+        is_watched = needs_grad or torch.compiler.is_compiling() or type(input) is not Tensor
+        if weight is None or weight.transposed or is_watched:
+            # The same kernel, reached through the dispatcher so that autograd or a tracer sees it.
+            return F.linear(input, _in_autocast_dtype(self.weight), bias)
         y = weight.matrix.multiply(input)
-        return (y if bias is None else y + bias).to(input.dtype)
+        dtype = input.dtype
+        if torch.is_autocast_enabled(input.device.type):
+            dtype = torch.get_autocast_dtype(input.device.type)
+        return (y if bias is None else y + bias).to(dtype)
+
+
+class LowBitConv1D(PackedModule):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, _in_autocast_dtype(self.weight).T, self.bias)  # type: ignore[arg-type]
 
 
 class PackedEmbedding(PackedModule):
@@ -127,6 +145,8 @@ def install(module: nn.Module, weight: nn.Parameter, attribute: str = "weight") 
         set_class(module, LowBitLinear)
     elif type(module) is nn.Embedding:
         set_class(module, LowBitEmbedding)
+    elif type(module) is Conv1D:
+        extend(module, LowBitConv1D)
     else:
         extend(module, PackedEmbedding if isinstance(module, nn.Embedding) else PackedModule)
     module.weight = weight

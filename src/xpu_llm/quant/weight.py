@@ -59,6 +59,11 @@ class PackedWeight(EncodedTensor):
         """Replace the contents in place, so that tied modules and plans see the change."""
         if isinstance(values, PackedWeight) and self.has_layout_of(values):
             return self.matrix.take(values.matrix)
+        if self.is_leaf and self.grad is not None:
+            raise RuntimeError(
+                "Low-bit weights cannot be trained, since rounding would erase each step. Leave "
+                "them frozen, and train a LoRA adapter."
+            )
         values = values.dequantize() if isinstance(values, EncodedTensor) else values
         rows = values.expand(self.shape).to(self.device, self.dtype)
         encoding.overwrite(self.matrix, rows.T if self.transposed else rows)
