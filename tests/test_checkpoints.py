@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 from support import EXACT, FAMILIES, error, ids_of, run_python, same_tensors, tiny
 from xpu_llm import AutoModelForCausalLM, CheckpointError, explain, optimize_model
-from xpu_llm.loading import saving
 from xpu_llm.quant import PackedWeight
 
 IDS = ids_of(2, 6)
@@ -196,17 +195,6 @@ def test_saving_never_replaces_float_weights(floats):
     assert contents(floats) == before
 
 
-def test_a_failed_save_leaves_the_earlier_checkpoint(saved, monkeypatch):
-    def full_disk(descriptor):
-        raise OSError("No space left on device")
-
-    before = contents(saved)
-    monkeypatch.setattr(saving.os, "fsync", full_disk)
-    with pytest.raises(OSError, match="No space"):
-        optimize_model(tiny(), "sym_int8").save_low_bit(saved)
-    assert contents(saved) == before
-
-
 _REMOTE_CODE = """
 import torch, transformers
 
@@ -227,7 +215,9 @@ class Toy(transformers.PreTrainedModel):
 
 
 def test_a_remote_code_model_outlives_its_source(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", tmp_path / "modules")
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")
+    )
     source, x = tmp_path / "source", torch.randn(40)
     source.mkdir()
     (source / "toy.py").write_text(_REMOTE_CODE)

@@ -120,3 +120,23 @@ def test_the_hook_of_gradient_checkpointing_is_recognized():
     model.enable_input_require_grads()
     left = internals.forward_hooks_of(model.get_input_embeddings())[1].values()
     assert left and all(map(internals.is_input_grad_hook, left))
+
+
+def test_the_loading_report_and_the_unplaced_arguments():
+    source = inspect.getsource(inspect.getmodule(transformers.PreTrainedModel))
+    assert "model._adjust_missing_and_unexpected_keys(loading_info)" in source
+    assert internals.unplaced_arguments(tiny())
+
+
+def test_a_config_is_read_from_the_file_that_we_name(tmp_path):
+    tiny().config.to_json_file(tmp_path / "other.json")
+    (tmp_path / "model").mkdir()
+    named = {internals.CONFIG_FILE_ARGUMENT: str(tmp_path / "other.json")}
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "model", **named)
+    assert internals.from_config(transformers.LlamaModel, config).config.hidden_size == 96
+
+
+def test_an_offload_hook_is_found_in_a_sequence():
+    module, hook = nn.Linear(2, 2), AlignDevicesHook("cpu", offload=True)
+    assert internals.offload_hook_of(add_hook_to_module(module, AlignDevicesHook())) is None
+    assert internals.offload_hook_of(add_hook_to_module(module, hook, append=True)) is hook

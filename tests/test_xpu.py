@@ -28,7 +28,7 @@ from support import (
     pair,
     tiny,
 )
-from xpu_llm import AutoModelForCausalLM, explain, optimize_model
+from xpu_llm import AutoModelForCausalLM, SlowPathWarning, explain, optimize_model
 from xpu_llm.backends import boundary, get_backend
 from xpu_llm.backends.sycl.kernels import KernelSet
 from xpu_llm.kv import CACHES, DynamicFp8Cache
@@ -53,6 +53,32 @@ def test_the_simulation_is_as_strict_as_a_gpu(xpu):
     assert xpu.host_reads == 0
     assert (x[0].item(), x.tolist(), x.cpu().sum()) == (1, [1, 1, 1], 3)
     assert xpu.host_reads == 3
+
+
+@pytest.mark.parametrize("host", ["cpu", "disk"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_offload_beside_a_gpu(host, tied, tmp_path, xpu, monkeypatch):
+    monkeypatch.setattr("accelerate.utils.modeling.is_xpu_available", lambda: True)
+    places = {"model.embed_tokens": "xpu:0", "model.layers.0": "xpu:0", "model.layers.1": host}
+    places |= {"model.norm": host, "model.rotary_emb": host, "lm_head": host}
+    stock = tiny(tie_word_embeddings=tied)
+    with pytest.warns(SlowPathWarning, match="offloaded"):
+        model = _loaded(stock, tmp_path, device_map=places, offload_folder=tmp_path / "disk")
+    expected, live = optimize_model(stock), None
+    for _ in range(2):
+        assert error(model(IDS.to("xpu")).logits.cpu(), expected(IDS).logits) < ROUNDED
+        assert live in (None, live := xpu.live_bytes)
+    assert model.model.layers[1].mlp.up_proj.weight.is_meta and explain(model).backend == "sycl"
+    assert greedy(model, IDS.to("xpu"), 3).shape == (2, 12)
+    model.save_low_bit(tmp_path / "saved")
+    assert torch.equal(
+        AutoModelForCausalLM.load_low_bit(tmp_path / "saved")(IDS).logits, expected(IDS).logits
+    )
+
+
+def test_a_draft_moves_with_its_model(tmp_path):
+    model = _loaded(tiny(), tmp_path, speculative=True).half().to("xpu")
+    assert (model.draft_model.device.type, model.draft_model.dtype) == ("xpu", torch.float16)
 
 
 def _loaded(model, folder, **options):

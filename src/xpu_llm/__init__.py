@@ -2,7 +2,8 @@
 
 from .errors import BackendUnavailableError, CheckpointError, SlowPathWarning
 from .explain import Explanation, explain
-from .loading import AutoModelForCausalLM
+from .llm_patching import llm_patch, llm_unpatch
+from .loading import AutoModelForCausalLM, LowBitConfig
 from .optimize import optimize_model
 from .patches.families import register_family
 
@@ -13,8 +14,11 @@ __all__ = [
     "BackendUnavailableError",
     "CheckpointError",
     "Explanation",
+    "LowBitConfig",
     "SlowPathWarning",
     "explain",
+    "llm_patch",
+    "llm_unpatch",
     "optimize_model",
     "register_family",
 ]

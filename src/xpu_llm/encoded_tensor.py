@@ -26,9 +26,8 @@ class EncodedTensor(Tensor):
         return self.dequantize().numpy(force=force)
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in func.tags:
             raise RuntimeError(f"{func} cannot reshape low-bit data. Call .dequantize() first.")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import internals
 from .backends import get_backend
 from .kv import cache_name
 from .patches import fused_decoders
@@ -97,7 +98,9 @@ def explain(model: nn.Module) -> Explanation:
         earlier = (each for each in decoder.fusion.reasons if each != reason)
         notes += [f"a call ran on the module tier, because {reason}" for reason in earlier]
 
-    devices = [parameter.device for parameter in model.parameters()]
+    devices = [parameter.device for parameter in model.parameters() if not parameter.is_meta]
+    hooks = filter(None, map(internals.offload_hook_of, model.modules()))
+    devices += [torch.device(hook.execution_device) for hook in hooks]
     device = devices[-1] if devices else torch.device("cpu")
     backend = get_backend(settings.backend, device)
     kv_cache = cache_name(settings.kv_cache, device, 1) if settings.optimize_llm else None

@@ -19,6 +19,7 @@ TO_COPY = torch.ops.aten._to_copy.default
 map_only: Callable[..., Any] = _pytree.tree_map_only
 STOCK_SAMPLE = GenerationMixin._sample
 ASSISTED_DECODING = "_assisted_decoding"
+CONFIG_FILE_ARGUMENT = "_configuration_file"
 # Through these, a model decides what each step of generation is given.
 STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
@@ -80,6 +81,13 @@ def accelerate_hook_of(module: nn.Module) -> tuple[Any, Any]:
     return vars(module).get("_hf_hook"), vars(module).get("_old_forward")
 
 
+def offload_hook_of(module: nn.Module) -> Any:
+    """The hook that brings in the module's weights, which may be one of a sequence."""
+    hook, _ = accelerate_hook_of(module)
+    hooks = getattr(hook, "hooks", [hook])
+    return next((each for each in hooks if getattr(each, "offload", False)), None)
+
+
 def mark_initialized(target: Any) -> None:
     """Keep Transformers' random initializer away from a module or tensor.
 
@@ -123,6 +131,19 @@ def unsaved_keys(model: nn.Module) -> list[str]:
     return list(getattr(model, "_keys_to_ignore_on_save", None) or ())
 
 
+def unplaced_arguments(model: nn.Module) -> Any:
+    """Those that accelerate's hooks must not move, such as the cache."""
+    return getattr(model, "_skip_keys_device_placement", None)
+
+
+def from_config(cls: Any, config: Any, **options: Any) -> Any:
+    return cls._from_config(config, **options)
+
+
+def apply_to_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    module._apply(change)
+
+
 def prefill(model: Any, ids: Tensor, config: Any, arguments: dict[str, Any]) -> Any:
     """The first forward of `generate`, over what the cache does not hold yet."""
     return model._prefill(ids, config, arguments, is_first_iteration=not config.is_assistant)
@@ -138,10 +159,23 @@ def load_without_cast(model: Any, patterns: Sequence[str]) -> None:
     model._get_dtype_plan = lambda dtype: dict.fromkeys(patterns) | stock(dtype)
 
 
+def on_loading_report(model: Any, receive: Callable[[Any], None]) -> None:
+    """Have `from_pretrained` show which keys were missing or unexpected."""
+    stock = model._adjust_missing_and_unexpected_keys
+
+    def adjust(report: Any) -> None:
+        stock(report)
+        receive(report)
+
+    model._adjust_missing_and_unexpected_keys = adjust
+
+
 def forget_quantizer(model: Any) -> None:
     """Undo what loading through a quantizer leaves on a model, which makes `.half()` raise."""
-    for name in ("_get_dtype_plan", "hf_quantizer", "is_quantized", "quantization_method"):
+    methods = "_get_dtype_plan", "_adjust_missing_and_unexpected_keys"
+    for name in (*methods, "hf_quantizer", "is_quantized", "quantization_method"):
         vars(model).pop(name, None)
     for module in model.modules():
         if hasattr(module, "config"):
             vars(module.config).pop("quantization_config", None)
+            vars(module.config).pop("transformers_weights", None)

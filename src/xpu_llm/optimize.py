@@ -5,9 +5,12 @@ from torch import nn
 
 from .loading import optimize_in_place
 from .loading.calibration import check_calibration, gather
+from .loading.filling import load_low_bit, low_memory_init
 from .quant.convert import packed_weights
 from .quant.recipe import LowBit
 from .settings import Settings
+
+__all__ = ["load_low_bit", "low_memory_init", "optimize_model"]
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -63,3 +63,9 @@ def settings_of(model: Any) -> Settings:
 
 def set_record(model: nn.Module, record: Record) -> None:
     vars(model)["_xpu_llm"] = record
+
+
+def add_notes(model: nn.Module, notes: list[str]) -> None:
+    record = record_of(model)
+    assert record is not None
+    record.notes += notes

@@ -1,5 +1,6 @@
 """KV caches that grow in steps, and that the kernels append to and read in place."""
 
+import os
 from typing import Any
 
 import torch
@@ -39,6 +40,8 @@ def cache_name(choice: str, device: torch.device, sequences: int) -> str:
     """Resolve "auto": FP8 for large batches on an Intel GPU, and normal everywhere else."""
     if choice != "auto":
         return choice
+    if (switch := os.environ.get("IPEX_LLM_QUANTIZE_KV_CACHE")) is not None:
+        return "fp8" if switch == "1" else "normal"
     return "fp8" if device.type == "xpu" and sequences >= _FP8_SEQUENCES else "normal"
 
 

@@ -216,6 +216,13 @@ class NormalLayer(DynamicLayer):
         keys, values = pages.keys[:, :, held], pages.values[:, :, held]
         if pages.key_scales is None or pages.value_scales is None:
             return keys, values
+        if torch.compiler.is_compiling():
+            # A graph cannot make a tensor subclass.
+            dtype, profile = dtype or self.dtype, pages.key_profile
+            return (
+                page_io.read(keys, pages.key_scales[:, :, held], ..., dtype, profile),
+                page_io.read(values, pages.value_scales[:, :, held], ..., dtype),
+            )
         return (
             CachedStates(
                 keys, pages.key_scales[:, :, held], dtype or self.dtype, pages.key_profile

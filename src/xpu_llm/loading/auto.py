@@ -2,6 +2,7 @@
 
 import gc
 import os
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,18 @@ import transformers
 
 from ..errors import CheckpointError
 from ..models import MODEL_TYPES
+from ..patches.generation.drafting import attach_draft
 from ..quant.recipe import LowBit
 from ..settings import Settings
 from .calibration import Statistics, check_calibration, gather
 from .config import METHOD, LowBitConfig
-from .importers import gguf, hub
-from .importers.repository import Entries, Repository
+from .contradictions import keeps_layers
+from .importers import gguf, hub, ipex_llm
+from .importers.repository import Entries, Repository, local
+from .json_files import readable
 from .quantizer import Request, requesting
 
+_DRAFT_FORMAT = "sym_int4"
 _OPTIONS = (
     "optimize_llm",
     "modules_to_not_convert",
@@ -27,16 +32,25 @@ _OPTIONS = (
 )
 
 
-def _local(name: str | os.PathLike[str]) -> str:
-    name = os.fspath(name)
-    return str(Path(name).expanduser()) if name.startswith("~") else name
-
-
 def _method(quantization: Entries | None) -> Any:
     return None if quantization is None else quantization.values["quant_method"]
 
 
-class _AutoModel:
+def _model_of(result: Any) -> Any:
+    """With `output_loading_info`, it comes in a pair."""
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _options_of(config: Any) -> dict[str, Any]:
+    if not isinstance(config, LowBitConfig):
+        raise ValueError(
+            f"A {type(config).__name__} is no quantization_config for xpu_llm. Pass "
+            "load_in_low_bit, or a LowBitConfig. A quantized checkpoint needs neither."
+        )
+    return asdict(config.settings())
+
+
+class LowBitAuto:
     stock: Any
 
     @classmethod
@@ -47,53 +61,84 @@ class _AutoModel:
         load_in_low_bit: LowBit = None,
         load_in_4bit: bool = False,
         calibration: Any = None,
+        speculative: bool = False,
         **kwargs: Any,
     ) -> Any:
         """Load and optimize a model. The float weights are never all in memory.
 
         `load_in_4bit=True` means `load_in_low_bit="sym_int4"`. With neither, the weights stay as
-        the checkpoint has them, which includes GPTQ, AWQ, compressed-tensors and FP8 weights. The
+        the checkpoint has them, which includes GPTQ, AWQ, compressed-tensors and FP8 weights.
+        `speculative=True` also loads a sym_int4 copy, which drafts tokens for `generate`. The
         options of `optimize_model` apply, and any other argument goes to Transformers.
         """
-        given = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
-        low_bit = "sym_int4" if load_in_low_bit is None and load_in_4bit else load_in_low_bit
-        settings = Settings(low_bit, **given)
-        if low_bit is not None:
-            given["low_bit"] = low_bit
-        if kwargs.pop("quantization_config", None) is not None:
-            raise ValueError("Pass load_in_low_bit instead of a quantization_config.")
-        name = _local(pretrained_model_name_or_path)
+        given = {}
+        if (config := kwargs.pop("quantization_config", None)) is not None:
+            given = _options_of(config)
+        given |= {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
+        if load_in_low_bit is not None or load_in_4bit:
+            given["low_bit"] = "sym_int4" if load_in_low_bit is None else load_in_low_bit
+        Settings(**given)
+        name = local(pretrained_model_name_or_path)
         # Our kernels do that work, so there is no need to download any.
         kwargs.setdefault("use_kernels", False)
+        with readable(name, kwargs) as kwargs:
+            repository = Repository(name, kwargs)
+            if speculative and (repository.quantization() or ipex_llm.low_bit_of(repository)):
+                raise ValueError(f"speculative=True needs float weights, and {name} is low-bit.")
+            result = cls._load(repository, given, calibration, args, kwargs)
+            if speculative:
+                drafts = given | {"low_bit": _DRAFT_FORMAT, "mixed_precision": False}
+                draft = cls._load(repository, drafts, None, args, kwargs)
+                attach_draft(_model_of(result), _model_of(draft))
+            return result
 
-        repository = Repository(name, kwargs)
+    @classmethod
+    def _load(
+        cls,
+        repository: Repository,
+        given: dict[str, Any],
+        calibration: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        settings = replace(Settings(None), **given)
         if repository.config.values.get("model_type") in MODEL_TYPES:
             # We have our own code for these, and scripts written for theirs all pass True.
-            kwargs["trust_remote_code"] = False
+            kwargs = kwargs | {"trust_remote_code": False}
         quantization = repository.quantization()
-        method = _method(quantization)
-        calibration = check_calibration(calibration, settings, is_low_bit=quantization is not None)
-        if quantization is not None and method != METHOD:
+        method = "ipex-llm" if ipex_llm.low_bit_of(repository) else _method(quantization)
+        calibration = check_calibration(calibration, settings, is_low_bit=method is not None)
+        if method not in (None, METHOD):
             if args:
                 raise TypeError(f"A {method} checkpoint takes keyword arguments only.")
             return hub.load(cls.stock, repository, quantization, settings, **kwargs)
+        if quantization is not None and (hashes := quantization.get(dict, "hashes")):
+            hub.check_layer_counts(repository.config, len(hashes))
 
-        def load(gathered: Statistics | None = None) -> Any:
+        def load(gathered: Statistics) -> Any:
             ours = {} if method else {"quantization_config": LowBitConfig.of(settings)}
-            with requesting(Request(given, gathered or {})):
-                return cls.stock.from_pretrained(name, *args, **kwargs, **ours)
+            request = Request(
+                given,
+                gathered,
+                offload_folder=kwargs.get("offload_folder"),
+                checks_layers=keeps_layers(kwargs),
+            )
+            with requesting(request):
+                return cls.stock.from_pretrained(repository.name, *args, **kwargs, **ours)
 
         if calibration is None:
-            return load()
+            return load({})
         # A first low-bit model stands in for the float one, and is gone before the second loads.
-        gathered = gather(load(), calibration)
+        gathered = gather(_model_of(load({})), calibration)
         gc.collect()
         return load(gathered)
 
     @classmethod
     def load_low_bit(cls, folder: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
         """Load what `save_low_bit` wrote. The arguments are those of `from_pretrained`."""
-        if _method(Repository(_local(folder), kwargs).quantization()) != METHOD:
+        with readable(local(folder), kwargs) as arguments:
+            repository = Repository(local(folder), arguments)
+        if _method(repository.quantization()) != METHOD and not ipex_llm.low_bit_of(repository):
             raise CheckpointError(
                 f"{Path(folder, 'config.json')} is missing, or was not written by save_low_bit. "
                 "Load a float checkpoint with from_pretrained(..., load_in_low_bit=...)."
@@ -101,7 +146,7 @@ class _AutoModel:
         return cls.from_pretrained(folder, *args, **kwargs)
 
 
-class AutoModelForCausalLM(_AutoModel):
+class AutoModelForCausalLM(LowBitAuto):
     stock = transformers.AutoModelForCausalLM
 
     @classmethod
@@ -112,4 +157,4 @@ class AutoModelForCausalLM(_AutoModel):
         With `with_tokenizer=False`, the tokenizer is None.
         """
         given = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
-        return gguf.load(cls.stock, Path(_local(path)), Settings(None, **given), **kwargs)
+        return gguf.load(cls.stock, Path(local(path)), Settings(None, **given), **kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..quant.recipe import LowBit
 from ..settings import Settings
 
 METHOD = "xpu_llm"
@@ -14,10 +15,19 @@ FORMAT_VERSION = 2
 
 @register_quantization_config(METHOD)
 class LowBitConfig(QuantizationConfigMixin):
-    """Holds anything that it is given: only the reader knows which file to blame for it."""
+    """Give it to Transformers' `from_pretrained`. It takes the options of `optimize_model`."""
 
-    def __init__(self, **entries: Any) -> None:
-        self.__dict__.update(entries, quant_method=METHOD)
+    def __init__(self, low_bit: LowBit = "sym_int4", **entries: Any) -> None:
+        self.__dict__.update(entries, low_bit=low_bit, quant_method=METHOD)
+        # A checkpoint's has the method, and only its reader knows which file to blame.
+        if "quant_method" not in entries:
+            self.check()
+
+    def check(self) -> None:
+        known = [field.name for field in fields(Settings)]
+        if unknown := vars(self).keys() - {"quant_method", *known}:
+            raise TypeError(f"LowBitConfig has no {min(unknown)}. It takes: {', '.join(known)}.")
+        self.settings()
 
     @classmethod
     def of(cls, settings: Settings) -> "LowBitConfig":

@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils import logging
 
 from .. import internals
 from ..backends import get_backend
 from ..mixins import extend
 from ..patches import give_own_config, patch
+from ..patches.generation.drafting import DraftingModel
 from ..patches.model import PatchedModel
 from ..quant.convert import (
     left_alone,
@@ -28,11 +29,11 @@ from ..quant.recipe import matches
 from ..settings import Record, Settings, record_of, set_record
 from .adapting import AdaptableModel
 from .calibration import Statistics
-from .optimized_model import OptimizedModel
+from .optimized_model import OptimizedModel, OptimizedModule
 
 
 @contextmanager
-def _undone_on_failure(model: nn.Module) -> Iterator[None]:
+def undone_on_failure(model: nn.Module) -> Iterator[None]:
     """Nothing here changes a tensor, so restoring classes and attributes restores the model."""
     classes = {module: type(module) for module in model.modules()}
     readers = vars, internals.parameters_of, internals.buffers_of, internals.children_of
@@ -143,7 +144,7 @@ def optimize_in_place(
         for device in {parameter.device for parameter in model.parameters()}:
             if device.type != "meta" and not (device.type == "cpu" and settings.cpu_embedding):
                 get_backend(settings.backend, device)
-    with _undone_on_failure(model):
+    with undone_on_failure(model):
         notes = _quantize(model, settings, statistics or {}, is_restored)
         _adopt_packed_weights(model, settings.backend)
         if settings.cpu_embedding:
@@ -155,4 +156,9 @@ def optimize_in_place(
             set_record(inner, Record(settings, notes))
             if settings.optimize_llm:
                 notes += patch(inner, settings)
+            if isinstance(inner, GenerationMixin):
+                extend(inner, DraftingModel)
+        # A class that pickles itself, as traced modules do, would not survive a subclass.
+        if not hasattr(model, "save_low_bit") and type(model).__reduce__ is object.__reduce__:
+            extend(model, OptimizedModule)
         set_record(model, Record(settings, notes))

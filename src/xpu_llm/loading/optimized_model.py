@@ -1,4 +1,4 @@
-"""What every optimized Transformers model gains: saving, and casts that lose nothing."""
+"""What every optimized model gains: saving, and for Transformers' casts that lose nothing."""
 
 import os
 from collections.abc import Callable
@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from .. import internals
 from ..mixins import Mixin
 from ..quant.convert import packed_weights
-from .saving import rope_buffers, save
+from .saving import rope_buffers, save, save_module
+
+
+class OptimizedModule(Mixin, nn.Module):
+    def save_low_bit(self, folder: str | os.PathLike[str]) -> None:
+        """Write a checkpoint for `xpu_llm.optimize.load_low_bit`."""
+        save_module(self, folder)
 
 
 class OptimizedModel(Mixin, nn.Module):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,14 @@ from ..quant.formats import Format
 from ..quant.matrix import PackedMatrix
 from ..quant.modules import install
 from ..quant.weight import PackedWeight
-from ..settings import Record, set_record
+from ..settings import Record, add_notes, set_record
 from .calibration import Statistics
 from .config import METHOD
+from .contradictions import check_layers
 from .files import opened
 from .in_place import optimize_in_place
 from .mapped import MappedFiles
+from .offloading import Offload
 from .restoring import SavedCheckpoint
 
 
@@ -41,6 +44,8 @@ class Request:
     """Weights whose data is in the state dict already packed."""
     files: Sequence[Path] = ()
     """Those that the state dict's tensors are mapped from."""
+    offload_folder: Any = None
+    checks_layers: bool = False
 
 
 _request: ContextVar[Request | None] = ContextVar("request", default=None)
@@ -55,6 +60,11 @@ def requesting(request: Request) -> Iterator[None]:
         _request.reset(token)
 
 
+def is_requesting() -> bool:
+    """Whether one of our loaders is the caller."""
+    return _request.get() is not None
+
+
 @register_quantizer(METHOD)
 class LowBitQuantizer(HfQuantizer):
     is_trainable = True
@@ -66,6 +76,8 @@ class LowBitQuantizer(HfQuantizer):
         self._saved: SavedCheckpoint | None = None
         self._error: Exception | None = None
         self._is_placed = False
+        self._offload: Offload | None = None
+        self._is_prepared = False
         self._request = _request.get() or Request()
 
     def is_serializable(self) -> bool:
@@ -73,22 +85,28 @@ class LowBitQuantizer(HfQuantizer):
 
     def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
         self._is_placed = isinstance(device_map, dict)
-        places = set(map(str, device_map.values())) if self._is_placed else set()
-        if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise NotImplementedError(
-                "Low-bit weights cannot be offloaded. Load the model on one device, or in a "
-                "smaller format."
-            )
+        if Offload.is_asked(device_map):
+            self._offload = Offload(device_map, self._request.offload_folder)
+            if self._is_prepared:
+                # Transformers has just inferred it, and asks for no update this time.
+                device_map.clear()
+                device_map[""] = "cpu"
+
+    def update_device_map(self, device_map: Any) -> Any:
+        return device_map if self._offload is None else {"": "cpu"}
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
         files = [Path(file) for file in checkpoint_files or ()]
+        self._is_prepared = True
         self._mapped = MappedFiles([*files, *self._request.files])
         if self.pre_quantized:
             self._prepare_for_saved(model, files)
         else:
             self._prepare_for_floats(model, files)
+            if self._request.checks_layers:
+                internals.on_loading_report(model, partial(check_layers, model))
         # Casting on the way in would make a float copy, or spoil packed 16-bit weights.
         internals.load_without_cast(model, [f"^{re.escape(name)}$" for name in self._formats])
 
@@ -107,6 +125,7 @@ class LowBitQuantizer(HfQuantizer):
         self._formats = {name: format for name, (format, _) in saved.segments.items()}
 
     def _prepare_for_floats(self, model: Any, files: list[Path]) -> None:
+        self.quantization_config.check()
         self._settings = settings = self.quantization_config.settings()
         for path in files:
             if path.suffix == ".safetensors":
@@ -170,6 +189,8 @@ class LowBitQuantizer(HfQuantizer):
                     target, tensor, self._settings.backend, inputs, expected.dtype, release
                 )
                 release(tensor)
+                if self._offload is not None:
+                    self._offload.spill(name, packed)
                 install(module, packed, attribute)
         except Exception as error:
             self._error = error
@@ -183,8 +204,10 @@ class LowBitQuantizer(HfQuantizer):
 
     def _copy_out_of_files(self, model: Any) -> None:
         """Align the weights, and keep them from changing or vanishing with the file."""
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             packed = isinstance(parameter, PackedWeight)
+            if self._offload is not None:
+                self._offload.spill(name, parameter)
             data = parameter.packed if packed else parameter.detach()
             if self._mapped.holds(data):
                 own = huge_pages.empty(data.shape, data.dtype, data.device).copy_(data)
@@ -201,7 +224,9 @@ class LowBitQuantizer(HfQuantizer):
             self._copy_out_of_files(model)
             set_record(model, Record(self._saved.settings, []))
         is_restored = self._saved is not None and bool(self._saved.segments)
+        notes = [] if self._offload is None else self._offload.dispatch(model)
         optimize_in_place(model, self._settings, is_restored=is_restored)
+        add_notes(model, notes)
         return model
 
 

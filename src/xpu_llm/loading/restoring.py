@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import GenerationConfig
 
 from .. import internals
 from ..errors import CheckpointError
@@ -14,6 +15,7 @@ from ..quant.modules import install
 from ..settings import Settings
 from .config import FORMAT_VERSION, LowBitConfig
 from .files import REMEDY, hashes_of
+from .publishing import is_staged
 from .saving import segment_of
 
 _META = torch.device("meta")
@@ -43,6 +45,7 @@ class SavedCheckpoint:
                 name: (get_format(entry["format"]), _shape(entry))
                 for name, entry in config.segments.items()
             }
+            self.tied: dict[str, str] = dict(getattr(config, "tied", {}))
             self._extras = {
                 name: list(entry.get("extras", ())) for name, entry in config.segments.items()
             }
@@ -71,7 +74,7 @@ class SavedCheckpoint:
     def prepare(self, model: Any, backend: str) -> None:
         """Give the model's modules empty packed weights, for the loader to fill."""
         expected = model.state_dict().keys()
-        tied = model.all_tied_weights_keys
+        tied = getattr(model, "all_tied_weights_keys", {}) | self.tied
         optional = {*tied, *tied.values(), *internals.unsaved_keys(model)}
         if missing := expected - self._hashes.keys() - optional:
             raise self._blame_config(f"describes a model with {min(missing)}, which was not saved")
@@ -92,6 +95,10 @@ class SavedCheckpoint:
 
     def finish(self, model: nn.Module) -> None:
         """Transformers computes rope frequencies anew, so round those that had been rounded."""
+        staged = self._files[0].with_name("generation_config.json")
+        if is_staged(staged) and staged.exists():
+            # A save was cut short, perhaps before it had replaced the folder's own.
+            model.generation_config = GenerationConfig.from_pretrained(staged.parent)
         for name, buffer in list(model.named_buffers()):
             if name in self._rounded:
                 parent, _, attribute = name.rpartition(".")

@@ -1,26 +1,27 @@
 """Writes a low-bit checkpoint."""
 
-import json
-import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from .. import internals
+from ..quant import PackedWeight
 from ..quant.convert import packed_weights
 from ..quant.matrix import PackedMatrix
 from ..quant.stack import ExpertStack
 from ..settings import settings_of
 from .config import FORMAT_VERSION, METHOD
 from .files import hashes_of
+from .json_files import read_object
+from .publishing import CONFIG, OUR_WEIGHTS, WEIGHTS, matching, replacing, write_json
 
-_CONFIG = "config.json"
-_OUR_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
-_ANY_WEIGHTS = (*_OUR_WEIGHTS, "pytorch_model*.bin")
+_ANY_WEIGHTS = (*OUR_WEIGHTS, "pytorch_model*.bin")
 _UNSUPPORTED = ("push_to_hub", "variant", "distributed_checkpoint")
 
 
@@ -55,49 +56,87 @@ def _describe(model: nn.Module, hashes: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    return [path for pattern in patterns for path in folder.glob(pattern)]
-
-
 def _holds_our_checkpoint(folder: Path) -> bool:
     try:
-        config = json.loads((folder / _CONFIG).read_bytes())
-        return config["quantization_config"]["quant_method"] == METHOD
-    except (OSError, ValueError, LookupError, TypeError):
+        return read_object(folder / CONFIG)["quantization_config"]["quant_method"] == METHOD
+    except (OSError, LookupError, TypeError):
         return False
+
+
+def _with_offloaded(model: nn.Module) -> dict[str, Any]:
+    """The state dict, with the data that accelerate's hooks hold."""
+    state = model.state_dict(keep_vars=True)
+    tied = getattr(model, "all_tied_weights_keys", {})
+    absent = [name for name, each in state.items() if getattr(each, "is_meta", False)]
+    for name in sorted(absent, key=tied.__contains__):
+        path, _, attribute = name.rpartition(".")
+        hook = internals.offload_hook_of(model.get_submodule(path))
+        if hook is None:
+            raise ValueError(f"{name} has no data, so it cannot be saved. Load the weights first.")
+        held = state[tied[name]] if name in tied else hook.weights_map[attribute]
+        state[name] = held.packed if isinstance(held, PackedWeight) else held
+    return state
+
+
+def _save(model: nn.Module, folder: Any, write: Callable[[Path], dict[str, Any]]) -> None:
+    """`write` stores the tensors, and returns further entries of the quantization_config."""
+    folder = Path(folder).expanduser()
+    if matching(folder, _ANY_WEIGHTS) and not _holds_our_checkpoint(folder):
+        raise FileExistsError(
+            f"{folder} holds another model's weights, which this would replace. Choose another "
+            "folder, or remove them first."
+        )
+    with replacing(folder) as staging:
+        try:
+            entries = write(staging)
+        except SafetensorError as error:
+            raise OSError(f"Could not write to {folder} ({error}). Is its disk full?") from error
+        shards = sorted(staging.glob("*.safetensors"))
+        hashes = {name: digest for shard in shards for name, digest in hashes_of(shard).items()}
+        described = {"quantization_config": _describe(model, hashes) | entries}
+        write_json(staging / CONFIG, read_object(staging / CONFIG) | described)
 
 
 def save(
     model: nn.Module, stock_save: Callable[..., Any], folder: Any, options: dict[str, Any]
 ) -> None:
-    """Write everything aside first, so that a failure leaves an earlier checkpoint as it was."""
-    folder = Path(folder).expanduser()
+    """Save a Transformers model. A failure leaves an earlier checkpoint as it was."""
     if unsupported := [name for name in _UNSUPPORTED if options.get(name)]:
         raise ValueError(f"A low-bit checkpoint is saved to a folder, without {unsupported[0]}.")
-    if not options.get("is_main_process", True):
-        return
-    if _matching(folder, _ANY_WEIGHTS) and not _holds_our_checkpoint(folder):
-        raise FileExistsError(
-            f"{folder} holds another model's weights, which this would replace. Choose another "
-            "folder, or remove them first."
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
-        staging = Path(name)
-        # The original format may split or transpose tensors, which packed data cannot take.
-        stock_save(staging, **options | {"save_original_format": False})
-        shards = sorted(staging.glob("*.safetensors"))
-        hashes = {name: digest for shard in shards for name, digest in hashes_of(shard).items()}
-        config = json.loads((staging / _CONFIG).read_bytes())
-        config["quantization_config"] = _describe(model, hashes)
-        (staging / _CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
-        new = sorted(staging.iterdir(), key=lambda path: path.name == _CONFIG)
-        stale = set(_matching(folder, _OUR_WEIGHTS)) - {folder / path.name for path in new}
-        for path in new:
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-        for path in new:
-            path.replace(folder / path.name)
-        for path in stale:
-            path.unlink()
+    def write(staging: Path) -> dict[str, Any]:
+        # The original format may split or transpose tensors, which packed data cannot take.
+        state = options.get("state_dict") or _with_offloaded(model)
+        stock_save(staging, **options | {"state_dict": state, "save_original_format": False})
+        return {}
+
+    if options.get("is_main_process", True):
+        _save(model, folder, write)
+
+
+def save_module(model: nn.Module, folder: Any) -> None:
+    """Save any other module, which has no config of its own."""
+    if Path(folder, CONFIG).expanduser().exists() and not _holds_our_checkpoint(
+        Path(folder).expanduser()
+    ):
+        raise FileExistsError(
+            f"This would replace the {CONFIG} in {folder}. Choose another folder."
+        )
+
+    def write(staging: Path) -> dict[str, Any]:
+        tensors, tied, firsts, storages = {}, {}, dict[int, str](), set()
+        for name, tensor in _with_offloaded(model).items():
+            if not isinstance(tensor, Tensor):
+                raise ValueError(f"{name} is not a tensor, so it cannot be saved.")
+            if (first := firsts.setdefault(id(tensor), name)) != name:
+                tied[name] = first
+                continue
+            # The format has no views.
+            storage = tensor.untyped_storage().data_ptr()
+            tensors[name] = tensor.detach().to("cpu", copy=storage in storages).contiguous()
+            storages.add(storage)
+        save_file(tensors, staging / WEIGHTS)
+        write_json(staging / CONFIG, {})
+        return {"tied": tied}
+
+    _save(model, folder, write)

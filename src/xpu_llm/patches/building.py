@@ -136,6 +136,8 @@ def _check_modules(modules: Iterable[tuple[str, nn.Module]], root: Any, decoder:
             cls = original_class(module)
             raise NotFusable(f"{name or 'the model'} is a custom {cls.__module__}.{cls.__name__}")
         is_inner = module not in (root, decoder) and not isinstance(module, MergedLinear)
+        if internals.offload_hook_of(module) is not None:
+            raise NotFusable(f"the weights of {name} are offloaded")
         if is_inner and has_own_forward(module, hub_kernels):
             raise NotFusable(f"the forward of {name} has been replaced")
         if is_inner and module.training and not decoder.training and module not in adapted:

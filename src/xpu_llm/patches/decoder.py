@@ -9,6 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import ModelOutput
 
 from .. import internals
+from ..errors import warn_slow_path
 from ..kv import CACHES, DynamicNormalCache, cache_name
 from ..mixins import ForwardMixin
 from .arguments import (
@@ -27,6 +28,15 @@ from .layerwise import LayerCalls, serving
 from .runner import Inputs
 
 
+@torch.compiler.assume_constant_result
+def warn_of_compiling() -> None:
+    """The decorator has this run while the graph is traced, and stay out of it."""
+    warn_slow_path(
+        "running on the slower module tier, because torch.compile is tracing the model. It is "
+        "faster without."
+    )
+
+
 class FusedDecoder(ForwardMixin, nn.Module):
     config: Any
     fusion: Fusion
@@ -37,6 +47,9 @@ class FusedDecoder(ForwardMixin, nn.Module):
         return super()._apply(fn, recurse)
 
     def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            warn_of_compiling()
+            return stock(self, *args, **kwargs)
         call = by_name(type(self), args, kwargs)
         tokens = None if call is None else tokens_of(call)
         if call is None or tokens is None or self.fusion.is_bypassed:
@@ -80,7 +93,7 @@ class FusedDecoder(ForwardMixin, nn.Module):
     def _built_for(
         self, call: dict[str, Any], tokens: Tensor, owner: nn.Module | None = None
     ) -> Built | None:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.jit.is_tracing():
             return None
         built = obstacle(call, tokens, self.config) or self.ready(owner, tokens.requires_grad)
         if isinstance(built, str):

@@ -36,6 +36,8 @@ class PatchedModel(ForwardMixin, nn.Module):
     config: Any
 
     def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return stock(self, *args, **kwargs)
         if (decoder := own_decoder(self)) is not None:
             output = None if decoder is self else self._decode(decoder, args, kwargs)
             return stock(self, *args, **kwargs) if output is None else output

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import internals
 from ..encoded_tensor import EncodedTensor
 from .stack import ExpertStack, encode_stack
-from .weight import COMMON_HANDLERS, PackedWeight
+from .weight import COMMON_HANDLERS, PackedWeight, parameter_like
 
 aten = torch.ops.aten
 
@@ -26,8 +26,15 @@ class PackedExperts(PackedWeight):
     handlers: ClassVar[dict[Any, Callable[..., Any]]]
 
     def __new__(
-        cls, matrix: ExpertStack, dtype: torch.dtype, transposed: bool = False, flat: bool = False
-    ) -> "PackedExperts":
+        cls,
+        matrix: Any,
+        dtype: Any = None,
+        transposed: bool = False,
+        flat: bool = False,
+        **options: Any,
+    ) -> Any:
+        if isinstance(matrix, Tensor):
+            return parameter_like(matrix, **options)
         first, last = (matrix.rows, matrix.columns)[:: -1 if transposed else 1]
         shape = (matrix.count * first, last) if flat else (matrix.count, first, last)
         self = internals.make_wrapper(cls, shape, None, dtype, matrix.data.device)

@@ -1,6 +1,7 @@
 """A weight matrix in one of the formats, and what the kernels can do with it."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,10 @@ _EXTRAS = {"column_scale": torch.float32, "permutation": torch.int32}
 _LAYOUTS = [tuple(_EXTRAS)[:count] for count in range(len(_EXTRAS) + 1)]
 
 
+# By the address of their data.
+_living: "weakref.WeakValueDictionary[int, PackedMatrix]" = weakref.WeakValueDictionary()
+
+
 class PackedMatrix:
     """All of it is one tensor, `data`, so that it is moved, tied, saved and hashed as one.
 
@@ -43,6 +48,17 @@ class PackedMatrix:
         self.identity = object()
         """Replaced when the data moves to another tensor, which outdates any plan."""
         self._plans: dict[str, Plan] = {}
+        if type(data) is Tensor:
+            _living.setdefault(data.data_ptr(), self)
+
+    @classmethod
+    def holding(cls, data: Tensor, *facts: Any) -> "PackedMatrix":
+        """The matrix that a compiled graph got `data` from, with its plans, or else a new one."""
+        m = _living.get(data.data_ptr())
+        is_same = m is not None and m.data.is_set_to(data)
+        if m is not None and is_same and (m.format, m.rows, m.columns, m.backend) == facts:
+            return m
+        return cls(data, *facts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plans hold addresses, which a copy must not inherit.

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from .. import internals
 from ..mixins import ForwardMixin, Mixin, extend, set_class
 from .experts import PackedExperts
+from .offloaded import PackedWeightsMap
 from .weight import PackedWeight
 
 CONVERTIBLE = (nn.Linear, nn.Embedding, Conv1D)
@@ -44,6 +45,14 @@ class PackedModule(Mixin, nn.Module):
             if is_data and not isinstance(param, PackedWeight):
                 param = old.with_data(param.detach()).as_parameter()
         super().register_parameter(name, param)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        hook = internals.offload_hook_of(self)
+        if hook is not None and not isinstance(hook.weights_map, PackedWeightsMap):
+            # Views, which stay without data while the hook swaps the parameters.
+            outlines = {key: each.detach() for key, each in own_packed_weights(self).items()}
+            hook.weights_map = PackedWeightsMap(hook.weights_map, outlines)  # type: ignore[arg-type]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def convert(tensor: Tensor) -> Tensor:
@@ -88,10 +97,9 @@ def _in_autocast_dtype(weight: Tensor) -> Tensor:
 
 class LowBitLinear(PackedModule, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.packed_weight, self.bias
+        weight, bias = None if torch.compiler.is_compiling() else self.packed_weight, self.bias
         needs_grad = torch.is_grad_enabled() and (input.requires_grad or self.weight.requires_grad)
-        is_watched = needs_grad or torch.compiler.is_compiling() or type(input) is not Tensor
-        if weight is None or weight.transposed or is_watched:
+        if weight is None or weight.transposed or needs_grad or type(input) is not Tensor:
             # The same kernel, reached through the dispatcher so that autograd or a tracer sees it.
             return F.linear(input, _in_autocast_dtype(self.weight), bias)
         y = weight.matrix.multiply(input)
@@ -131,6 +139,9 @@ class LowBitExperts(PackedModule, ForwardMixin):
     """
 
     def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            # A graph cannot hold a loop that depends on the data.
+            return stock(self, *args, **kwargs)
         return internals.eager_experts_forward(stock)(self, *args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..backends.boundary import TILE_ALIGNMENT
 from ..backends.ops import Segment
-from . import encoding, huge_pages
+from . import encoding, huge_pages, traced
 from .formats import Format
 from .matrix import PackedMatrix, aligned, data_shapes
 from .tiles import TileFormat
@@ -121,7 +121,7 @@ class ExpertStack:
     def decode(self, dtype: torch.dtype) -> Tensor:
         out = torch.empty(self.count, self.rows, self.columns, dtype=dtype, device=self.data.device)
         for index in range(self.count):
-            out[index] = self.expert(index).decode(dtype)
+            out[index] = traced.decode(self.expert(index), dtype)
         return out
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import internals
 from ..encoded_tensor import EncodedTensor
-from . import encoding
+from . import encoding, traced
 from .matrix import PackedMatrix
 
 aten = torch.ops.aten
@@ -29,8 +29,10 @@ class PackedWeight(EncodedTensor):
     """The ops that need no floats. A handler may return NotImplemented."""
 
     def __new__(
-        cls, matrix: PackedMatrix, dtype: torch.dtype, transposed: bool = False
-    ) -> "PackedWeight":
+        cls, matrix: Any, dtype: Any = None, transposed: bool = False, **options: Any
+    ) -> Any:
+        if isinstance(matrix, Tensor):
+            return parameter_like(matrix, **options)
         shape, strides = (matrix.rows, matrix.columns), (matrix.columns, 1)
         if transposed:
             shape, strides = shape[::-1], strides[::-1]
@@ -43,16 +45,18 @@ class PackedWeight(EncodedTensor):
         return PackedWeight(matrix, dtype or self.dtype, self.transposed)
 
     def as_parameter(self) -> torch.nn.Parameter:
-        parameter = torch.nn.Parameter(self, requires_grad=False)
-        internals.mark_initialized(parameter)
-        return parameter
+        return parameter_like(self)
+
+    def data_ptr(self) -> int:
+        """Accelerate takes tensors with the same address for tied ones."""
+        return self.packed.data_ptr()
 
     @property
     def packed(self) -> Tensor:
         return self.matrix.data
 
     def dequantize(self) -> Tensor:
-        values = self.matrix.decode(self.dtype)
+        values = traced.decode(self.matrix, self.dtype)
         return values.T if self.transposed else values
 
     def assign(self, values: Tensor) -> None:
@@ -135,15 +139,22 @@ class PackedWeight(EncodedTensor):
         return PackedWeight(PackedMatrix(inner["packed"], *facts[:4]), *facts[4:])
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    # After a graph break, the compiler would try to trace into this.
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in cls.handlers:
             result = cls.handlers[func](*args, **kwargs)
             if result is not NotImplemented:
                 return result
         return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def parameter_like(weight: Tensor, requires_grad: bool = False, **_: Any) -> torch.nn.Parameter:
+    """Accelerate moves a parameter with `type(old)(new, requires_grad=...)`."""
+    parameter = torch.nn.Parameter(weight, requires_grad)
+    internals.mark_initialized(parameter)
+    return parameter
 
 
 def _restore(matrix: PackedMatrix, dtype: torch.dtype, transposed: bool, parameter: bool) -> Tensor:
@@ -170,7 +181,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if isinstance(x, PackedWeight) or not isinstance(weight, PackedWeight) or weight.transposed:
         return NotImplemented
-    y = weight.matrix.multiply(x)
+    y = traced.multiply(weight.matrix, x)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 
@@ -199,7 +210,7 @@ def _permute(weight: PackedWeight, dims: list[int]) -> PackedWeight:
 def _embedding(weight: PackedWeight, ids: Tensor, *_: Any) -> Any:
     if weight.transposed or "permutation" in weight.matrix.extras:
         return NotImplemented
-    return weight.matrix.lookup(ids).to(weight.dtype)
+    return traced.lookup(weight.matrix, ids).to(weight.dtype)
 
 
 def _equal(a: Tensor, b: Tensor) -> Any:

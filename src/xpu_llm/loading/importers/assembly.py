@@ -11,9 +11,10 @@ from transformers.pytorch_utils import Conv1D
 
 from ... import internals
 from ...errors import CheckpointError
+from ...quant.convert import packed_weights
 from ...quant.matrix import PackedMatrix
 from ...quant.modules import CONVERTIBLE
-from ...settings import Settings, record_of
+from ...settings import Settings, add_notes
 from ..config import LowBitConfig
 from ..files import REMEDY
 from ..quantizer import Request, requesting
@@ -44,8 +45,9 @@ def skeleton(stock: Any, config: Any, model_class: Any = None, **options: Any) -
 
 def check_against(model: Any, imported: Imported) -> None:
     """Transformers would fill a missing weight with random numbers, and only warn."""
-    expected, tensors, tied = model.state_dict(), imported.tensors, model.all_tied_weights_keys
-    kind = type(model).__name__
+    expected, tensors = model.state_dict(), imported.tensors
+    expected |= dict(packed_weights(model))
+    kind, tied = type(model).__name__, getattr(model, "all_tied_weights_keys", {})
     covered = {a for pair in tied.items() for a, b in (pair, pair[::-1]) if b in tensors}
     if missing := expected.keys() - tensors.keys() - covered - set(internals.unsaved_keys(model)):
         raise CheckpointError(f"{imported.source} lacks {min(missing)}. {REMEDY}")
@@ -72,7 +74,8 @@ def assemble(stock: Any, imported: Imported, settings: Settings, **options: Any)
     check_against(empty, imported)
     packed = {k: each for k, each in imported.tensors.items() if isinstance(each, PackedMatrix)}
     state = imported.tensors | {name: matrix.data for name, matrix in packed.items()}
-    with requesting(Request(imported=packed, files=imported.files)):
+    folder = options.get("offload_folder")
+    with requesting(Request(imported=packed, files=imported.files, offload_folder=folder)):
         result = type(empty).from_pretrained(
             None,
             config=imported.config,
@@ -80,7 +83,5 @@ def assemble(stock: Any, imported: Imported, settings: Settings, **options: Any)
             quantization_config=LowBitConfig.of(settings),
             **options,
         )
-    record = record_of(result[0] if options.get("output_loading_info") else result)
-    assert record is not None
-    record.notes += imported.notes
+    add_notes(result[0] if options.get("output_loading_info") else result, imported.notes)
     return result

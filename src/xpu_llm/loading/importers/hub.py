@@ -12,6 +12,8 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
 from ...settings import Settings
+from ..contradictions import LAYER_COUNTS
+from . import ipex_llm
 from .assembly import Imported, assemble, check_against, skeleton
 from .awq import Awq
 from .compressed_tensors import CompressedTensors
@@ -29,7 +31,6 @@ _LAYOUTS: dict[str, type[Layout]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
 }
-_LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 # Masks and position tables are computed from the configuration alone.
 _MOST_BUFFER_BYTES = 4 << 30
 _HUB_DEFAULTS = dict.fromkeys(HUB_ARGUMENTS) | {
@@ -46,10 +47,10 @@ def _layout(quantization: Entries) -> Layout:
     return _LAYOUTS[method](quantization)
 
 
-def _check_layer_counts(config: Entries, tensors: int) -> None:
+def check_layer_counts(config: Entries, tensors: int) -> None:
     """Even a model without memory takes time and space for each layer."""
     for entries in (config, config.child("text_config")):
-        for key in _LAYER_COUNTS:
+        for key in LAYER_COUNTS:
             if isinstance(claimed := entries.values.get(key), int) and claimed > tensors:
                 raise config.damaged(f"has {key}={claimed}, with only {tensors} tensors stored")
 
@@ -72,7 +73,7 @@ def _config(repository: Repository, code: dict[str, Any], options: dict[str, Any
         options.clear()
         options.update(kept | dtypes)
     for each in (config, config.get_text_config()):
-        for key in CONFIG_KEYS:
+        for key in (*CONFIG_KEYS, *ipex_llm.CONFIG_KEYS):
             vars(each).pop(key, None)
     return config
 
@@ -103,21 +104,26 @@ def _empty_model(
     return model
 
 
-def _settle_ties(model: Any, tensors: dict[str, Any], stored: StoredTensors) -> None:
-    """Tied weights that are stored twice are copies, or differ because one was quantized."""
+def settle_ties(model: Any, tensors: dict[str, Any]) -> list[Tensor]:
+    """Tied weights that are stored twice are copies, or differ because one was quantized.
+
+    Returns the tensors that it read.
+    """
     tied = model.all_tied_weights_keys
-    for name, source in list(tied.items()):
-        if name not in tensors or source not in tensors:
-            continue
-        floats = [each for each in (tensors[name], tensors[source]) if isinstance(each, Tensor)]
-        if len(floats) == 2 and torch.equal(*floats):
+    twice = {a: (tensors[a], tensors[b]) for a, b in tied.items() if a in tensors and b in tensors}
+    read = [each for pair in twice.values() for each in pair if isinstance(each, Tensor)]
+    if len(read) == 2 * len(twice) and all(torch.equal(*pair) for pair in twice.values()):
+        for name in twice:
             del tensors[name]
-        else:
-            del tied[name]
-            for config in (model.config, model.config.get_text_config()):
-                config.tie_word_embeddings = False
-        for each in floats:
-            stored.mapped.release(each)
+        return read
+    # The config has one switch for all ties.
+    for name, source in tied.items():
+        if source in tensors:
+            tensors.setdefault(name, tensors[source])
+    tied.clear()
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = False
+    return read
 
 
 def _release_replaced(model: Any, stored: StoredTensors) -> None:
@@ -137,7 +143,8 @@ def _read(model: Any, layout: Layout, stored: StoredTensors, key_mapping: Any) -
         if name in tensors:
             raise layer.damaged("weight", "is stored both quantized and as floats")
         tensors[name] = outline(layer, found[name])
-    _settle_ties(model, tensors, stored)
+    for each in settle_ties(model, tensors):
+        stored.mapped.release(each)
     imported = Imported(str(stored.place), model.config, tensors, model_class=type(model))
     # Every name and shape is checked before the first matrix takes memory or time.
     check_against(model, imported)
@@ -150,27 +157,37 @@ def _read(model: Any, layout: Layout, stored: StoredTensors, key_mapping: Any) -
 
 
 def load(
-    stock: Any, repository: Repository, quantization: Entries, settings: Settings, **kwargs: Any
+    stock: Any,
+    repository: Repository,
+    quantization: Entries | None,
+    settings: Settings,
+    **kwargs: Any,
 ) -> Any:
-    """`kwargs` are those of `from_pretrained`."""
-    layout = _layout(quantization)
+    """Without a `quantization`, it is ipex-llm's. `kwargs` are those of `from_pretrained`."""
     options = {key: value for key, value in kwargs.items() if key not in HUB_ARGUMENTS}
     code = {key: options.pop(key, None) for key in ("trust_remote_code", "code_revision")}
-    generation_config = options.pop("generation_config", None)
-    paths = repository.weights(layout.file_stems(), options.pop("variant", None))
-    stored = StoredTensors(repository.place, paths)
-    _check_layer_counts(repository.config, len(stored.left))
-    empty = _empty_model(stock, repository, code, options)
-
-    imported = _read(empty, layout, stored, options.pop("key_mapping", None))
-    imported.files += paths
+    generation_config, stored = options.pop("generation_config", None), None
+    if quantization is None:
+        empty = _empty_model(stock, repository, code, options)
+        tensors = ipex_llm.read(empty, repository)
+        settle_ties(empty, tensors)
+        imported = Imported(str(repository.place), empty.config, tensors, model_class=type(empty))
+    else:
+        layout = _layout(quantization)
+        paths = repository.weights(layout.file_stems(), options.pop("variant", None))
+        stored = StoredTensors(repository.place, paths)
+        check_layer_counts(repository.config, len(stored.left))
+        empty = _empty_model(stock, repository, code, options)
+        imported = _read(empty, layout, stored, options.pop("key_mapping", None))
+        imported.files += paths
     if settings.low_bit is not None:
         imported.notes.append(
             "load_in_low_bit applies only to the weights that the checkpoint stores as floats"
         )
     result = assemble(stock, imported, settings, **options)
     model = result[0] if isinstance(result, tuple) else result
-    _release_replaced(model, stored)
+    if stored is not None:
+        _release_replaced(model, stored)
     model.name_or_path = model.config.name_or_path = repository.name
     if model.can_generate():
         model.adjust_generation_fn(

@@ -1,6 +1,6 @@
 """Finds a checkpoint's files, in a folder or on the Hub, and reads its JSON."""
 
-import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,11 @@ from typing import Any
 import transformers
 from transformers.utils import cached_file
 
+from ... import internals
 from ...errors import CheckpointError
 from ..files import REMEDY
+from ..json_files import read_object
+from ..publishing import POINTER
 
 HUB_ARGUMENTS = (
     "cache_dir",
@@ -61,13 +64,12 @@ class Entries:
 
 
 def _read_json(path: Path) -> Entries:
-    try:
-        values = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise CheckpointError(f"{path} is truncated or damaged ({error}). {REMEDY}") from error
-    if not isinstance(values, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object. {REMEDY}")
-    return Entries(values, path)
+    return Entries(read_object(path), path)
+
+
+def local(name: str | os.PathLike[str]) -> str:
+    name = os.fspath(name)
+    return str(Path(name).expanduser()) if name.startswith("~") else name
 
 
 class Repository:
@@ -75,17 +77,22 @@ class Repository:
         self.name = name
         self.hub = {key: arguments[key] for key in HUB_ARGUMENTS if key in arguments}
         self.place = Path(name, self.hub.get("subfolder") or "")
-        values, _ = transformers.PreTrainedConfig.get_config_dict(name, **self.hub)
+        copy = {key: arguments[key] for key in [internals.CONFIG_FILE_ARGUMENT] if key in arguments}
+        values, _ = transformers.PreTrainedConfig.get_config_dict(name, **self.hub, **copy)
         self.config = Entries(values, self.place / "config.json")
         self._failures: dict[str, OSError] = {}
 
-    def _find(self, file: str) -> Path | None:
+    def find(self, file: str) -> Path | None:
         try:
             found = cached_file(self.name, file, **self.hub)
         except OSError as error:
             self._failures[file] = error
             return None
         return Path(found) if found else None
+
+    def local_entries(self, file: str) -> dict[str, Any]:
+        """Those of a JSON file that only a folder would have, which saves asking the Hub."""
+        return read_object(self.place / file) if (self.place / file).is_file() else {}
 
     def quantization(self) -> Entries | None:
         """How the weights are quantized, with a `quant_method`. None if they are floats."""
@@ -96,7 +103,7 @@ class Repository:
                     method = "compressed-tensors" if key == "compression_config" else "unknown"
                     return Entries({"quant_method": method} | found, self.config.file)
         for file, method in _SIDE_FILES.items() if self.config.values else ():
-            if path := self._find(file):
+            if path := self.find(file):
                 return Entries({"quant_method": method} | _read_json(path).values, path)
         return None
 
@@ -104,9 +111,9 @@ class Repository:
         """The safetensors files of the first of `stems` that has any."""
         infix = f".{variant}" if variant else ""
         for stem in stems:
-            if single := self._find(f"{stem}{infix}.safetensors"):
+            if single := self.find(f"{stem}{infix}.safetensors"):
                 return [single]
-            if index := self._find(f"{stem}.safetensors.index{infix}.json"):
+            if index := self.find(f"{stem}.safetensors.index{infix}.json"):
                 return self._shards(_read_json(index))
         first = f"{stems[0]}{infix}.safetensors"
         raise CheckpointError(
@@ -114,13 +121,26 @@ class Repository:
             f"read from safetensors files alone, so convert any .bin or .pt file. {REMEDY}"
         ) from self._failures.get(first)
 
+    def own_weights(self) -> list[Path]:
+        """Those of our checkpoint, which are still staged if its save was cut short."""
+        if (staged := self.config.get(str, POINTER)) is None:
+            return self.weights(["model"], None)
+        return sorted((self.place / staged).parent.glob("*.safetensors")) or [self.place / staged]
+
+    def pickled_weights(self) -> list[Path]:
+        if single := self.find("pytorch_model.bin"):
+            return [single]
+        if index := self.find("pytorch_model.bin.index.json"):
+            return self._shards(_read_json(index))
+        raise CheckpointError(f"{self.place / 'pytorch_model.bin'} is missing. {REMEDY}")
+
     def _shards(self, index: Entries) -> list[Path]:
         files = index.need(dict, "weight_map").values()
         if not all(isinstance(file, str) and Path(file).name == file for file in files):
             raise index.damaged("lists a shard that is not a file beside it")
         paths = []
         for file in sorted(set(files)):
-            if (path := self._find(file)) is None:
+            if (path := self.find(file)) is None:
                 raise index.damaged(f"lists {file}, which is missing") from self._failures.get(file)
             paths.append(path)
         return paths

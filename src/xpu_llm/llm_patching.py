@@ -1,0 +1,57 @@
+"""The one global patch, for scripts whose imports cannot be changed."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import transformers
+
+from . import transformers as ours
+from .loading.quantizer import is_requesting
+
+_undo = ExitStack()
+_patched: set[tuple[Any, str]] = set()
+
+
+def _replace(owner: Any, name: str, value: Any) -> None:
+    if (owner, name) in _patched:
+        return
+    if name in vars(owner):
+        _undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        _undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
+    _patched.add((owner, name))
+
+
+def _redirect(stock: Any, load: Callable[..., Any]) -> None:
+    """The method changes, and not the name, so that earlier imports of the class see it too."""
+    original = stock.from_pretrained.__func__
+
+    def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if cls is not stock or is_requesting():
+            return original(cls, *args, **kwargs)
+        return load(*args, **kwargs)
+
+    _replace(stock, "from_pretrained", classmethod(from_pretrained))
+
+
+def llm_patch(train: bool = False) -> None:
+    """Have Transformers' Auto classes load as those of `xpu_llm.transformers` do.
+
+    With `train`, PEFT also gets the helpers of `xpu_llm.transformers.qlora`.
+    """
+    if train:
+        from .transformers import qlora
+
+        for name in ("LoraConfig", "prepare_model_for_kbit_training"):
+            _replace(qlora.peft, name, getattr(qlora, name))
+    for name in ours.__all__:
+        _redirect(getattr(transformers, name), getattr(ours, name).from_pretrained)
+    _redirect(transformers.LlamaForCausalLM, ours.AutoModelForCausalLM.from_pretrained)
+
+
+def llm_unpatch() -> None:
+    """Undo `llm_patch`. Models that were loaded meanwhile stay optimized."""
+    _undo.close()
+    _patched.clear()

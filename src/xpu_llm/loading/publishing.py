@@ -1,0 +1,127 @@
+"""Replaces the checkpoint in a folder so that, wherever the process dies, one of the two opens.
+
+A folder's files cannot be swapped at once, but config.json can, and it can say where the weights
+are. So it first points at the staged ones, and stops doing so when the usual names hold them too.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+OUR_WEIGHTS = (WEIGHTS, INDEX, "model-*-of-*.safetensors")
+POINTER = "transformers_weights"
+_STAGING = ".saving-"
+
+
+def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern)]
+
+
+def is_staged(file: Path) -> bool:
+    return file.parent.name.startswith(_STAGING)
+
+
+def write_json(path: Path, values: dict[str, Any]) -> Path:
+    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+    return path
+
+
+def _flushed(file: Path) -> Path:
+    with file.open("r+b") as opened:
+        os.fsync(opened.fileno())
+    return file
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[int | None]:
+    """One save at a time. Gives the folder's descriptor, where there is such a thing."""
+    if sys.platform == "win32":
+        yield None
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # Some network file systems have no locks.
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _flush_names(folder: int | None) -> None:
+    if folder is not None:
+        with suppress(OSError):
+            os.fsync(folder)
+
+
+def _pointing_config(staging: Path) -> Path:
+    weights = staging / WEIGHTS
+    if not weights.exists():
+        index = json.loads((staging / INDEX).read_bytes())
+        shards = {name: f"{staging.name}/{file}" for name, file in index["weight_map"].items()}
+        weights = _flushed(write_json(staging / f"staged.{INDEX}", index | {"weight_map": shards}))
+    config = json.loads((staging / CONFIG).read_bytes())
+    config[POINTER] = f"{staging.name}/{weights.name}"
+    return _flushed(write_json(staging / "pointing", config))
+
+
+def _twin(file: Path) -> Path:
+    """A second name for `file`, or a copy where the file system has no links."""
+    twin = file.with_name("twin")
+    try:
+        os.link(file, twin)
+    except OSError:
+        _flushed(Path(shutil.copyfile(file, twin)))
+    return twin
+
+
+def _is_in_use(staging: Path) -> bool:
+    try:
+        return staging.name.encode() in (staging.parent / CONFIG).read_bytes()
+    except OSError:
+        return False
+
+
+def _publish(staging: Path, folder: Path, descriptor: int | None) -> None:
+    files = [_flushed(path) for path in staging.iterdir() if path.name != CONFIG]
+    _flushed(staging / CONFIG)
+    _pointing_config(staging).replace(folder / CONFIG)
+    _flush_names(descriptor)
+    for path in matching(folder, OUR_WEIGHTS):
+        path.unlink()
+    for path in files:
+        _twin(path).replace(folder / path.name)
+    _flush_names(descriptor)
+    (staging / CONFIG).replace(folder / CONFIG)
+    _flush_names(descriptor)
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Gives an empty folder to write a checkpoint to, which then takes the place of `folder`'s."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder) as descriptor:
+        try:
+            _remove_staged(folder)
+            staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder))
+            yield staging
+            _publish(staging, folder, descriptor)
+        finally:
+            _remove_staged(folder)
+
+
+def _remove_staged(folder: Path) -> None:
+    for staging in folder.glob(f"{_STAGING}*"):
+        if not _is_in_use(staging):
+            shutil.rmtree(staging, ignore_errors=True)
