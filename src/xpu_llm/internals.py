@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
 from torch.utils import _pytree
 from transformers import GenerationMixin
@@ -43,6 +44,20 @@ def written_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> I
         if argument.alias_info is not None and argument.alias_info.is_write:
             value = args[index] if index < len(args) else kwargs.get(argument.name)
             yield from value if isinstance(value, list | tuple) else [value]
+
+
+def is_transforming() -> bool:
+    """Whether something follows PyTorch's ops, and would miss what a native call does."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:

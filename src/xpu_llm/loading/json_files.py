@@ -48,6 +48,8 @@ def _if_foreign(path: Path) -> dict[str, Any] | None:
 def readable(name: str, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The arguments of `from_pretrained`, with what Transformers needs to read a local folder."""
     folder, more = Path(name, arguments.get("subfolder") or ""), {}
+    if _if_foreign(index := folder / "model.safetensors.index.json"):
+        raise CheckpointError(f"{index} is damaged, or not plain UTF-8. {REMEDY}")
     # Transformers passes over one that it can't read, and generation then misses its end tokens.
     if arguments.get("generation_config") is None and (
         values := _if_foreign(folder / "generation_config.json")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import internals
 from ..kv import SteppedCache
 
 # Transformers renamed the first to the second, and takes both for now.
@@ -73,6 +74,8 @@ def obstacle(call: dict[str, Any], tokens: Tensor, config: Any) -> str | None:
         return "attention is not causal"
     if torch.is_autocast_enabled(tokens.device.type):
         return "autocast is on"
+    if internals.is_transforming():
+        return "a tracer, a torch.func transform or forward-mode AD is on"
 
     cache = cache_of(call)
     if cache is not None and not isinstance(cache, SteppedCache):

@@ -50,6 +50,9 @@ def _building(root: Any) -> Iterator[None]:
     except (NotFusable, BackendUnavailableError, MemoryError, torch.OutOfMemoryError):
         raise
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        # PyTorch has no class for this on a CPU, and the next call may well have the memory.
+        if "allocate memory" in str(error) or "not enough memory" in str(error):
+            raise
         raise NotFusable(f"building its plan raised {type(error).__name__}: {error}") from error
 
 
@@ -86,7 +89,11 @@ def whole(decoder: Any, owner: Any, backend: str) -> Whole:
 
 
 def by_layer(decoder: Any, backend: str) -> ByLayer:
-    family, runners, reasons = _family(decoder), {}, []
+    try:
+        family = _family(decoder)
+    except NotFusable as error:
+        return ByLayer(reason=str(error))
+    runners, reasons = {}, []
     for index, layer in enumerate(getattr(decoder, family.layers)):
         try:
             _check_attention(decoder)

@@ -93,8 +93,6 @@ class FusedDecoder(ForwardMixin, nn.Module):
     def _built_for(
         self, call: dict[str, Any], tokens: Tensor, owner: nn.Module | None = None
     ) -> Built | None:
-        if torch.jit.is_tracing():
-            return None
         built = obstacle(call, tokens, self.config) or self.ready(owner, tokens.requires_grad)
         if isinstance(built, str):
             self.fusion.step_aside(built)

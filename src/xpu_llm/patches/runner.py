@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +20,10 @@ from .lowering import QUERY_SCALES
 from .program import program_of
 from .spec import Family, LayerSpec
 
-# A long prompt runs this many tokens at a time, which bounds scratch memory and lets Ctrl-C in.
+# A long prompt runs this many tokens at a time, which bounds scratch memory.
 CHUNK_TOKENS = 512
+# From this many on, a CPU comes back to Python after each layer, which lets Ctrl-C in.
+_SLOW_STEP_TOKENS = 128
 _FEWEST_CHUNK_COLUMNS = 16
 
 
@@ -69,12 +72,14 @@ def run_with_profiles(
     plan: Plan, step: Step, layers: Sequence[Any], start: int = 0, stop: int | None = None
 ) -> None:
     """On an empty 8-bit cache, pause before each append, for the layer to see its first keys."""
-    for index, op in enumerate(plan.ops if layers[0].wants_profile else ()):
-        if isinstance(op, RopeAppend) and layers[op.layer].wants_profile:
+    is_slow = step.batch.tokens >= _SLOW_STEP_TOKENS and plan.device.type == "cpu"
+    for index, op in enumerate(plan.ops if is_slow or layers[0].wants_profile else ()):
+        if isinstance(op, RopeAppend) and (is_slow or layers[op.layer].wants_profile):
             plan.run(step, start, index)
-            keys = keys_to_append(op, step).unflatten(0, (step.batch.sequences, -1))
-            layers[op.layer].make_profile(keys.transpose(1, 2))
             start = index
+            if layers[op.layer].wants_profile:
+                keys = keys_to_append(op, step).unflatten(0, (step.batch.sequences, -1))
+                layers[op.layer].make_profile(keys.transpose(1, 2))
     plan.run(step, start, stop)
 
 
@@ -107,6 +112,17 @@ class Runner:
 
     def __call__(self, inputs: Inputs, logits: bool = False) -> Tensor:
         """The last hidden states, or the logits, as [batch, length, width]."""
+        before = inputs.cache.get_seq_length()
+        try:
+            return self._run(inputs, logits)
+        except BaseException:
+            # So that the call can be made again. A sliding layer may have dropped too much.
+            if added := inputs.cache.get_seq_length() - before:
+                with suppress(RuntimeError, MemoryError):
+                    inputs.cache.crop(-added)
+            raise
+
+    def _run(self, inputs: Inputs, logits: bool) -> Tensor:
         program, cache, prepared = self.program, inputs.cache, self.prepare(inputs)
         sequences, length = prepared.sequences, prepared.length
         start = int(program.embeds and prepared.ids is None)

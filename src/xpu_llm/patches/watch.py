@@ -14,7 +14,7 @@ from ..mixins import original_class
 from ..quant import PackedWeight
 from . import adapters
 
-_matrix = operator.attrgetter("matrix.identity")
+_matrix = operator.attrgetter("matrix.identity", "transposed")
 _forward = operator.attrgetter("forward")
 
 
@@ -63,6 +63,9 @@ class Watch:
         return (
             list(map(_matrix, self._packed)),
             list(map(Tensor.data_ptr, self._plain)),
+            # `weight.data = weight.data[:n]` keeps the address.
+            list(map(Tensor.size, self._plain)),
+            list(map(Tensor.stride, self._plain)),
             list(map(_forward, self._classes)),
         )
 
