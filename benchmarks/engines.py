@@ -157,14 +157,16 @@ class Ours(Stock):
             seconds.append(time.perf_counter() - start)
         return 1000 * median(seconds)
 
+    def chat_ids(self, question):
+        tokenizer = self.transformers.AutoTokenizer.from_pretrained(self.path)
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+        )
+        return inputs["input_ids"].to(self.device)
+
     def copying_rate(self, work):
         """Decoding an answer that repeats its prompt, which must not depend on the drafts."""
-        tokenizer = self.transformers.AutoTokenizer.from_pretrained(self.path)
-        chat = [{"role": "user", "content": f"Repeat this text exactly:\n\n{PASSAGE}"}]
-        inputs = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_tensors="pt"
-        )
-        ids = inputs["input_ids"].to(self.device)
+        ids = self.chat_ids(f"Repeat this text exactly:\n\n{PASSAGE}")
         prefill = ids.shape[1] / self._time(Work(prompt=ids.shape[1]), ids)
         seconds = work.new / self._time(work, ids, prompt_lookup_num_tokens=work.drafts)
         if not self._prefixes.setdefault("answer", self.output).equal(self.output):

@@ -9,6 +9,7 @@ from torch import nn
 
 from support import error
 from xpu_llm import optimize_model
+from xpu_llm.mixins import original_class
 from xpu_llm.quant import FORMATS, LowBitLinear, PackedWeight
 
 
@@ -26,7 +27,7 @@ def through_floats(module, x):
 @pytest.mark.parametrize("outputs", [1, 17])
 def test_odd_sizes(inputs, outputs, backend, runs):
     module, x = linear(inputs, outputs, backend=backend), torch.randn(3, 5, inputs)
-    assert type(module) is LowBitLinear and module.weight.shape == (outputs, inputs)
+    assert original_class(module) is LowBitLinear and module.weight.shape == (outputs, inputs)
     assert error(module(x), through_floats(module, x)) < 0.01
     assert runs.backends == {backend}
 
