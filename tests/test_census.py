@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import census
 from census import compare, tiny_model
@@ -30,6 +31,8 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_type_of_each_kind_matches_stock(kind):
     model_type, overrides = KINDS[kind]
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this Transformers has no {model_type}")
     compare(model_type, raising=True, **overrides)
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from census import tiny_model
 from native_models import LONGROPE, tiny_phi3small, tiny_qwen
 from support import CACHE, EXACT, ROUNDED, error, greedy, in_steps, needs_sycl, pair
-from xpu_llm import AutoModelForCausalLM, explain, optimize_model
+from xpu_llm import AutoModelForCausalLM, SlowPathWarning, explain, optimize_model
 from xpu_llm.kv import CACHES
 from xpu_llm.patches import runner
 from xpu_llm.quant import FORMATS
@@ -99,7 +99,7 @@ VARIANTS = [
     ("stablelm", {"qk_layernorm": True, "use_parallel_residual": True, "use_qkv_bias": True}),
     ("phi", {"qk_layernorm": True}),
     ("gpt_neox", {"use_parallel_residual": False}),
-    ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 4}),
     ("falcon", {"multi_query": False, "parallel_attn": False, "bias": True}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     ("gpt_bigcode", {"multi_query": False}),
@@ -113,6 +113,16 @@ VARIANTS = [
 def test_variants(family, config, backend, runs):
     ours, stock = pair(model_of(family, **config), backend=backend)
     assert token_errors(ours, stock, runs, backend).max() < EXACT
+
+
+def test_falcon_with_groups_of_heads_is_fused_if_stock_caches_each_group_once(backend, runs):
+    model = model_of("falcon", new_decoder_architecture=True, num_kv_heads=2)
+    if model(IDS)[CACHE].layers[0].keys.shape[1] == 2:
+        assert token_errors(*pair(model, backend=backend), runs, backend).max() < EXACT
+        return
+    with pytest.warns(SlowPathWarning, match="KV heads in the cache: upgrade"):
+        ours, stock = pair(model, backend=backend)
+    assert error(in_steps(ours, IDS, STEPS), stock(IDS).logits) < EXACT and not runs.fused
 
 
 _SHORT = {"original_max_position_embeddings": 22}
@@ -135,6 +145,10 @@ def test_every_rope_type(family, kind, runs):
         rope = {"full_attention": rope, "sliding_attention": local}
     longest = 22 if kind == "dynamic" else 88
     model = model_of(family, rope_parameters=rope, max_position_embeddings=longest, head_dim=16)
+    try:
+        in_steps(copy.deepcopy(model), IDS, STEPS)
+    except UnboundLocalError:
+        pytest.skip("Transformers 5.17 itself fails on longrope with several kinds of layer")
     assert token_errors(*pair(model), runs, "cpu").max() < EXACT
 
 
@@ -196,7 +210,8 @@ def test_an_edit_to_a_list_in_the_config_takes_effect(runs):
 def test_a_position_past_the_learned_table_raises_and_spares_the_cache():
     model = optimize_model(model_of("gpt2", n_positions=30))
     cache = model(IDS)[CACHE]
-    with pytest.raises(IndexError):
+    # Which of them is PyTorch's choice.
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|DATA bounds)"):
         model(IDS[:, :4], **{CACHE: cache})
     assert cache.get_seq_length() == 27
 

@@ -87,7 +87,8 @@ def _check(model, inputs, folder):
     logits = _generated(ours, inputs)
     assert error(logits, _generated(stock, inputs)) < EXACT
     ours.save_low_bit(folder)
-    loaded = optimize_model(type(model).from_pretrained(folder), None, backend="torch")
+    attention = {"attn_implementation": model.config._attn_implementation}
+    loaded = optimize_model(type(model).from_pretrained(folder, **attention), None, backend="torch")
     assert torch.equal(_generated(loaded, inputs), logits)
 
 
@@ -102,6 +103,8 @@ def test_vision_language_models_see_their_pixels(model_type, tmp_path):
 
 @pytest.mark.parametrize("model_type", SEQ2SEQ)
 def test_encoder_decoders(model_type, tmp_path):
-    model = tiny_model(model_type, auto=transformers.AutoModelForSeq2SeqLM)
+    # SDPA would leave out a soft cap.
+    options = {"attn_implementation": "eager"} if model_type == "t5gemma" else {}
+    model = tiny_model(model_type, auto=transformers.AutoModelForSeq2SeqLM, **options)
     model.generation_config.decoder_start_token_id = 0
     _check(model, _text(), tmp_path)

@@ -68,16 +68,16 @@ class NormalLayer(DynamicLayer):
                     twin.pages = replace(twin.pages, key_profile=profile.clone())
         return twin
 
+    def _empty(self, states: Tensor) -> tuple[Tensor, Tensor | None]:
+        shape = (*states.shape[:2], 0, *states.shape[3:])
+        scales = states.new_empty(shape[:-1], dtype=torch.float32) if self.code_dtype else None
+        return states.new_empty(shape, dtype=self.code_dtype), scales
+
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.dtype, self.device = key_states.dtype, key_states.device
-
-        def empty(states: Tensor) -> tuple[Tensor, Tensor | None]:
-            shape = (*states.shape[:2], 0, *states.shape[3:])
-            scales = states.new_empty(shape[:-1], dtype=torch.float32) if self.code_dtype else None
-            return states.new_empty(shape, dtype=self.code_dtype), scales
-
         with torch.inference_mode(False):
-            (keys, key_scales), (values, value_scales) = empty(key_states), empty(value_states)
+            keys, key_scales = self._empty(key_states)
+            values, value_scales = self._empty(value_states)
             profile = None
             if self.code_dtype and keys.ndim == 4:
                 profile = keys.new_ones(2, keys.shape[1], keys.shape[3], dtype=torch.float32)

@@ -1,7 +1,7 @@
-"""Finds a config that counts other layers than its weights have. Transformers only reports it."""
+"""Finds a config that contradicts its weights, where Transformers would go on."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -49,3 +49,21 @@ def check_layers(model: Any, report: Any) -> None:
                 f"The config.json of {model.name_or_path} gives {name} {len(stack)} entries, and "
                 f"the weights have {last + 1}. {_REMEDY}"
             )
+
+
+def shapes_of(model: nn.Module) -> dict[str, Sequence[int]]:
+    return {name: each.shape for name, each in model.named_parameters(remove_duplicate=False)}
+
+
+def check_shape(name: str, found: Sequence[int], expected: Sequence[int]) -> None:
+    if found != expected:
+        raise ValueError(
+            f"{name} is {list(found)} in the checkpoint, but config.json makes it "
+            f"{list(expected)}. {_REMEDY}"
+        )
+
+
+def check_shapes(model: nn.Module, expected: Mapping[str, Sequence[int]]) -> None:
+    """Transformers 5.17 checks none while a quantizer is at work."""
+    for name, shape in shapes_of(model).items():
+        check_shape(name, shape, expected.get(name, shape))

@@ -25,7 +25,7 @@ from ..quant.weight import PackedWeight
 from ..settings import Record, add_notes, set_record
 from .calibration import Statistics
 from .config import METHOD
-from .contradictions import check_layers
+from .contradictions import check_layers, check_shape, check_shapes, shapes_of
 from .files import opened
 from .in_place import optimize_in_place
 from .mapped import MappedFiles
@@ -73,6 +73,7 @@ class LowBitQuantizer(HfQuantizer):
         super().__init__(*args, **kwargs)
         self._formats: dict[str, Format] = {}
         self._targets: dict[str, Target] = {}
+        self._shapes: dict[str, Sequence[int]] = {}
         self._saved: SavedCheckpoint | None = None
         self._error: Exception | None = None
         self._is_placed = False
@@ -127,6 +128,7 @@ class LowBitQuantizer(HfQuantizer):
     def _prepare_for_floats(self, model: Any, files: list[Path]) -> None:
         self.quantization_config.check()
         self._settings = settings = self.quantization_config.settings()
+        self._shapes = shapes_of(model)
         for path in files:
             if path.suffix == ".safetensors":
                 with opened(path):
@@ -177,12 +179,8 @@ class LowBitQuantizer(HfQuantizer):
         expected = getattr(module, attribute)
         # Transformers would bury an error in a report, so keep the first and raise it afterwards.
         try:
-            if self._error is None and tensor.shape != expected.shape:
-                raise ValueError(
-                    f"{name} is {list(tensor.shape)} in the checkpoint, but config.json makes it "
-                    f"{list(expected.shape)}. Use the config that the weights were saved with."
-                )
             if self._error is None:
+                check_shape(name, tensor.shape, expected.shape)
                 target, release = self._targets[name], self._mapped.release
                 inputs = target.input_squares(self._request.statistics)
                 packed = pack(
@@ -217,6 +215,7 @@ class LowBitQuantizer(HfQuantizer):
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         if self._error is not None:
             raise self._error
+        check_shapes(model, self._shapes)
         # From here on it is the same as a model that `optimize_model` converted.
         internals.forget_quantizer(model)
         if self._saved is not None:

@@ -53,6 +53,11 @@ def _falcon_layer(layer: Any, decoder: Any, index: int) -> LayerSpec:
     config = decoder.config
     if config.alibi:
         raise NotFusable("Falcon rounds its ALiBi terms to bfloat16, and the kernels do not")
+    is_grouped = (
+        config.new_decoder_architecture and config.num_kv_heads < config.num_attention_heads
+    )
+    if is_grouped and not hasattr(layer.self_attention, "num_key_value_groups"):
+        raise NotFusable("this Transformers repeats Falcon's KV heads in the cache: upgrade it")
     attention = attention_of(layer.self_attention, grouped=True, rope=rope_of(decoder, index))
     first = first_of(layer, "ln_attn", "input_layernorm")
     second = first_of(layer, "ln_mlp", "post_attention_layernorm", "input_layernorm")

@@ -19,7 +19,8 @@ def _jamba_mlp(layer: Any) -> MlpSpec | ExpertsSpec:
     block = layer.feed_forward
     if not hasattr(block, "experts"):
         return mlp_of(block)
-    return experts_of(block, Routing(block.router.top_k, normalizes=False))
+    top_k = first_of(block.router, "top_k") or block.top_k
+    return experts_of(block, Routing(top_k, normalizes=False))
 
 
 def _lfm2_mlp(layer: Any) -> MlpSpec | ExpertsSpec:

@@ -51,7 +51,7 @@ def norm_of(module: Any, weight_offset: float = 0) -> Norm | None:
 
 
 def rope_of(decoder: Any, index: int, **options: bool) -> Rope | None:
-    module = getattr(decoder, "rotary_emb", None)
+    module = first_of(decoder, "rotary_emb", "pos_emb")
     if module is None:
         return None
     layer_type = decoder.config.layer_types[index] if isinstance(module.rope_type, dict) else None
