@@ -5,6 +5,7 @@ import torch
 import transformers
 from torch import nn
 
+from census import tiny_model
 from support import (
     CACHE,
     EXACT,
@@ -73,6 +74,14 @@ def test_a_soft_cap_on_scores_is_applied(training, runs):
     ours.config._attn_implementation = "xpu_llm_cpu"
     assert error(ours(ids_of(2, 9)).logits, stock(ids_of(2, 9)).logits) < EXACT
     assert len(runs) == (0 if training else 2)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "minimax_m3_vl_text", "deepseek_v32"])
+def test_code_that_asks_whether_its_attention_is_sdpa(family):
+    ours, stock = pair(tiny_model(family))
+    ids = ids_of(1, 40) % 70 + 8
+    actual, expected = (each(ids, logits_to_keep=4).logits for each in (ours, stock))
+    assert error(actual, expected) < EXACT
 
 
 def _t5():

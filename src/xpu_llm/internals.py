@@ -3,7 +3,11 @@
 tests/test_internals.py fails when one moves, and also covers the private methods that we override.
 """
 
+import inspect
+import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -124,6 +128,16 @@ def set_attention_name(config: Any, name: str) -> None:
 
 def uses_attention_interface(model: nn.Module) -> bool:
     return getattr(model, "_supports_attention_backend", False)
+
+
+@cache
+def asks_for_sdpa_by_name(python_module: str) -> bool:
+    """Whether its code takes another branch for an attention that is not called "sdpa"."""
+    try:
+        source = inspect.getsource(sys.modules[python_module])
+    except (KeyError, OSError, TypeError):
+        return False
+    return bool(re.search(r"""_attn_implementation\s*(==|!=|in|not in).*["']sdpa["']""", source))
 
 
 def eager_experts_forward(forward: Any) -> Callable[..., Any]:

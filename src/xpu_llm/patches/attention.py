@@ -34,6 +34,9 @@ def use_our_attention(model: Any, backend: str) -> bool:
     current = internals.attention_name(config)
     if not internals.uses_attention_interface(model) or current not in ("sdpa", *_NAMES.values()):
         return False
+    # Under our name, such code drops its sparse pattern or its causal mask.
+    if any(internals.asks_for_sdpa_by_name(type(each).__module__) for each in model.modules()):
+        return False
     internals.set_attention_name(config, _NAMES[backend])
     return True
 
