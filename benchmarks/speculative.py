@@ -35,7 +35,7 @@ def gain(engine):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=LARGE, help="a hub name or a folder")
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=9)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--device", default="cpu", help="cpu, xpu or xpu:N")
     options = parser.parse_args()
