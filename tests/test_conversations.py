@@ -152,9 +152,7 @@ class Conversation:
 )
 def test_any_conversation_matches_stock(model, rows, seed, rounds, runs):
     family, sizes = model
-    # SDPA would leave Gemma's soft cap out.
-    stock = tiny(family, attn_implementation="eager" if family == "gemma2" else "sdpa", **sizes)
-    conversation = Conversation(pair(stock), rows, seed)
+    conversation = Conversation(pair(tiny(family, **sizes)), rows, seed)
     for feed, changes in rounds:
         runs.clear()
         for name, *arguments in [feed, *changes]:

@@ -60,8 +60,9 @@ def is_transforming() -> bool:
     )
 
 
-def has_dispatch_mode() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0
+def is_watched() -> bool:
+    """Also under a dispatch mode, such as a FLOP counter."""
+    return is_transforming() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from .calibration import Statistics, check_calibration, gather
 from .config import METHOD, LowBitConfig
 from .contradictions import keeps_layers
 from .importers import gguf, hub, ipex_llm
+from .importers.assembly import model_of
 from .importers.repository import Entries, Repository, local
 from .json_files import readable
 from .quantizer import Request, requesting
@@ -34,11 +35,6 @@ _OPTIONS = (
 
 def _method(quantization: Entries | None) -> Any:
     return None if quantization is None else quantization.values["quant_method"]
-
-
-def _model_of(result: Any) -> Any:
-    """With `output_loading_info`, it comes in a pair."""
-    return result[0] if isinstance(result, tuple) else result
 
 
 def _options_of(config: Any) -> dict[str, Any]:
@@ -77,6 +73,7 @@ class LowBitAuto:
         given |= {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
         if load_in_low_bit is not None or load_in_4bit:
             given["low_bit"] = "sym_int4" if load_in_low_bit is None else load_in_low_bit
+        # A bad option should fail before anything is downloaded.
         Settings(**given)
         name = local(pretrained_model_name_or_path)
         # Our kernels do that work, so there is no need to download any.
@@ -89,7 +86,7 @@ class LowBitAuto:
             if speculative:
                 drafts = given | {"low_bit": _DRAFT_FORMAT, "mixed_precision": False}
                 draft = cls._load(repository, drafts, None, args, kwargs)
-                attach_draft(_model_of(result), _model_of(draft))
+                attach_draft(model_of(result), model_of(draft))
             return result
 
     @classmethod
@@ -129,7 +126,7 @@ class LowBitAuto:
         if calibration is None:
             return load({})
         # A first low-bit model stands in for the float one, and is gone before the second loads.
-        gathered = gather(_model_of(load({})), calibration)
+        gathered = gather(model_of(load({})), calibration)
         gc.collect()
         return load(gathered)
 

@@ -105,8 +105,8 @@ def save(
         raise ValueError(f"A low-bit checkpoint is saved to a folder, without {unsupported[0]}.")
 
     def write(staging: Path) -> dict[str, Any]:
-        # The original format may split or transpose tensors, which packed data cannot take.
         state = options.get("state_dict") or _with_offloaded(model)
+        # The original format may split or transpose tensors, which packed data cannot take.
         stock_save(staging, **options | {"state_dict": state, "save_original_format": False})
         return {}
 
@@ -116,9 +116,8 @@ def save(
 
 def save_module(model: nn.Module, folder: Any) -> None:
     """Save any other module, which has no config of its own."""
-    if Path(folder, CONFIG).expanduser().exists() and not _holds_our_checkpoint(
-        Path(folder).expanduser()
-    ):
+    place = Path(folder).expanduser()
+    if (place / CONFIG).exists() and not _holds_our_checkpoint(place):
         raise FileExistsError(
             f"This would replace the {CONFIG} in {folder}. Choose another folder."
         )

@@ -85,7 +85,7 @@ def _additive_mask(mask: Tensor | None, causal: bool, query: Tensor, key: Tensor
 def _kernels_serve(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, options: Any
 ) -> bool:
-    if internals.is_transforming() or internals.has_dispatch_mode():
+    if internals.is_watched():
         return False
     if options.get("dropout") or any(options.get(name) is not None for name in _SCORE_MODIFIERS):
         return False

@@ -97,8 +97,7 @@ def _in_autocast_dtype(weight: Tensor) -> Tensor:
 
 class LowBitLinear(PackedModule, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        is_watched = internals.is_transforming() or internals.has_dispatch_mode()
-        weight, bias = None if is_watched else self.packed_weight, self.bias
+        weight, bias = None if internals.is_watched() else self.packed_weight, self.bias
         needs_grad = torch.is_grad_enabled() and (input.requires_grad or self.weight.requires_grad)
         if weight is None or weight.transposed or needs_grad or type(input) is not Tensor:
             # The same kernel, reached through the dispatcher so that autograd or a tracer sees it.

@@ -68,6 +68,11 @@ def check_against(model: Any, imported: Imported) -> None:
             )
 
 
+def model_of(result: Any) -> Any:
+    """With `output_loading_info`, it comes in a pair."""
+    return result[0] if isinstance(result, tuple) else result
+
+
 def assemble(stock: Any, imported: Imported, settings: Settings, **options: Any) -> Any:
     """`settings.low_bit` applies to the float weights. `options` go to `from_pretrained`."""
     empty = skeleton(stock, imported.config, imported.model_class)
@@ -83,5 +88,5 @@ def assemble(stock: Any, imported: Imported, settings: Settings, **options: Any)
             quantization_config=LowBitConfig.of(settings),
             **options,
         )
-    add_notes(result[0] if options.get("output_loading_info") else result, imported.notes)
+    add_notes(model_of(result), imported.notes)
     return result

@@ -14,7 +14,7 @@ from transformers.models.auto.auto_factory import add_generation_mixin_to_remote
 from ...settings import Settings
 from ..contradictions import LAYER_COUNTS
 from . import ipex_llm
-from .assembly import Imported, assemble, check_against, skeleton
+from .assembly import Imported, assemble, check_against, model_of, skeleton
 from .awq import Awq
 from .compressed_tensors import CompressedTensors
 from .fp8 import Fp8
@@ -185,7 +185,7 @@ def load(
             "load_in_low_bit applies only to the weights that the checkpoint stores as floats"
         )
     result = assemble(stock, imported, settings, **options)
-    model = result[0] if isinstance(result, tuple) else result
+    model = model_of(result)
     if stored is not None:
         _release_replaced(model, stored)
     model.name_or_path = model.config.name_or_path = repository.name

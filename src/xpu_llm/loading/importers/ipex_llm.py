@@ -13,6 +13,7 @@ from ...errors import CheckpointError
 from ...quant.formats import FORMATS
 from ...quant.matrix import PackedMatrix
 from ...quant.tiles import TileFormat
+from ..contradictions import shapes_of
 from ..files import REMEDY
 from .repository import Repository
 
@@ -78,9 +79,7 @@ def _has_known_layout(data: Tensor) -> bool:
 class _Reader:
     def __init__(self, model: nn.Module, stored: dict[str, Tensor], place: Path) -> None:
         self._model, self._stored, self._place = model, stored, place
-        self._shapes = {
-            name: tuple(each.shape) for name, each in model.named_parameters(remove_duplicate=False)
-        }
+        self._shapes = shapes_of(model)
 
     def _refusal(self, name: str, problem: str) -> CheckpointError:
         return CheckpointError(f"{name} in {self._place} {problem}. {_INSTEAD}")
