@@ -210,8 +210,8 @@ def test_an_edit_to_a_list_in_the_config_takes_effect(runs):
 def test_a_position_past_the_learned_table_raises_and_spares_the_cache():
     model = optimize_model(model_of("gpt2", n_positions=30))
     cache = model(IDS)[CACHE]
-    # Which of them is PyTorch's choice.
-    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|DATA bounds)"):
+    # torch 2.8 has another class for it.
+    with pytest.raises(RuntimeError if torch.__version__ < "2.9" else IndexError):
         model(IDS[:, :4], **{CACHE: cache})
     assert cache.get_seq_length() == 27
 

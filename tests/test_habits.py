@@ -11,6 +11,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
 
 from support import CACHE, EXACT, cache_of, error, greedy, ids_of, in_steps, pair, tiny
+from xpu_llm import explain
 
 pytestmark = pytest.mark.filterwarnings("ignore::xpu_llm.SlowPathWarning")
 IDS = ids_of(2, 7) % 100 + 1
@@ -81,6 +82,7 @@ def agree(use, low_bit):
     models = pair(tiny(), low_bit)
     for model in models:
         model(IDS)
+    assert explain(models[0]).fused
     actual, expected = map(use, models)
     assert actual.dtype == expected.dtype and error(actual, expected) < EXACT
 

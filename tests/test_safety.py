@@ -97,6 +97,18 @@ assert os.WTERMSIG(os.waitpid(child, 0)[1]) == signal.SIGXFSZ
     assert explain(load(tmp_path)).low_bit == "nf4"
 
 
+def test_a_failed_flush_leaves_the_earlier_checkpoint(tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    model_with("nf4", 1).save_low_bit(tmp_path)
+    before = listing(tmp_path)
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        model_with("sym_int8", 2).save_low_bit(tmp_path)
+    assert listing(tmp_path) == before
+
+
 def test_saves_to_one_folder_take_turns(tmp_path):
     models = [model_with(low_bit, end) for end, low_bit in enumerate(["nf4", "fp4", "sym_int8"])]
     with ThreadPoolExecutor(3) as pool:
