@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ..backends.ops import Heads
-from ..backends.step import KvTable
+from ..backends.step import Batch, KvTable
 from . import ntk
 from .layer import E5m2Layer, Fp8Layer, Int8Layer, NormalLayer
 
@@ -115,20 +115,29 @@ class SteppedCache(DynamicCache):
             for layer, window in zip(self.layers, windows, strict=False)
         )
 
-    def reserve(self, heads: Sequence[Heads], sequences: int, tokens: int, like: Tensor) -> KvTable:
-        """Make room for `tokens` in every layer, and give the kernels' view of the cache."""
+    def reserve(
+        self, heads: Sequence[Heads], sequences: int, tokens: int, likes: Sequence[Tensor]
+    ) -> KvTable:
+        """Make room for `tokens` in every layer, and give the kernels' view of the cache.
+
+        A new layer gets the dtype and the device of its entry in `likes`.
+        """
         used = self.layers[: len(heads)]
         pages = [layer.pages for layer in used]
         if pages != self._table.layers or not all(layer.has_room(tokens) for layer in used):
             # First, or the old storage of all layers would outlive the growth of each.
             self._table = _NO_TABLE
             pages.clear()
-            for layer, shape in zip(used, heads, strict=True):
+            for layer, shape, like in zip(used, heads, likes, strict=True):
                 layer.initialize_for(shape, sequences, like)
                 pages.append(layer.reserve(tokens))
             self._table = KvTable(pages)
         used[0].check_batch(sequences)
         return self._table
+
+    def batch(self, sequences: int, tokens: int) -> Batch:
+        """Where the kernels find each sequence, once `reserve` has made room for `tokens`."""
+        return Batch.dense(sequences, tokens, self.get_seq_length() + tokens)
 
     def advance(self, layers: int, tokens: int) -> None:
         for layer in self.layers[:layers]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..backends import Backend, Plan
 from ..backends.base import check_ids
 from ..backends.ops import Attention, Buffer, RopeAppend
-from ..backends.step import Batch, Step
+from ..backends.step import Step
 from ..backends.torch_attention import keys_to_append
 from ..kv import SteppedCache
 from . import rotary
@@ -103,6 +103,8 @@ class Runner:
         self.windows = [layer.attention.window for layer in layers]
         self.embedding = decoder.get_input_embeddings()
         self.like = torch.empty(0, dtype=self.embedding.weight.dtype, device=backend.device)
+        self.likes = [self.like] * len(layers)
+        """The dtype and device of each layer's cache."""
         self._counts_keys = any(
             isinstance(op, Attention) and op.uses_positions for op in self.plan.ops
         )
@@ -132,7 +134,7 @@ class Runner:
         columns = max(CHUNK_TOKENS // sequences, _FEWEST_CHUNK_COLUMNS)
         if length > columns and not any(self.windows):
             # At once: growing chunk by chunk would leave the heap full of holes.
-            cache.reserve(self.heads, sequences, length, self.like)
+            cache.reserve(self.heads, sequences, length, self.likes)
 
         outputs = []
         for first in range(0, length, columns):
@@ -195,10 +197,11 @@ class Runner:
             # The layers add to this buffer, so it must not be the caller's tensor.
             given[hidden] = given[hidden].clone()
         ids, positions, keys = part.ids, part.positions, part.key_positions
+        table = cache.reserve(self.heads, sequences, count, self.likes)
         return Step(
-            Batch.dense(sequences, count, length),
+            cache.batch(sequences, count),
             self.plan.allocate(sequences * count, given, start, stop),
-            cache.reserve(self.heads, sequences, count, self.like),
+            table,
             ids=None if ids is None else as_rows(ids, sequences, torch.int64),
             positions=None if positions is None else as_rows(positions, sequences, torch.int64),
             mask=None if part.mask is None else part.mask[:, None, :length],
