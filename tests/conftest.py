@@ -8,6 +8,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 if os.getenv("XPU_LLM_TEST_WITH_IPEX"):
     import intel_extension_for_pytorch  # noqa: F401
 
+import signal
 from dataclasses import dataclass
 
 import pytest
@@ -20,6 +21,9 @@ from xpu_llm.backends.ops import RopeAppend
 from xpu_llm.backends.sycl.kernels import KernelPlan
 from xpu_llm.backends.sycl.self_test import SelfTest
 from xpu_llm.backends.torch_backend import TorchPlan
+
+# A shell starts a background job with Ctrl-C ignored, and its children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
