@@ -8,6 +8,7 @@ from ...backends import get_backend
 from ...kv import SteppedCache
 from ...mixins import Mixin
 from ...settings import settings_of
+from .. import batching
 from ..arguments import CACHE_ARGUMENTS, cache_of
 from ..model import our_cache
 from . import loop
@@ -26,7 +27,7 @@ class GeneratingModel(Mixin):
 
     @classmethod
     def specialize(cls, base: Any) -> dict[str, Any]:
-        # Both keep their stock signature, which callers inspect.
+        # All keep their stock signature, which callers inspect.
         @wraps(base.generate)
         def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
             output = base.generate(self, *args, **kwargs)
@@ -40,7 +41,33 @@ class GeneratingModel(Mixin):
             _forget_repeated_prefix(input_ids, kwargs)
             return stock_assisted(self, input_ids, *args, **kwargs)
 
-        return {"generate": generate, internals.ASSISTED_DECODING: assisted}
+        @wraps(base.generate_batch)
+        def generate_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+            # `generate` hands on all of its arguments.
+            is_for_generate = kwargs.get("cache_implementation") == "paged"
+            if is_for_generate:
+                batching.refuse_padding(kwargs.get("attention_mask"))
+            outputs = base.generate_batch(self, *args, **kwargs)
+            if is_for_generate:
+                batching.raise_failures(outputs)
+            return outputs
+
+        return {
+            "generate": generate,
+            "generate_batch": generate_batch,
+            internals.ASSISTED_DECODING: assisted,
+        }
+
+    def init_continuous_batching(
+        self,
+        generation_config: Any = None,
+        continuous_batching_config: Any = None,
+        workload_hints: Any = None,
+    ) -> Any:
+        """The manager behind `generate_batch`, which runs its steps on the fused tier."""
+        return batching.manager_for(
+            self, generation_config, continuous_batching_config, workload_hints
+        )
 
     def _sample(
         self,

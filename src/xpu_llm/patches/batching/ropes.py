@@ -1,0 +1,99 @@
+"""Ropes that change with a sequence's length: each request gets the angles that it would alone."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import internals
+from ...kv.ntk import ntk_factors
+from ...mixins import original_class
+from .. import rotary
+from ..spec import Rope
+
+
+def _kind(module: Any, layer_type: str | None) -> str:
+    return module.rope_type[layer_type] if layer_type else module.rope_type
+
+
+def steady_length(module: Any, layer_type: str | None = None) -> int:
+    """Sequences up to this length all get the same angles. 0 for a rope that we don't know."""
+    for name in ("short_length", "seq_length"):
+        if hasattr(module, name):
+            return getattr(module, name)
+    if _kind(module, layer_type) == "longrope":
+        parameters = module.config.rope_parameters
+        return parameters.get(layer_type, parameters)["original_max_position_embeddings"]
+    return module.original_max_seq_len if _kind(module, layer_type) == "dynamic" else 0
+
+
+def ropes_of(model: Any) -> Iterator[tuple[Any, str | None, str]]:
+    """Each rotary module, with each of its types of layer and the kind of rope for that."""
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", {})
+        for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+            yield module, layer_type, kind
+
+
+def steady_lengths(model: Any) -> list[int]:
+    """Those of all the model's ropes that change."""
+    return [
+        steady_length(module, layer_type)
+        for module, layer_type, kind in ropes_of(model)
+        if kind in ("dynamic", "longrope")
+    ]
+
+
+def restart_length(model: Any, ropes: Iterable[Rope]) -> int | None:
+    """Past this length, Phi-3's `generate` computes all keys again, under the long rope."""
+    name = internals.STEP_METHODS[0]
+    if name in vars(original_class(model)) and any(
+        _kind(rope.module, rope.layer_type) == "longrope" for rope in ropes
+    ):
+        return getattr(model.config, "original_max_position_embeddings", None)
+    return None
+
+
+class RopeByRequest:
+    def __init__(self, rope: Rope) -> None:
+        # A dynamic rope remembers the longest sequence that it has seen, so this is our own copy.
+        with torch.inference_mode(False):
+            self._rope = replace(rope, module=deepcopy(rope.module))
+        self._has_two_states = _kind(rope.module, rope.layer_type) == "longrope"
+        self._has_grown = True
+        self.steady = steady_length(rope.module, rope.layer_type)
+
+    def _length(self, position: int, prompt: int) -> int:
+        """One that gives the angles of the forward in which `generate` would run this token."""
+        length = prompt if self._rope.takes_cache else max(prompt, position + 1)
+        if length <= self.steady:
+            return 0
+        return self.steady + 1 if self._has_two_states else length
+
+    def _call(self, positions: list[int], length: int, device: torch.device) -> Tensor:
+        factors = None
+        if self._rope.takes_cache:
+            factors = ntk_factors(torch.arange(length, device=device)[None], None, self.steady)
+        cache = SimpleNamespace(get_seq_length=lambda: 1, ntk_factors=factors)
+        if self._has_grown:
+            rotary.call(self._rope, torch.zeros(1, 1, dtype=torch.int64, device=device), cache)
+        self._has_grown = length > 0
+        # The module takes the length from the largest position.
+        row = torch.tensor([[*positions, max(length - 1, 0)]], device=device)
+        return rotary.call(self._rope, row, cache)[0, :-1]
+
+    def angles(self, positions: list[int], prompts: list[int], device: torch.device) -> Tensor:
+        """A row for each token, given its position and the length of its request's prompt."""
+        by_length = defaultdict(list)
+        for token, length in enumerate(map(self._length, positions, prompts)):
+            by_length[length].append(token)
+        width = rotary.width_of(self._rope)
+        angles = torch.empty(len(positions), width, dtype=torch.float32, device=device)
+        for length, tokens in by_length.items():
+            angles[tokens] = self._call([positions[token] for token in tokens], length, device)
+        return angles

@@ -1,0 +1,63 @@
+"""How many pages the cache gets."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ...backends.step import KvPages
+from ...kv.paged import LARGEST_ALLOCATION, token_bytes
+
+# Of the free memory. An integrated GPU's is also the host's, so it is not most of it.
+_CPU_SHARE, _GPU_SHARE = 0.25, 0.5
+# The block manager keeps lists as long as the cache.
+_MOST_TOKENS = 1 << 20
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type in ("xpu", "cuda"):
+        # Not mem_get_info(), which some Intel drivers lack.
+        module = torch.get_device_module(device)
+        return module.get_device_properties(device).total_memory - module.memory_allocated(device)
+    free = psutil.virtual_memory().available
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            free = min(free, int(Path(path).read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def affordable_pages(bytes_for_token: dict[torch.device, int], config: Any) -> int:
+    tokens = _MOST_TOKENS
+    for device, size in bytes_for_token.items():
+        share = config.max_memory_percent or (_CPU_SHARE if device.type == "cpu" else _GPU_SHARE)
+        budget = int(free_bytes(device) * share)
+        if budget < size * config.page_size:
+            raise MemoryError(
+                f"A page of {config.page_size} tokens takes {size * config.page_size:,} bytes on "
+                f"{device}, and the cache may use {budget:,}. In ContinuousBatchingConfig, raise "
+                "max_memory_percent or lower page_size."
+            )
+        tokens = min(tokens, budget // size)
+    return max(tokens // config.page_size, 1)
+
+
+def page_count(samples: Sequence[KvPages], config: Any) -> int:
+    largest = max(size for sample in samples for size in token_bytes(sample))
+    most = LARGEST_ALLOCATION // (largest * config.page_size)
+    asked = config.num_blocks if config.num_sectors is None else config.num_sectors
+    if asked is None:
+        sizes: Counter[torch.device] = Counter()
+        for sample in samples:
+            sizes[sample.keys.device] += sum(token_bytes(sample))
+        asked = max(min(affordable_pages(sizes, config), most), 1)
+    if not 0 < asked <= most:
+        raise ValueError(
+            f"num_blocks is {asked}, and must be from 1 to {most:,} at a page_size of "
+            f"{config.page_size}: a layer's keys are one allocation, of at most 4 GB."
+        )
+    return asked
