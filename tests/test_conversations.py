@@ -65,7 +65,7 @@ _CHANGES = st.one_of(
     st.tuples(
         st.sampled_from(["select", "reorder"]), st.lists(st.integers(0, 5), min_size=1, max_size=3)
     ),
-    st.tuples(st.sampled_from(["repeat", "copy", "convert", "restart"])),
+    st.tuples(st.sampled_from(["repeat", "copy", "convert", "restart", "branch", "branch"])),
 )
 
 
@@ -131,6 +131,10 @@ class Conversation:
     def reorder(self, rows):
         self.select(rows, "reorder_cache")
 
+    def branch(self):
+        """As beam search does, which keeps the number of rows."""
+        self.reorder(self._draw(len(self.mask), len(self.mask)).tolist())
+
     def repeat(self):
         if len(self.mask) < 4:
             self.mask = self.mask.repeat_interleave(2, 0)
@@ -167,10 +171,7 @@ def test_nan_in_unused_slots_of_a_cache(kv_cache, count, backend, runs):
     model(ids_of(2, 37), **{CACHE: cache})
     expected = model(ids_of(2, count), **{CACHE: copy.deepcopy(cache)}).logits
     for layer in cache.layers:
-        held = layer.pages
-        for part in filter(
-            torch.is_tensor, (held.keys, held.values, held.key_scales, held.value_scales)
-        ):
+        for part in filter(torch.is_tensor, layer.pages.parts):
             # All ones is a NaN in every float format.
             part.view(torch.uint8)[:, :, 37 * (part.itemsize if part.ndim == 3 else 1) :] = 255
     runs.clear()

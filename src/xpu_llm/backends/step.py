@@ -78,6 +78,10 @@ class KvPages:
     key_profile: Tensor | None = None
     """Float32 [2, head, dim] centers and spreads, if the codes are of (key - center) / spread."""
 
+    @property
+    def parts(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        return self.keys, self.values, self.key_scales, self.value_scales
+
     def __reduce__(self) -> tuple[Any, ...]:
         # PyTorch cannot unpickle 8-bit floats, so they travel as bytes.
         scales = self.key_scales, self.value_scales

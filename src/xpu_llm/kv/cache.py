@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ..backends.ops import Heads
-from ..backends.step import Batch, KvTable
-from . import ntk
+from ..backends.step import Batch, KvPages, KvTable
+from . import beams, ntk
 from .layer import E5m2Layer, Fp8Layer, Int8Layer, NormalLayer
 
 C = TypeVar("C", bound="SteppedCache")
@@ -30,13 +30,22 @@ class SteppedCache(DynamicCache):
             Cache.__init__(self, layers=[self._adopt(layer) for layer in stock.layers])
         else:
             Cache.__init__(self, layer_class_to_replicate=self.layer_class)
-        self._table = _NO_TABLE
+        self._forget_table()
         for index, (keys, values, *window) in enumerate(data or ()):
             if index == len(self.layers):
                 size = int(window[0]) if window and window[0] is not None else None
                 self.layers.append(self.layer_class(size))
             if keys is not None and values is not None:
                 self.layers[index].update(keys, values)
+
+    def _forget_table(self) -> None:
+        self._table = _NO_TABLE
+        # The storage that the table shows, and whether it shows it cut into pages.
+        self._shown: tuple[list[KvPages], bool] = [], False
+
+    def __getstate__(self) -> dict[str, Any]:
+        # In a copy, the table's views would no longer be views of the layers' storage.
+        return vars(self) | {"_table": _NO_TABLE, "_shown": ([], False)}
 
     @classmethod
     def _adopt(cls, layer: Any) -> Any:
@@ -93,15 +102,23 @@ class SteppedCache(DynamicCache):
                 layer.length_after_crop(tokens_to_remove)
         super().crop(tokens_to_remove)
 
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Between fused steps, this copies no more than each sequence's last page."""
+        layers = [layer for layer in self.layers if _is_in_use(layer)]
+        if (parents := _parents_in_place(layers, beam_idx)) is None:
+            return super().reorder_cache(beam_idx)
+        moves = [(row, parent) for row, parent in enumerate(parents) if row != parent]
+        if moves:
+            ancestry = beams.reordered(layers[0].ancestry, parents, layers[0].length)
+            rows, sources = torch.tensor(moves, device=layers[0].device).T.contiguous()
+            for layer in layers:
+                layer.reorder_in_place(ancestry, rows, sources)
+
     @property
     def nbytes(self) -> int:
         """The memory that keys, values and scales take, room to spare included."""
         pages = [layer.pages for layer in self.layers if isinstance(layer, NormalLayer)]
-        parts = (
-            part
-            for each in filter(None, pages)
-            for part in (each.keys, each.values, each.key_scales, each.value_scales)
-        )
+        parts = (part for each in filter(None, pages) for part in each.parts)
         return sum(part.nbytes for part in parts if part is not None)
 
     def fits(self, windows: Sequence[int | None]) -> bool:
@@ -123,28 +140,63 @@ class SteppedCache(DynamicCache):
         A new layer gets the dtype and the device of its entry in `likes`.
         """
         used = self.layers[: len(heads)]
-        pages = [layer.pages for layer in used]
-        if pages != self._table.layers or not all(layer.has_room(tokens) for layer in used):
+        ancestry = used[0].ancestry
+        if self._shown != ([layer.pages for layer in used], ancestry is not None) or not all(
+            layer.ancestry is ancestry and layer.has_room(tokens) for layer in used
+        ):
             # First, or the old storage of all layers would outlive the growth of each.
-            self._table = _NO_TABLE
-            pages.clear()
-            for layer, shape, like in zip(used, heads, likes, strict=True):
-                layer.initialize_for(shape, sequences, like)
-                pages.append(layer.reserve(tokens))
-            self._table = KvTable(pages)
+            self._forget_table()
+            is_paged = ancestry is not None and all(layer.ancestry is ancestry for layer in used)
+            if is_paged:
+                NormalLayer.line_up(used, tokens)
+            else:
+                for layer, shape, like in zip(used, heads, likes, strict=True):
+                    layer.initialize_for(shape, sequences, like)
+                    layer.make_room(tokens)
+            pages = [layer.pages for layer in used]
+            self._table = KvTable(list(map(beams.as_pages, pages)) if is_paged else pages)
+            self._shown = pages, is_paged
         used[0].check_batch(sequences)
         return self._table
 
     def batch(self, sequences: int, tokens: int) -> Batch:
         """Where the kernels find each sequence, once `reserve` has made room for `tokens`."""
-        return Batch.dense(sequences, tokens, self.get_seq_length() + tokens)
+        length, (pages, is_paged) = self.get_seq_length() + tokens, self._shown
+        if not is_paged:
+            return Batch.dense(sequences, tokens, length)
+        table = self.layers[0].ancestry.block_table(pages[0], length)
+        return Batch.packed([tokens] * sequences, [length] * sequences, table, pages[0].keys.device)
 
     def advance(self, layers: int, tokens: int) -> None:
         for layer in self.layers[:layers]:
             layer.advance(tokens)
         # The table must not keep storage alive that a sliding layer has just given back.
         if tokens > 1:
-            self._table = _NO_TABLE
+            self._forget_table()
+
+
+def _is_in_use(layer: Any) -> bool:
+    return not isinstance(layer, NormalLayer) or layer.pages is not None
+
+
+def _parents_in_place(layers: Sequence[Any], indices: Any) -> list[int] | None:
+    """`indices` as a list, if one table can reorder all of `layers` by them."""
+    if not layers or not all(
+        isinstance(layer, NormalLayer) and layer.can_reorder_in_place for layer in layers
+    ):
+        return None
+    kinds = {(each.length, len(each.pages.keys), id(each.ancestry)) for each in layers}
+    (_, sequences, _), *other_kinds = kinds
+    is_index = isinstance(indices, Tensor) and indices.dtype in (torch.int32, torch.int64)
+    if other_kinds or not is_index or indices.shape != (sequences,):
+        return None
+    # In this mode, PyTorch's GPU kernels write through a copy, which views that overlap defeat.
+    if torch.are_deterministic_algorithms_enabled() and not all(
+        layer.pages.keys.is_cpu for layer in layers
+    ):
+        return None
+    parents = indices.tolist()
+    return parents if all(0 <= parent < sequences for parent in parents) else None
 
 
 class DynamicNormalCache(SteppedCache):

@@ -1,6 +1,6 @@
 """One layer of a cache: storage with room to spare, which the kernels append to in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from transformers.cache_utils import DynamicLayer
 from ..backends import pages as page_io
 from ..backends.ops import Heads
 from ..backends.step import KvPages
+from .beams import Ancestry, page_start
 from .key_profile import ENOUGH_TOKENS, profile_of
 from .states import CachedStates
 
@@ -26,9 +27,12 @@ def _map(pages: KvPages, change: Callable[[Tensor], Tensor], first: int) -> KvPa
 
     # A tensor made in inference mode could not be appended to outside it.
     with torch.inference_mode(False):
-        parts = pages.keys, pages.values, pages.key_scales, pages.value_scales
-        keys, values, key_scales, value_scales = map(apply, parts)
+        keys, values, key_scales, value_scales = map(apply, pages.parts)
     return KvPages(keys, values, key_scales, value_scales, first, pages.key_profile)
+
+
+def _capacity_for(tokens: int) -> int:
+    return -(-(tokens + max(tokens // 8, GROWTH_STEP // 4)) // GROWTH_STEP) * GROWTH_STEP
 
 
 class NormalLayer(DynamicLayer):
@@ -50,6 +54,12 @@ class NormalLayer(DynamicLayer):
         self._end = 0
         # Whether `keys` or `values` has given out a view of the storage.
         self._is_lent = False
+        # Whether `update` or `reserve` has. Their callers read it as one sequence in each row.
+        self._is_read_by_row = False
+        # The oldest key that is kept. The storage may start with empty slots before it.
+        self._oldest = 0
+        self.ancestry: Ancestry | None = None
+        """Set while sequences have keys in each other's rows."""
         self.is_initialized = False
         # How many tokens the keys' profile was made from.
         self._profiled = 0
@@ -90,24 +100,26 @@ class NormalLayer(DynamicLayer):
         return 0 if self.sliding_window is None else max(0, length - self.sliding_window + 1)
 
     def _oldest_needed(self) -> int:
-        assert self.pages is not None
-        return max(self.pages.first, 0 if self.record_past else self._window_start(self.length))
+        return max(self._oldest, 0 if self.record_past else self._window_start(self.length))
 
     def _reallocate(self, new_tokens: int) -> None:
-        assert self.pages is not None
         first = self._oldest_needed()
-        kept = slice(first - self.pages.first, self.length - self.pages.first)
-        held = self.length - first
-        needed = held + new_tokens
-        capacity = -(-(needed + max(needed // 8, GROWTH_STEP // 4)) // GROWTH_STEP) * GROWTH_STEP
+        self._move(first, _capacity_for(self.length - first + new_tokens))
+
+    def _move(self, first: int, capacity: int) -> None:
+        """To new storage, whose slot 0 is for the key at `first`."""
+        assert self.pages is not None
+        oldest = self._oldest_needed()
+        kept = slice(oldest - self.pages.first, self.length - self.pages.first)
 
         def moved(old: Tensor) -> Tensor:
             new = old.new_empty((*old.shape[:2], capacity, *old.shape[3:]))
-            new[:, :, :held] = old[:, :, kept]
+            new[:, :, oldest - first : self.length - first] = old[:, :, kept]
             return new
 
         self.pages = _map(self.pages, moved, first)
-        self._end, self._is_lent = first + capacity, False
+        self._oldest, self._end = oldest, first + capacity
+        self._is_lent = self._is_read_by_row = False
 
     def has_room(self, new_tokens: int) -> bool:
         fits = self.length + new_tokens <= self._end
@@ -120,7 +132,7 @@ class NormalLayer(DynamicLayer):
     def wants_profile(self) -> bool:
         """Whether the next keys are the only ones, so that `make_profile` may see them first."""
         pages = self.pages
-        return pages is not None and pages.key_profile is not None and self.length == pages.first
+        return pages is not None and pages.key_profile is not None and self.length == self._oldest
 
     def make_profile(self, keys: Tensor) -> None:
         assert self.pages is not None and self.pages.key_profile is not None
@@ -128,7 +140,17 @@ class NormalLayer(DynamicLayer):
         self._profiled = self.length + keys.shape[2]
 
     def reserve(self, new_tokens: int) -> KvPages:
-        """Make room. Whoever fills it then calls `advance`."""
+        """Make room, with each sequence in its own row. Whoever fills it then calls `advance`."""
+        if self.pages is not None and self.pages.first < self._oldest:
+            # A caller that masks, and has no window, would read the empty slots.
+            self._reallocate(new_tokens)
+        pages = self.make_room(new_tokens)
+        self._is_read_by_row = True
+        return pages
+
+    def make_room(self, new_tokens: int) -> KvPages:
+        """`reserve`, for a caller that keeps no view, and reads nothing before the window."""
+        self.settle()
         if self._assigned:
             raise ValueError("This cache's keys and values differ in length. Assign both.")
         if self._has_outgrown_profile():
@@ -152,7 +174,8 @@ class NormalLayer(DynamicLayer):
         """After a long prompt, give back the memory of keys that have left the window."""
         assert self.pages is not None
         first = self._oldest_needed()
-        if first - self.pages.first > 2 * GROWTH_STEP + (self.length - first) // 8:
+        is_wasteful = first - self.pages.first > 2 * GROWTH_STEP + (self.length - first) // 8
+        if is_wasteful and self.ancestry is None:
             self._reallocate(0)
 
     def initialize_for(self, heads: Heads, sequences: int, like: Tensor) -> None:
@@ -177,7 +200,7 @@ class NormalLayer(DynamicLayer):
             )
 
     def _write(self, keys: Tensor, values: Tensor) -> None:
-        pages = self.reserve(keys.shape[2])
+        pages = self.make_room(keys.shape[2])
         if self.wants_profile and keys.numel():
             self.make_profile(keys)
         start = self.length - pages.first
@@ -196,6 +219,7 @@ class NormalLayer(DynamicLayer):
         count, graph = key_states.shape[2], self._graph
         self._write(key_states, value_states)
         keys, values = self._states(self._window_start(self.length), self.length + count)
+        self._is_read_by_row = True
         self.advance(count)
         if torch.is_grad_enabled():
             # Also without a gradient of their own: autograd may save them, and later appends
@@ -210,6 +234,7 @@ class NormalLayer(DynamicLayer):
     def _states(
         self, begin: int, end: int, dtype: torch.dtype | None = None
     ) -> tuple[Tensor, Tensor]:
+        self.settle()
         pages = self.pages
         assert pages is not None
         held = slice(begin - pages.first, end - pages.first)
@@ -248,7 +273,8 @@ class NormalLayer(DynamicLayer):
         self.reset()
         self.lazy_initialization(keys, values)
         assert self.pages is not None
-        self.pages, self.length = replace(self.pages, first=dropped), dropped
+        self.pages = replace(self.pages, first=dropped)
+        self.length = self._oldest = dropped
         self._write(keys, values)
         self.advance(keys.shape[2])
         if keys.requires_grad or values.requires_grad:
@@ -300,7 +326,7 @@ class NormalLayer(DynamicLayer):
     def length_after_crop(self, tokens: int) -> int:
         """A negative count removes that many tokens, and a positive one keeps at most that many."""
         length = min(int(tokens), self.length) if tokens > 0 else max(0, self.length + int(tokens))
-        if length and self.pages is not None and self._window_start(length) < self.pages.first:
+        if length and self._window_start(length) < self._oldest:
             raise RuntimeError(
                 f"Cannot crop to {length} tokens: the sliding window has dropped keys that would "
                 "be needed. Call activate_past_recording() on the cache before running them."
@@ -312,6 +338,7 @@ class NormalLayer(DynamicLayer):
         self._graph = None
         if self.length == 0:
             return self.reset()
+        self.settle()
         if self._is_lent:
             # The next tokens would overwrite the end of someone's view.
             self._reallocate(0)
@@ -321,6 +348,7 @@ class NormalLayer(DynamicLayer):
             self.record_past = recording
 
     def _change_batch(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.settle()
         if self.pages is not None:
             self.pages = _map(self.pages, change, self.pages.first)
         if self._graph is not None:
@@ -333,9 +361,55 @@ class NormalLayer(DynamicLayer):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
+        if isinstance(beam_idx, Tensor) and beam_idx.ndim == 1:
+            # That made a copy, of which nobody has a view.
+            self._is_lent = self._is_read_by_row = False
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._change_batch(lambda tensor: tensor.repeat_interleave(repeats, 0))
+
+    @property
+    def can_reorder_in_place(self) -> bool:
+        is_seen = self._is_lent or self._is_read_by_row or self._graph is not None
+        return not is_seen and self.has_room(0)
+
+    def reorder_in_place(self, ancestry: Ancestry | None, rows: Tensor, parents: Tensor) -> None:
+        """Take on `ancestry`, which covers the full pages. `rows` get their parents' last page."""
+        rows, parents = rows.to(self.device), parents.to(self.device)
+        self._copy_rows(rows, parents, page_start(self.length), self.length)
+        self.ancestry = ancestry
+
+    def settle(self) -> None:
+        """Bring each sequence's keys and values into its own row."""
+        if self.ancestry is not None:
+            for begin, end, rows in self.ancestry.between(self._oldest, self.length):
+                if not isinstance(rows, range):
+                    self._copy_rows(slice(None), torch.tensor(rows, device=self.device), begin, end)
+            self.ancestry = None
+
+    def _copy_rows(self, rows: Tensor | slice, sources: Tensor, begin: int, end: int) -> None:
+        assert self.pages is not None
+        slots = slice(max(begin, self._oldest) - self.pages.first, end - self.pages.first)
+        for part in self.pages.parts:
+            if part is not None:
+                stretch = page_io.raw(part)[:, :, slots]
+                stretch[rows] = stretch.index_select(0, sources)
+
+    @staticmethod
+    def line_up(layers: Sequence["NormalLayer"], new_tokens: int) -> None:
+        """Make room, with the same slots in all layers, so that one block table serves them."""
+        storages = [layer.pages for layer in layers if layer.pages is not None]
+        first, end = storages[0].first, layers[0]._end
+        if (
+            first == page_start(first)
+            and all(layer._end == end and layer.has_room(new_tokens) for layer in layers)
+            and all(each.first == first and each.keys.is_contiguous() for each in storages)
+        ):
+            return
+        storages.clear()
+        first = page_start(min(layer._oldest_needed() for layer in layers))
+        for layer in layers:
+            layer._move(first, _capacity_for(layer.length - first + new_tokens))
 
 
 # These hold 8-bit codes, with a float32 scale for each token and head.
