@@ -86,6 +86,19 @@ class TestFused:
             expected = chosen - logits.topk(2).values.logsumexp(1)
             assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
+    def test_sampling_settings_for_all_and_for_one_request(self, models):
+        prompt, sampling = PROMPTS[1], {"do_sample": True, "top_k": 3}
+        best = models[1](torch.tensor([prompt])).logits[0, -1].topk(3).indices.tolist()
+
+        def drawn(per_request, **own):
+            options = {"return_logprobs": False, "per_request_processors": per_request, "seed": 0}
+            options = configs(1, sampling, **options)
+            with models[0].continuous_batching_context_manager(**options) as manager:
+                manager.add_requests([prompt] * 40, **own)
+                return {each.generated_tokens[0] for each in finished(manager, 40).values()}
+
+        assert drawn(False) == set(best) and drawn(True, top_k=2) == set(best[:2])
+
     def test_a_cancelled_request_frees_its_pages_for_those_that_wait(self, models):
         options = configs(num_blocks=512, allow_block_sharing=False)
         with models[0].continuous_batching_context_manager(**options) as manager:
@@ -195,5 +208,5 @@ class TestFallback:
     def test_a_model_that_transformers_cannot_page_is_refused(self, make):
         model = optimize_model(make())
         model.get_input_embeddings().register_forward_hook(lambda *_: None)
-        with pytest.warns(SlowPathWarning), pytest.raises(ValueError, match="only on the fused"):
+        with pytest.warns(SlowPathWarning), pytest.raises(ValueError, match="cannot run this"):
             batched(model, PROMPTS)

@@ -21,10 +21,15 @@ _SPARE_PAGES = 4
 
 
 def _is_served(model: Any) -> bool:
-    is_bundled = original_class(model).__module__.startswith("xpu_llm.")
-    # Transformers' paged attention leaves a soft cap out, without an error.
-    is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    return internals.uses_attention_interface(model) and not (is_bundled or is_capped)
+    text = model.config.get_text_config()
+    return (
+        internals.uses_attention_interface(model)
+        and not original_class(model).__module__.startswith("xpu_llm.")
+        and set(getattr(text, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+        and not getattr(text, "num_kv_shared_layers", 0)
+        # Transformers' paged attention leaves a soft cap out, without an error.
+        and not getattr(text, "attn_logit_softcapping", None)
+    )
 
 
 def _page_count(model: Any, config: Any) -> int:
@@ -41,8 +46,8 @@ class FallbackManager(stock.Manager):
         """`config` is ours to change."""
         if not _is_served(model):
             raise ValueError(
-                f"A {model.config.model_type} model can be batched continuously only on the fused "
-                "tier, and explain(model) says why this one is not. Use generate() on a padded "
+                f"Transformers' paged attention cannot run this {model.config.model_type} model, "
+                "and it is not wholly fused: explain(model) says why. Use generate() on a padded "
                 "batch."
             )
         warn_slow_path(

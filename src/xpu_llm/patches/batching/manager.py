@@ -71,7 +71,7 @@ class FusedManager(stock.Manager):
         config, positions = self.continuous_batching_config, context_length(self.model)
         choice = settings_of(self.model).kv_cache
         name = cache_name(choice, runner.like.device, config.max_requests_per_batch)
-        samples = sample_pages(runner, name, positions)
+        samples = sample_pages(runner, name, self.model.config.vocab_size, positions)
         # Transformers has put its own default in place of a missing share.
         count = page_count(samples, replace(config, max_memory_percent=self._memory_share))
         # Every rank schedules for itself, and must come to the same batches.

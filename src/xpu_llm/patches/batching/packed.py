@@ -32,15 +32,16 @@ def runner_of(model: Any) -> Runner | None:
     return model.direct_runner({"input_ids": ids})
 
 
-def sample_pages(runner: Runner, kv_cache: str, longest: int | None) -> list[KvPages]:
+def sample_pages(
+    runner: Runner, kv_cache: str, vocabulary: int, longest: int | None
+) -> list[KvPages]:
     """Each layer's cache after some random tokens, which gives 8-bit keys their profile.
 
     All pages share it, so it must not come from whichever request is first.
     """
     count = 1 if kv_cache == "normal" else min(2 * ENOUGH_TOKENS, longest or 2 * ENOUGH_TOKENS)
     generator = torch.Generator().manual_seed(0)
-    rows = runner.embedding.weight.shape[0]
-    ids = torch.randint(rows, (1, count), generator=generator, device="cpu")
+    ids = torch.randint(vocabulary, (1, count), generator=generator, device="cpu")
     cache: Any = CACHES[kv_cache]()
     cache.fits(runner.windows)
     runner(Inputs(ids, cache))

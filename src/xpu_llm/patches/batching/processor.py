@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...internals import batching as stock
+from ..generation.choice import Chooser
 from ..runner import Runner
 from .blocks import PagedCache
 from .packed import PackedRunner, Piece, runner_of
@@ -79,8 +81,14 @@ class FusedProcessor(stock.Processor):
         logits = self._packed(ids, pieces, self.cache.pages.table).to(ids.device)
         if len(logits):
             last = ids[inputs["logits_indices"][: len(logits)]]
-            scores = self.logit_processor(last, logits, inputs["logits_processor_args"])
-            stock.choose_tokens(self, scores)
+            self._choose(last, logits, inputs["logits_processor_args"])
+
+    def _choose(self, ids: Tensor, logits: Tensor, arguments: Tensor) -> None:
+        processors = self.logit_processor
+        if self.return_logprobs or processors.tensors_required:
+            return stock.choose_tokens(self, processors(ids, logits, arguments))
+        choose = Chooser(processors.logits_processor, bool(self.do_sample), keeps_scores=False)
+        self.inputs_and_outputs.output_ids[0, : len(ids)] = choose(ids, logits)[0]
 
     def update_batch(self) -> None:
         super().update_batch()

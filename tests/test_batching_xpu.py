@@ -1,0 +1,35 @@
+"""Continuous batching on simulated devices. Nothing here runs on an Intel GPU."""
+
+from types import SimpleNamespace
+
+import torch
+
+from batching_support import (  # noqa: F401
+    assert_as_alone,
+    configs,
+    finished,
+    needs_batching,
+    prompts_of,
+    quick_stops,
+)
+from simulated_xpu import SimulatedXpu, needs_simulation
+from support import needs_sycl, pair, tiny
+
+pytestmark = [needs_batching, needs_sycl, needs_simulation]
+
+
+def test_pages_are_on_the_device_and_leave_it_for_a_pause(runs, monkeypatch):
+    xpu, memory = SimulatedXpu(monkeypatch), 2**22
+    properties = SimpleNamespace(total_memory=memory)
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: properties)
+    ours, stock = pair(tiny(), kv_cache="normal")
+    with ours.to("xpu").continuous_batching_context_manager(**configs(num_blocks=None)) as manager:
+        runs.clear()
+        manager.add_requests(prompts_of(23, 9), streaming=True)
+        manager.get_result(timeout=60)
+        before = xpu.live_bytes
+        with manager.pause(release_memory=True) as released:
+            assert released == memory / 2 <= before - xpu.live_bytes
+        outputs = finished(manager, 2).values()
+    assert set(runs.fused) == {"sycl"}
+    assert_as_alone(outputs, stock)
