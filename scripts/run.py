@@ -3,6 +3,7 @@
     python3 scripts/run.py examples/generate.py
     python3 scripts/run.py -m pytest
     python3 scripts/run.py benchmarks/compare.py
+    python3 scripts/run.py -m xpu_llm serve MODEL
 
 The environment is .venv. It gets PyTorch's XPU build if there is an Intel GPU.
 """
@@ -16,7 +17,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 TORCH = "torch==2.13.0"
 # The extra to install when an argument holds one of these words.
-EXTRAS = {"pytest": "test", "benchmarks": "benchmark", "ruff": "lint", "mypy": "lint"}
+EXTRAS = {
+    "pytest": "test",
+    "benchmarks": "benchmark",
+    "ruff": "lint",
+    "mypy": "lint",
+    "xpu_llm serve": "serve",
+}
 INTEL = "8086"
 
 
@@ -79,7 +86,7 @@ class Environment:
 def main(arguments):
     if not arguments:
         sys.exit(__doc__)
-    environment, words = Environment(ROOT / ".venv"), " ".join(arguments[:2])
+    environment, words = Environment(ROOT / ".venv"), " ".join(arguments[:3])
     environment.prepare(sorted({extra for word, extra in EXTRAS.items() if word in words}))
     sys.exit(subprocess.run([environment.python, *arguments]).returncode)
 

@@ -1,0 +1,66 @@
+"""The parts of Transformers' server that it does not export.
+
+tests/test_serve.py fails when one moves, and covers the methods that `xpu_llm.serving` overrides.
+Import this only after `serving.check_installation()`.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from transformers.cli.serving import chat_completion, completion, model_manager, response, server
+from transformers.cli.serving import utils as shared
+
+ChatHandler: Any = chat_completion.ChatCompletionHandler
+CompletionHandler: Any = completion.CompletionHandler
+ResponseHandler: Any = response.ResponseHandler
+EngineClient: Any = model_manager.EngineClient
+ModelManager: Any = model_manager.ModelManager
+GenerationState: Any = shared.GenerationState
+BatchRunner: Any = shared.CBGenerateRunner
+SerialRunner: Any = shared.GenerateRunner
+StreamError: Any = shared._StreamError
+build_server: Any = server.build_server
+build_response_parser: Any = shared.build_response_parser
+canonical_model_id: Any = shared.canonical_model_id
+set_log_level: Any = shared.set_serve_log_level
+
+
+def use_runner(factory: Callable[..., Any]) -> None:
+    """Only for the model's own process, whose loop takes no other hint of which runner to make."""
+    model_manager.CBGenerateRunner = factory
+
+
+def omit_loading_tracebacks(*errors: type[BaseException]) -> None:
+    """The model's process logs one, and also hands the message to the process that started it."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and isinstance(record.exc_info[1], errors))
+
+    model_manager.logger.addFilter(is_wanted)
+
+
+def can_stream(tokenizer: Any) -> bool:
+    return hasattr(tokenizer, "_tokenizer")
+
+
+def filter_stream(streamer: Any, wrap: Callable[[Any], Any]) -> None:
+    """`wrap` gets the queue that the streamer's text goes to, and gives what stands in for it."""
+    streamer._queue = wrap(streamer._queue)
+
+
+def add_logits_processor(manager: Any, processor: Any, argument: str, kind: type) -> None:
+    """From then on, the manager's `add_request` also takes this `argument`."""
+    processors = manager.logit_processor
+    processors.logits_processor.append(processor)
+    processors.supported_keys[argument], processors.do_processing = kind, True
+
+
+def states_with_scores(manager: Any) -> list[Any]:
+    """The request of each row of the scores, during a step."""
+    scheduled = manager.batch_processor.inputs_and_outputs.requests_in_batch
+    return [each.state for each in scheduled if each.has_new_token]
+
+
+def longest_request(manager: Any) -> int:
+    return manager.batch_processor.cache.max_single_request_tokens

@@ -1,0 +1,37 @@
+"""Transformers' OpenAI-compatible server, on one low-bit model. docs/serving.md is the manual.
+
+The server has two processes. `app`, `handlers` and `engine` belong to the one that speaks HTTP, and
+`worker` to the one that holds the model. They all need the `serve` extra, and this file does not.
+"""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import transformers
+
+from ..patches import batching
+
+_PACKAGES = ("fastapi", "openai", "pydantic", "uvicorn")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each is chosen for the model and the machine if it is None."""
+
+    request_tokens: int | None = None
+    cache_tokens: int | None = None
+    step_tokens: int | None = None
+    batches: bool = True
+
+
+def check_installation() -> None:
+    if not batching.is_supported():
+        raise ValueError(
+            f"Transformers {transformers.__version__} is too old to serve with. Upgrade "
+            'Transformers: in the folder of xpu_llm, run pip install ".[serve]"'
+        )
+    if missing := [name for name in _PACKAGES if find_spec(name) is None]:
+        raise ValueError(
+            f"Serving needs {', '.join(missing)}. In the folder of xpu_llm, run "
+            'pip install ".[serve]"'
+        )
