@@ -167,6 +167,7 @@ struct BlockPattern {
   int32_t local;
   int32_t stride;
   int32_t head_step;
+  int32_t first_head;
 };
 
 struct AttentionOp {

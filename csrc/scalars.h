@@ -199,7 +199,8 @@ static inline bool uses_positions(const AttentionOp& op) {
 
 // Whether `head` sees this block of keys from any distance.
 static inline bool is_vertical(BlockPattern pattern, int head, int key_block) {
-  return (static_cast<uint32_t>(key_block) + head * pattern.head_step + 1) % pattern.stride == 0;
+  const int phase = (pattern.first_head + head) * pattern.head_step + 1;
+  return (static_cast<uint32_t>(key_block) + phase) % pattern.stride == 0;
 }
 
 // A finite stand-in that orders the same way, with NaN on top, so that it reaches the output.

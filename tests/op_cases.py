@@ -627,7 +627,7 @@ def _attention_variants():
             yield partial(case, heads=Heads(2, 2, 6), bends=["sinks"], mask="blind")
             for step in (0, 1):
                 yield partial(case, blocks=ops.BlockPattern(16, 2, 8, step))
-            yield partial(case, blocks=ops.BlockPattern(24, 1, 7, 2), mask="left", page_size=50)
+            yield partial(case, blocks=ops.BlockPattern(24, 1, 7, 2, 3), mask="left", page_size=50)
             yield partial(case, blocks=ops.BlockPattern(130, 1, 5, 0), mask="holes")
 
 

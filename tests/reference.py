@@ -155,7 +155,7 @@ def split_heads(rows, heads):
 def pattern_shows(blocks, head, query_position, key_positions):
     own, other = query_position // blocks.size, key_positions // blocks.size
     return (own - other < blocks.local) | (
-        (other + head * blocks.head_step + 1) % blocks.stride == 0
+        (other + (blocks.first_head + head) * blocks.head_step + 1) % blocks.stride == 0
     )
 
 

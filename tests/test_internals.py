@@ -39,6 +39,7 @@ from xpu_llm import AutoModelForCausalLM, internals
         ),
         (transformers.GenerationMixin, "_update_model_kwargs_for_generation", ["outputs"]),
         (transformers.GenerationMixin, internals.ASSISTED_DECODING, ["input_ids"]),
+        (transformers.GenerationMixin, "_get_stopping_criteria", ["generation_config"]),
         (HfQuantizer, "_process_model_before_weight_loading", ["model"]),
         (
             transformers.GenerationMixin,

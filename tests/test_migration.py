@@ -44,7 +44,7 @@ def _stock_model(auto):
     return tiny(family, getattr(transformers, auto)), inputs.get(kind, {})
 
 
-@pytest.mark.parametrize("auto", ours.__all__)
+@pytest.mark.parametrize("auto", [name for name in ours.__all__ if name.startswith("Auto")])
 def test_each_auto_class(auto, tmp_path, runs):
     stock, inputs = _stock_model(auto)
     inputs = {k: v for k, v in ({"input_ids": IDS} | inputs).items() if v is not None}

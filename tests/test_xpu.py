@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import struct
 
 import pytest
@@ -74,6 +75,36 @@ def test_offload_beside_a_gpu(host, tied, tmp_path, xpu, monkeypatch):
     assert torch.equal(
         AutoModelForCausalLM.load_low_bit(tmp_path / "saved")(IDS).logits, expected(IDS).logits
     )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"), [("llama", {}), ("qwen", {"kv_cache": "int8", "backend": "torch"})]
+)
+def test_a_model_on_two_cards_is_fused_on_each(model_type, options, tmp_path, runs, monkeypatch):
+    monkeypatch.setattr("accelerate.utils.modeling.is_xpu_available", lambda: True)
+    stock = (tiny_qwen if model_type == "qwen" else tiny)(num_hidden_layers=4)
+    first = re.compile(r"embed_tokens|wte|rotary_emb|\.[01]$")
+    names = [name for name, _ in stock.named_modules() if name.count(".") == 2]
+    names += [f"{stock.base_model_prefix}.{name}" for name, _ in stock.base_model.named_children()]
+    names = [name for name in names if not name.endswith((".layers", ".h"))] + ["lm_head"]
+    places = {name: "xpu:0" if first.search(name) else "xpu:1" for name in names}
+    model = _loaded(stock, tmp_path, device_map=places, **options)
+    expected, (ids, mask) = optimize_model(stock, **options), left_padded([20, 7])
+    assert explain(model).fused
+
+    output = model(ids.to("xpu"), mask.to("xpu"))
+    assert error(output.logits.cpu()[mask > 0], expected(ids, mask).logits[mask > 0]) < ROUNDED
+    assert [layer.pages.keys.device.index for layer in cache_of(output).layers] == [0, 0, 1, 1]
+    runs.clear()
+    step = model(ids[:, :1].to("xpu"), **{CACHE: cache_of(output)})
+    assert runs.fused == [options.get("backend", "sycl")] * 2
+    assert step.logits.device == torch.device("xpu:0")
+    for beams in (1, 2):
+        found = greedy(model, ids.to("xpu"), 4, attention_mask=mask.to("xpu"), num_beams=beams)
+        assert (
+            found.tolist()
+            == greedy(expected, ids, 4, attention_mask=mask, num_beams=beams).tolist()
+        )
 
 
 def test_a_draft_moves_with_its_model(tmp_path):

@@ -47,7 +47,8 @@ def llm_patch(train: bool = False) -> None:
         for name in ("LoraConfig", "prepare_model_for_kbit_training"):
             _replace(qlora.peft, name, getattr(qlora, name))
     for name in ours.__all__:
-        _redirect(getattr(transformers, name), getattr(ours, name).from_pretrained)
+        if name.startswith("AutoModel"):
+            _redirect(getattr(transformers, name), getattr(ours, name).from_pretrained)
     _redirect(transformers.LlamaForCausalLM, ours.AutoModelForCausalLM.from_pretrained)
 
 

@@ -3,6 +3,7 @@
 Ops read and write buffers: float32 matrices with one row for each token of a step.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
@@ -246,6 +247,8 @@ class BlockPattern:
     local: int
     stride: int
     head_step: int
+    first_head: int = 0
+    """Its h, where the heads are only some of a layer's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,6 +277,20 @@ class Attention:
         return self.slopes is not None or self.blocks is not None
 
 
+@dataclass(frozen=True, eq=False)
+class Call:
+    """`function(input) * scale`, which replaces the output or is added to it.
+
+    Python runs it, so only a `SplitPlan` takes one. The function may overwrite its input.
+    """
+
+    function: Callable[[Tensor], Tensor]
+    input: Buffer
+    output: Buffer
+    adds: bool = False
+    scale: float = 1
+
+
 Op = (
     Embed
     | RopeTable
@@ -285,6 +302,7 @@ Op = (
     | Mix
     | RopeAppend
     | Attention
+    | Call
 )
 
 

@@ -115,7 +115,12 @@ RopeAppendOp = _struct(
     interleaved=c_int32,
 )
 BlockPattern = _struct(
-    "BlockPattern", size=c_int32, local=c_int32, stride=c_int32, head_step=c_int32
+    "BlockPattern",
+    size=c_int32,
+    local=c_int32,
+    stride=c_int32,
+    head_step=c_int32,
+    first_head=c_int32,
 )
 AttentionOp = _struct(
     "AttentionOp",

@@ -143,7 +143,8 @@ def visibility(op: Attention, step: Step, group: Group, queries: range, keys: ra
             each // pattern.size for each in _positions(step, group, queries, keys, device)
         )
         head = torch.arange(op.heads.queries, device=device)[:, None, None]
-        is_vertical = (other + head * pattern.head_step + 1) % pattern.stride == 0
+        phase = (pattern.first_head + head) * pattern.head_step + 1
+        is_vertical = (other + phase) % pattern.stride == 0
         seen = seen & ((own - other < pattern.local) | is_vertical)
     return seen
 

@@ -10,6 +10,7 @@ import transformers
 
 from ..errors import CheckpointError
 from ..models import MODEL_TYPES
+from ..parallel import join
 from ..patches.generation.drafting import attach_draft
 from ..quant.recipe import LowBit
 from ..settings import Settings
@@ -64,8 +65,9 @@ class LowBitAuto:
 
         `load_in_4bit=True` means `load_in_low_bit="sym_int4"`. With neither, the weights stay as
         the checkpoint has them, which includes GPTQ, AWQ, compressed-tensors and FP8 weights.
-        `speculative=True` also loads a sym_int4 copy, which drafts tokens for `generate`. The
-        options of `optimize_model` apply, and any other argument goes to Transformers.
+        `speculative=True` also loads a sym_int4 copy, which drafts tokens for `generate`. With
+        a `distributed_config`, each process loads its share: see docs/parallelism.md. The options
+        of `optimize_model` apply, and any other argument goes to Transformers.
         """
         given = {}
         if (config := kwargs.pop("quantization_config", None)) is not None:
@@ -105,6 +107,8 @@ class LowBitAuto:
         quantization = repository.quantization()
         method = "ipex-llm" if ipex_llm.low_bit_of(repository) else _method(quantization)
         calibration = check_calibration(calibration, settings, is_low_bit=method is not None)
+        own = dict(kwargs)
+        ranks = join(own, lambda: hub.without_weights(cls.stock, repository, own))
         if method not in (None, METHOD):
             if args:
                 raise TypeError(f"A {method} checkpoint takes keyword arguments only.")
@@ -119,9 +123,10 @@ class LowBitAuto:
                 gathered,
                 offload_folder=kwargs.get("offload_folder"),
                 checks_layers=keeps_layers(kwargs),
+                ranks=ranks,
             )
             with requesting(request):
-                return cls.stock.from_pretrained(repository.name, *args, **kwargs, **ours)
+                return cls.stock.from_pretrained(repository.name, *args, **own, **ours)
 
         if calibration is None:
             return load({})

@@ -26,14 +26,16 @@ def keeps_layers(arguments: Mapping[str, Any]) -> bool:
     )
 
 
-def check_layers(model: Any, report: Any) -> None:
+def layer_stacks(model: nn.Module) -> dict[str, nn.ModuleList]:
+    return {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
+
+
+def check_layers(model: Any, stacks: Mapping[str, nn.ModuleList], report: Any) -> None:
     config, missing = model.config.get_text_config(), set(report.missing_keys)
     spare = max(getattr(config, name, None) or 0 for name in _DRAFTING_LAYERS)
     prefix = f"{model.base_model_prefix}."
     unexpected = [key.removeprefix(prefix) for key in report.unexpected_keys]
-    for name, stack in model.named_modules():
-        if not isinstance(stack, nn.ModuleList):
-            continue
+    for name, stack in stacks.items():
         absent = [
             bool(keys := layer.state_dict(prefix=f"{name}.{index}.").keys()) and keys <= missing
             for index, layer in enumerate(stack)

@@ -1,6 +1,6 @@
 """Reads safetensors files, to hash them or to find out what is wrong with them."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,12 @@ def opened(path: Path) -> Iterator[Any]:
         yield file
 
 
-def hashes_of(path: Path) -> dict[str, str]:
+def hashes_of(path: Path, skipped: Container[str] = ()) -> dict[str, str]:
     hashes = {}
     with opened(path) as file:
         for name in file.keys():  # noqa: SIM118 - it is not a dict
+            if name in skipped:
+                continue
             entry = file.get_slice(name)
             header = f"{entry.get_dtype()} {','.join(map(str, entry.get_shape()))}\n"
             digest = xxhash.xxh3_64(header.encode())

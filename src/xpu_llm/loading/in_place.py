@@ -137,15 +137,19 @@ def optimize_in_place(
     settings: Settings,
     statistics: Statistics | None = None,
     is_restored: bool = False,
+    is_share: bool = False,
 ) -> None:
-    """A restored model keeps the weights that it was saved with, whatever we would convert now."""
+    """A restored model keeps the weights that it was saved with, whatever we would convert now.
+
+    So does a rank's share, whose formats were chosen for the whole model.
+    """
     settings = _check_against_earlier(model, settings)
     if settings.backend != "auto":
         for device in {parameter.device for parameter in model.parameters()}:
             if device.type != "meta" and not (device.type == "cpu" and settings.cpu_embedding):
                 get_backend(settings.backend, device)
     with undone_on_failure(model):
-        notes = _quantize(model, settings, statistics or {}, is_restored)
+        notes = [] if is_share else _quantize(model, settings, statistics or {}, is_restored)
         _adopt_packed_weights(model, settings.backend)
         if settings.cpu_embedding:
             notes += _keep_embeddings_on_host(model)

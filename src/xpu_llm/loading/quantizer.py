@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from .. import internals
+from ..errors import CheckpointError
+from ..parallel import Ranks, Share, Sizes
 from ..quant import huge_pages
 from ..quant.convert import Target, pack, select
 from ..quant.formats import Format
@@ -25,7 +28,7 @@ from ..quant.weight import PackedWeight
 from ..settings import Record, add_notes, set_record
 from .calibration import Statistics
 from .config import METHOD
-from .contradictions import check_layers, check_shape, check_shapes, shapes_of
+from .contradictions import check_layers, check_shape, check_shapes, layer_stacks, shapes_of
 from .files import opened
 from .in_place import optimize_in_place
 from .mapped import MappedFiles
@@ -46,6 +49,7 @@ class Request:
     """Those that the state dict's tensors are mapped from."""
     offload_folder: Any = None
     checks_layers: bool = False
+    ranks: Ranks | None = None
 
 
 _request: ContextVar[Request | None] = ContextVar("request", default=None)
@@ -72,6 +76,8 @@ class LowBitQuantizer(HfQuantizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._formats: dict[str, Format] = {}
+        self._handled: set[str] = set()
+        """The tensors that go through `quantize`."""
         self._targets: dict[str, Target] = {}
         self._shapes: dict[str, Sequence[int]] = {}
         self._saved: SavedCheckpoint | None = None
@@ -79,6 +85,8 @@ class LowBitQuantizer(HfQuantizer):
         self._is_placed = False
         self._offload: Offload | None = None
         self._is_prepared = False
+        self._share: Share | None = None
+        self._notes: list[str] = []
         self._request = _request.get() or Request()
 
     def is_serializable(self) -> bool:
@@ -102,14 +110,49 @@ class LowBitQuantizer(HfQuantizer):
         files = [Path(file) for file in checkpoint_files or ()]
         self._is_prepared = True
         self._mapped = MappedFiles([*files, *self._request.files])
+        if Sizes.of(getattr(model.config, "distributed_config", None)) is not None:
+            raise ValueError(
+                "Transformers' own parallel plans cannot divide low-bit weights. Give the "
+                "distributed_config to xpu_llm.AutoModelForCausalLM.from_pretrained."
+            )
         if self.pre_quantized:
             self._prepare_for_saved(model, files)
         else:
             self._prepare_for_floats(model, files)
             if self._request.checks_layers:
-                internals.on_loading_report(model, partial(check_layers, model))
+                check = partial(check_layers, model, layer_stacks(model))
+                internals.on_loading_report(model, check)
+        self._handled = set(self._formats)
+        if self._request.ranks is not None:
+            self._prepare_share(model, self._request.ranks)
         # Casting on the way in would make a float copy, or spoil packed 16-bit weights.
-        internals.load_without_cast(model, [f"^{re.escape(name)}$" for name in self._formats])
+        internals.load_without_cast(model, [f"^{re.escape(name)}$" for name in self._handled])
+
+    def _prepare_share(self, model: Any, ranks: Ranks) -> None:
+        if not self._settings.optimize_llm:
+            raise ValueError("A distributed_config needs optimize_llm=True.")
+        self._share = share = Share(model, ranks, self._formats)
+        if not self.pre_quantized:
+            self._handled |= share.names.keys()
+        for name in share.names:
+            self._shapes.pop(name, None)
+
+        def expect_other_stages(report: Any) -> None:
+            report.unexpected_keys = set(filterfalse(share.is_elsewhere, report.unexpected_keys))
+
+        internals.on_loading_report(model, expect_other_stages)
+
+    def _verify(self, saved: SavedCheckpoint) -> None:
+        """The ranks of a machine divide the reading among them."""
+        ranks, problem = self._request.ranks, None
+        if ranks is None:
+            return saved.verify()
+        try:
+            saved.verify(*ranks.on_this_machine)
+        except CheckpointError as error:
+            problem = str(error)
+        if problem := next(filter(None, ranks.everyones(problem)), None):
+            raise CheckpointError(problem)
 
     def _prepare_for_saved(self, model: Any, files: list[Path]) -> None:
         if not files:
@@ -121,7 +164,7 @@ class LowBitQuantizer(HfQuantizer):
                 f"{files[0].parent} holds {saved.settings.recipe} weights. Start from the float "
                 f"model to get {self._settings.recipe}."
             )
-        saved.verify()
+        self._verify(saved)
         saved.prepare(model, self._settings.backend)
         self._formats = {name: format for name, (format, _) in saved.segments.items()}
 
@@ -134,13 +177,13 @@ class LowBitQuantizer(HfQuantizer):
                 with opened(path):
                     pass
         if settings.low_bit is not None:
-            targets, _ = select(model, settings.recipe, settings.modules_to_not_convert)
+            targets, self._notes = select(model, settings.recipe, settings.modules_to_not_convert)
             self._targets = {name: each for each in targets for name in each.names}
         self._formats = {name: target.format for name, target in self._targets.items()}
         self._formats |= {name: each.format for name, each in self._request.imported.items()}
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return param_name in self._formats
+        return param_name in self._handled
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         if self._is_placed:
@@ -172,7 +215,8 @@ class LowBitQuantizer(HfQuantizer):
     def quantize(self, model: Any, name: str, tensor: Tensor) -> Tensor:
         if name in self._request.imported:
             return self._adopt(model.get_submodule(name.removesuffix(".weight")), name, tensor)
-        if name not in self._targets:
+        share = self._share if self._share is not None and name in self._share.names else None
+        if name not in self._targets and share is None:
             return tensor.to(model.get_parameter_or_buffer(name).dtype)
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
@@ -181,18 +225,27 @@ class LowBitQuantizer(HfQuantizer):
         try:
             if self._error is None:
                 check_shape(name, tensor.shape, expected.shape)
-                target, release = self._targets[name], self._mapped.release
-                inputs = target.input_squares(self._request.statistics)
-                packed = pack(
-                    target, tensor, self._settings.backend, inputs, expected.dtype, release
-                )
-                release(tensor)
+                converted = self._converted(name, tensor, expected.dtype, share)
+                self._mapped.release(tensor)
+                if name not in self._targets:
+                    return converted
                 if self._offload is not None:
-                    self._offload.spill(name, packed)
-                install(module, packed, attribute)
+                    self._offload.spill(name, converted)
+                install(module, converted, attribute)
         except Exception as error:
             self._error = error
         return getattr(module, attribute)
+
+    def _converted(self, name: str, tensor: Tensor, dtype: Any, share: Share | None) -> Any:
+        if share is not None and name not in self._targets:
+            return share.take(name, tensor, dtype)
+        target, backend = self._targets[name], self._settings.backend
+        inputs = target.input_squares(self._request.statistics)
+        if share is not None:
+            return share.pack(target, tensor, dtype, backend, inputs)
+        if self._share is not None:
+            tensor = tensor.to(self._share.ranks.device)
+        return pack(target, tensor, backend, inputs, dtype, self._mapped.release)
 
     def _adopt(self, module: Any, name: str, data: Tensor) -> Tensor:
         matrix = self._request.imported[name].with_data(data)
@@ -218,10 +271,17 @@ class LowBitQuantizer(HfQuantizer):
         check_shapes(model, self._shapes)
         # From here on it is the same as a model that `optimize_model` converted.
         internals.forget_quantizer(model)
+        if (share := self._share) is not None:
+            share.take_the_rest(self._mapped.release)
         if self._saved is not None:
             self._saved.finish(model)
             self._copy_out_of_files(model)
             set_record(model, Record(self._saved.settings, []))
+        if share is not None:
+            share.connect(model)
+            optimize_in_place(model, self._settings, is_share=True)
+            add_notes(model, share.finish(model) + self._notes)
+            return model
         is_restored = self._saved is not None and bool(self._saved.segments)
         notes = [] if self._offload is None else self._offload.dispatch(model)
         optimize_in_place(model, self._settings, is_restored=is_restored)

@@ -59,10 +59,12 @@ class SavedCheckpoint:
     def _blame_config(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self._config_file} {problem}. {REMEDY}")
 
-    def verify(self) -> None:
-        missing = set(self._hashes)
+    def verify(self, part: int = 0, parts: int = 1) -> None:
+        """With `parts`, it reads only every so many tensors, and leaves the rest to others."""
+        missing = set(sorted(self._hashes)[part::parts])
+        skipped = self._hashes.keys() - missing
         for path in self._files:
-            for name, digest in hashes_of(path).items():
+            for name, digest in hashes_of(path, skipped).items():
                 if self._hashes.get(name) != digest:
                     raise CheckpointError(
                         f"{path} is damaged: {name} differs from its hash in config.json. {REMEDY}"

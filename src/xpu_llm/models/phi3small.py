@@ -139,6 +139,9 @@ class Phi3SmallLongRope(Rotary):
 
 
 class Phi3SmallSelfAttention(Attention):
+    first_head = 0
+    """Under tensor parallelism, which of the whole layer's heads comes first here."""
+
     def __init__(self, config: Phi3SmallConfig, layer_idx: int) -> None:
         hidden, heads = config.hidden_size, config.num_attention_heads
         kv_heads, dim = config.num_key_value_heads, hidden // heads
@@ -165,7 +168,7 @@ class Phi3SmallSelfAttention(Attention):
         blocks = (visible.cumsum(-1, dtype=torch.int32) - 1) // self.block_size
         is_local = blocks[..., -1:] - blocks < self.local_blocks
         heads = torch.arange(self.num_heads if self.head_step else 1, device=mask.device)
-        phases = (-1 - heads * self.head_step) % self.vertical_stride
+        phases = (-1 - (self.first_head + heads) * self.head_step) % self.vertical_stride
         kept = is_local | (blocks % self.vertical_stride == phases.int()[:, None, None])
         return kept & mask if lowest is None else torch.where(kept, mask, lowest)
 

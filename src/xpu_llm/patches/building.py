@@ -13,6 +13,7 @@ from ..backends import get_backend
 from ..errors import BackendUnavailableError
 from ..mixins import extend, original_class
 from . import adapters
+from .exchanges import GatheredLinear, rehearsal
 from .families import family_of, is_users
 from .layerwise import FusedLayer, LayerRunner
 from .merged import MergedLinear
@@ -45,7 +46,7 @@ class ByDesign(NotFusable):
 @contextmanager
 def _building(root: Any) -> Iterator[None]:
     try:
-        with torch.no_grad(), torch.autocast(root.device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(root.device.type, enabled=False), rehearsal():
             yield
     except (NotFusable, BackendUnavailableError, MemoryError, torch.OutOfMemoryError):
         raise
@@ -73,18 +74,19 @@ def _read(family: Family, decoder: Any, layer: nn.Module, index: int) -> LayerSp
 def whole(decoder: Any, owner: Any, backend: str) -> Whole:
     """With an `owner`, the plan includes its head."""
     root, family = decoder if owner is None else owner, _family(decoder)
-    if family.by_layer:
+    if family.by_layer or (owner and isinstance(owner.get_output_embeddings(), GatheredLinear)):
         raise ByDesign
     _check_attention(decoder, "flash", "flex_attention")
     _check_modules(root.named_modules(), root, decoder)
-    device = _device_of(root)
+    for layer in getattr(decoder, family.layers):
+        _device_of(layer)
     with _building(root):
         layers = enumerate(getattr(decoder, family.layers))
         specs = [_read(family, decoder, layer, index) for index, layer in layers]
         if not all(spec.attention.causal for spec in specs):
             # Only the decoder's forward knows which keys they see.
             raise ByDesign
-        runner = Runner(decoder, owner, family, specs, get_backend(backend, device))
+        runner = Runner(decoder, owner, family, specs, backend)
         return Whole(runner, *check_decoder(runner, root, decoder))
 
 
@@ -145,19 +147,16 @@ def _check_modules(modules: Iterable[tuple[str, nn.Module]], root: Any, decoder:
         is_inner = module not in (root, decoder) and not isinstance(module, MergedLinear)
         if internals.offload_hook_of(module) is not None:
             raise NotFusable(f"the weights of {name} are offloaded")
+        if any(each.is_meta for each in module.parameters(recurse=False)):
+            raise NotFusable("its weights are on meta")
         if is_inner and has_own_forward(module, hub_kernels):
             raise NotFusable(f"the forward of {name} has been replaced")
         if is_inner and module.training and not decoder.training and module not in adapted:
             raise NotFusable(f"{name} is in training mode")
 
 
-def _device_of(root: nn.Module) -> torch.device:
-    devices = {
-        parameter.device
-        for module in root.modules()
-        if not getattr(module, "stays_on_host", False)
-        for parameter in module.parameters(recurse=False)
-    }
-    if len(devices) != 1 or torch.device("meta") in devices:
-        raise NotFusable(f"its weights are on {' and '.join(sorted(map(str, devices)))}")
+def _device_of(layer: nn.Module) -> torch.device:
+    devices = {parameter.device for parameter in layer.parameters()}
+    if len(devices) != 1:
+        raise NotFusable(f"a layer's weights are on {' and '.join(sorted(map(str, devices)))}")
     return devices.pop()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from torch import Tensor, nn
 
 from .. import internals
 from ..backends import Backend, Plan, ops
+from ..backends.split import plan_of
 from ..backends.step import Batch, KvTable, Step
 from ..kv.layer import NormalLayer
 from ..mixins import ForwardMixin
 from . import rotary, segments
 from .arguments import by_name, cache_of, unknown_argument
+from .exchanges import with_borders
 from .lowering import QUERY_SCALES, lower_layer
 from .runner import as_rows, run_with_profiles
 from .spec import Family, LayerSpec, NotFusable
@@ -49,8 +52,10 @@ class LayerRunner:
         self.hidden = ops.Buffer("hidden", segments.linear(attention.output).rows)
         self._angles = None if rope is None else ops.Buffer("angles", rotary.width_of(rope))
         op_list = lower_layer(spec, self.hidden, self._angles, 0, family.query_scales is not None)
+        op_list = with_borders(getattr(decoder, family.layers)[index], op_list, self.hidden)
+        plan = partial(plan_of, backends=[backend] * len(op_list), carried=())
         # A mask says all that there is to say about which keys a query sees.
-        self._masked = backend.plan(
+        self._masked = plan(
             [
                 replace(op, causal=False, window=None) if isinstance(op, ops.Attention) else op
                 for op in op_list
@@ -58,7 +63,7 @@ class LayerRunner:
         )
         # Eager attention hides nothing unless a mask says so.
         is_causal = attention.causal and internals.attention_name(decoder.config) != "eager"
-        self._unmasked = backend.plan(op_list) if is_causal else self._masked
+        self._unmasked = plan(op_list) if is_causal else self._masked
 
     def start(
         self, call: dict[str, Any], mask: Tensor | None, kv: NormalLayer

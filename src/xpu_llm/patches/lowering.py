@@ -9,13 +9,16 @@ from torch import nn
 from ..backends import ops
 from ..backends.ops import Buffer, Norm, Op
 from . import adapters, segments
+from .exchanges import PartialLinear
 from .spec import AttentionSpec, ExpertsSpec, Gating, LayerSpec, MlpSpec, NotFusable
 
 QUERY_SCALES = Buffer("query scales", 1)
 _LOW_RANK = "low rank"
+_PARTIAL = "partial sum"
 
 # A block's ops: those that read the residual stream, and then those that give its result.
-_Block = tuple[list[Op], list[ops.Linear | ops.Mix]]
+_Last = ops.Linear | ops.Mix | ops.Call
+_Block = tuple[list[Op], list[_Last]]
 
 
 def lower_linears(
@@ -34,6 +37,18 @@ def lower_linears(
             ]
         column += part.rows
     return op_list
+
+
+def _block(first: list[Op], output: nn.Module, source: Buffer, target: Buffer) -> _Block:
+    """A block that ends in the linear `output`."""
+    if not isinstance(output, PartialLinear):
+        return first, [*lower_linears([output], source, target)]
+    if any(output.margins):
+        padded = Buffer("padded", source.width + sum(output.margins))
+        first, source = [*first, ops.Call(output.padded, source, padded)], padded
+    partial = Buffer(_PARTIAL, target.width)
+    terms = lower_linears([output], source, partial)
+    return first, [*terms, ops.Call(output.sum_over_ranks, partial, target)]
 
 
 def _head_norms(
@@ -71,13 +86,14 @@ def _attention(
     scales = QUERY_SCALES if scales_queries else None
     slopes = None if spec.slopes is None else spec.slopes.to(device)
     modifiers = spec.softcap, spec.sinks, slopes, spec.blocks
-    return [
+    first: list[Op] = [
         *lower_linears(spec.qkv, hidden, qkv, norm),
         *query_ops,
         *key_ops,
         ops.RopeAppend(qkv, angles, heads, layer, interleaved, query_norm, key_norm, scales),
         ops.Attention(qkv, attended, heads, layer, spec.scale, spec.window, True, *modifiers),
-    ], [*lower_linears([spec.output], attended, hidden)]
+    ]
+    return _block(first, spec.output, attended, hidden)
 
 
 def _gate(gating: Gating, both: Buffer, output: Buffer, groups: int = 1) -> ops.Gate:
@@ -86,7 +102,8 @@ def _gate(gating: Gating, both: Buffer, output: Buffer, groups: int = 1) -> ops.
 
 def _mlp(spec: MlpSpec, norm: Norm | None, source: Buffer, target: Buffer) -> _Block:
     parts, down = tuple(map(segments.linear, spec.inputs)), segments.linear(spec.output)
-    inner, activation = Buffer("mlp", down.columns), spec.activation
+    margins = spec.output.margins if isinstance(spec.output, PartialLinear) else ()
+    inner, activation = Buffer("mlp", down.columns - sum(margins)), spec.activation
     first: list[Op]
     if isinstance(activation, Gating) or any(map(adapters.low_rank_terms, spec.inputs)):
         gating = activation if isinstance(activation, Gating) else Gating(activation)
@@ -99,7 +116,7 @@ def _mlp(spec: MlpSpec, norm: Norm | None, source: Buffer, target: Buffer) -> _B
             ops.Linear(parts[:1], source, inner, norm, activation),
             ops.Linear(parts[1:], source, inner, norm, combine="multiply"),
         ]
-    return first, [*lower_linears([spec.output], inner, target)]
+    return _block(first, spec.output, inner, target)
 
 
 def _experts(spec: ExpertsSpec, norm: Norm | None, hidden: Buffer) -> _Block:
@@ -123,7 +140,7 @@ def _experts(spec: ExpertsSpec, norm: Norm | None, hidden: Buffer) -> _Block:
         _gate(spec.gating, both, inner, routing.chosen),
         ops.ExpertLinear(down, inner, routes, results),
     ]
-    last: list[ops.Linear | ops.Mix] = [ops.Mix(results, routes, hidden)]
+    last: list[_Last] = [ops.Mix(results, routes, hidden)]
     if spec.shared is None:
         return first, last
     shared, weight = Buffer("shared expert", hidden.width), Buffer("shared weight", 1)
@@ -136,15 +153,13 @@ def _experts(spec: ExpertsSpec, norm: Norm | None, hidden: Buffer) -> _Block:
     return [*first, *shared_first, *shared_last, gate], [*last, ops.Mix(shared, weight, hidden)]
 
 
-def _join(
-    last: list[ops.Linear | ops.Mix], norm: Norm | None, spec: LayerSpec, hidden: Buffer
-) -> list[Op]:
+def _join(last: list[_Last], norm: Norm | None, spec: LayerSpec, hidden: Buffer) -> list[Op]:
     """Add a block's result to the residual stream."""
 
-    def into(op: ops.Linear | ops.Mix, output: Buffer, adds: bool, scale: float = 1) -> Op:
-        if isinstance(op, ops.Mix):
+    def into(op: _Last, output: Buffer, adds: bool, scale: float = 1) -> Op:
+        if not isinstance(op, ops.Linear):
             return replace(op, output=output, adds=adds, scale=scale)
-        if op.output.name == _LOW_RANK:
+        if op.output.name in (_LOW_RANK, _PARTIAL):
             return op
         return replace(
             op, output=output, combine="add" if adds else "store", scale=op.scale * scale
@@ -154,7 +169,8 @@ def _join(
         added = [into(op, hidden, True, spec.residual_scale) for op in last]
         return added if norm is None else [*added, ops.Normalize(norm, hidden, hidden)]
     result = Buffer("block", hidden.width)
-    summed = [into(op, result, adds=index > 0) for index, op in enumerate(last)]
+    first = next(op for op in last if op.output.name != _PARTIAL)
+    summed = [into(op, result, adds=op is not first) for op in last]
     return [*summed, ops.Normalize(norm, result, hidden, True, spec.residual_scale)]
 
 

@@ -1,5 +1,6 @@
 """A whole decoder as one flat list of ops."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,9 @@ from torch import nn
 
 from ..backends import ops
 from . import rotary, segments
+from .exchanges import with_borders
 from .families.reading import norm_of
-from .lowering import lower_layer, lower_linears
+from .lowering import QUERY_SCALES, lower_layer, lower_linears
 from .spec import Family, LayerSpec, Rope
 
 
@@ -18,6 +20,10 @@ class Program:
     """The ops in order: [embed] [rope tables] layers... [final norm] [projection] [head]."""
 
     op_list: list[ops.Op]
+    devices: list[torch.device]
+    """Where each op's weights are."""
+    carried: list[ops.Buffer]
+    """Those whose values may be needed on the next device."""
     hidden: ops.Buffer
     output: ops.Buffer
     logits: ops.Buffer | None
@@ -31,17 +37,20 @@ class Program:
 
 
 def program_of(
-    decoder: Any,
-    family: Family,
-    layers: list[LayerSpec],
-    head: nn.Module | None,
-    device: torch.device,
+    decoder: Any, family: Family, layers: list[LayerSpec], head: nn.Module | None
 ) -> Program:
+    device = device_of(layers[0])
     hidden = ops.Buffer("hidden", segments.linear(layers[0].attention.output).rows)
     op_list: list[ops.Op] = []
+    devices: list[torch.device] = []
+
+    def add(more: Sequence[ops.Op], device: torch.device) -> None:
+        op_list.extend(more)
+        devices.extend([device] * len(more))
+
     table = None if family.first_states else segments.table(decoder.get_input_embeddings())
     if table is not None and table.data.device == device:
-        op_list.append(ops.Embed(table, hidden))
+        add([ops.Embed(table, hidden)], device)
     embeds = bool(op_list)
 
     angles: dict[Rope | None, ops.Buffer] = {}
@@ -49,26 +58,39 @@ def program_of(
     for rope in filter(None, dict.fromkeys(layer.attention.rope for layer in layers)):
         angles[rope] = ops.Buffer(f"angles {len(angles)}", rotary.width_of(rope))
         if (op := rotary.table_op(rope, angles[rope], device)) is not None:
-            op_list.append(op)
+            add([op], device)
         else:
             called[rope] = angles[rope]
+    carried = [hidden, QUERY_SCALES, *angles.values()]
 
     bounds = [len(op_list)]
-    for index, layer in enumerate(layers):
+    modules = getattr(decoder, family.layers)
+    for index, (module, layer) in enumerate(zip(modules, layers, strict=True)):
         own = angles.get(layer.attention.rope)
-        op_list += lower_layer(layer, hidden, own, index, family.query_scales is not None)
+        lowered = lower_layer(layer, hidden, own, index, family.query_scales is not None)
+        add(with_borders(module, lowered, hidden), device_of(layer))
         bounds.append(len(op_list))
 
     def project(linear: nn.Module, source: ops.Buffer, name: str) -> ops.Buffer:
-        result = ops.Buffer(name, segments.linear(linear).rows)
-        op_list.extend(lower_linears([linear], source, result))
+        segment = segments.linear(linear)
+        result = ops.Buffer(name, segment.rows)
+        add(lower_linears([linear], source, result), segment.data.device)
+        carried.append(source)
         return result
 
     output = hidden
     if norm := norm_of(getattr(decoder, family.final_norm), family.norm_weight_offset):
-        op_list.append(ops.Normalize(norm, hidden, output := ops.Buffer("output", hidden.width)))
+        output = ops.Buffer("output", hidden.width)
+        place = devices[-1] if norm.weight is None else norm.weight.device
+        add([ops.Normalize(norm, hidden, output)], place)
     if family.output_projection and (linear := getattr(decoder, family.output_projection)):
         output = project(linear, output, "projected")
     head_start = len(op_list)
     logits = None if head is None else project(head, output, "logits")
-    return Program(op_list, hidden, output, logits, embeds, called, bounds, head_start)
+    return Program(
+        op_list, devices, carried, hidden, output, logits, embeds, called, bounds, head_start
+    )
+
+
+def device_of(layer: LayerSpec) -> torch.device:
+    return segments.linear(layer.attention.output).data.device

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends import Backend, Plan
+from ..backends import Plan, get_backend
 from ..backends.base import check_ids
 from ..backends.ops import Attention, Buffer, RopeAppend
+from ..backends.split import plan_of
 from ..backends.step import Step
 from ..backends.torch_attention import keys_to_append
 from ..kv import SteppedCache
 from . import rotary
+from .exchanges import vocabulary_size
 from .lowering import QUERY_SCALES
-from .program import program_of
+from .program import device_of, program_of
 from .spec import Family, LayerSpec
 
 # A long prompt runs this many tokens at a time, which bounds scratch memory.
@@ -90,20 +92,21 @@ class Runner:
         owner: nn.Module | None,
         family: Family,
         layers: list[LayerSpec],
-        backend: Backend,
+        backend: str,
     ) -> None:
         """With an `owner`, the plan includes its head."""
         head = None if owner is None else owner.get_output_embeddings()  # type: ignore[operator]
         # Strong references would be cycles, which keep weights alive after `del model`.
         self._decoder, self._owner = weakref.ref(decoder), weakref.ref(owner or decoder)
         self.family, self.layers = family, layers
-        self.program = program_of(decoder, family, layers, head, backend.device)
-        self.plan = backend.plan(self.program.op_list)
+        self.program = program = program_of(decoder, family, layers, head)
+        backends = [get_backend(backend, device) for device in program.devices]
+        self.plan = plan_of(program.op_list, backends, program.carried)
         self.heads = [layer.attention.heads for layer in layers]
         self.windows = [layer.attention.window for layer in layers]
         self.embedding = decoder.get_input_embeddings()
-        self.like = torch.empty(0, dtype=self.embedding.weight.dtype, device=backend.device)
-        self.likes = [self.like] * len(layers)
+        self.like = torch.empty(0, dtype=self.embedding.weight.dtype, device=self.plan.device)
+        self.likes = [self.like.to(device_of(layer)) for layer in layers]
         """The dtype and device of each layer's cache."""
         self._counts_keys = any(
             isinstance(op, Attention) and op.uses_positions for op in self.plan.ops
@@ -142,7 +145,7 @@ class Runner:
             run_with_profiles(self.plan, step, cache.layers, start, stop)
             cache.advance(len(self.heads), step.batch.query_counts[0])
             rows = step.buffers[result].view(sequences, -1, result.width)
-            outputs.append((self.finish(rows) if logits else rows).to(self.like.dtype))
+            outputs.append((self.finish(rows) if logits else rows).to(self.like))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
     def finish(self, logits: Tensor) -> Tensor:
@@ -158,7 +161,7 @@ class Runner:
         sequences, length = tokens.shape[:2]
         if tokens.ndim == 2 and length > 1:
             # A prompt can afford the wait for the device.
-            check_ids(tokens, self.embedding.weight.shape[0])
+            check_ids(tokens, vocabulary_size(self.embedding))
 
         counted = None
         follows_mask = positions is None and family.positions_follow_mask

@@ -107,7 +107,8 @@ class _ModuleTier:
         A layer is judged by what it adds to the residual stream, which can be far larger.
         """
         eps = torch.finfo(stock.dtype).eps
-        stock, ours = stock.float(), ours.float().view(stock.shape)
+        stock = stock.float()
+        ours, before = ours.to(stock).view(stock.shape), torch.as_tensor(before).to(stock)
         masked = stock.isinf() & (ours == stock)
         stock, ours = stock.masked_fill(masked, 0), ours.masked_fill(masked, 0)
         allowed = (self.tolerance + _ROUNDINGS_IN_A_LAYER * eps) * (stock - before).norm(dim=-1)
@@ -172,18 +173,19 @@ def check_decoder(runner: Runner, root: nn.Module, decoder: Any) -> tuple[type, 
 
     cache.fits([None] * len(layers))
     step = runner.step(runner.prepare(Inputs(stock.ids, cache, None, stock.positions)), cache)
-    hidden = step.buffers[program.hidden]
+    # A plan over several devices replaces the buffer as it goes.
+    buffers, hidden = step.buffers, program.hidden
     plan.run(step, 0, program.bounds[0])
-    stock.compare("the embedding", hidden, states[0])
+    stock.compare("the embedding", buffers[hidden], states[0])
     for i, spec in enumerate(runner.layers):
-        hidden.copy_(states[i][0])
+        buffers[hidden].copy_(states[i][0])
         stock.run_layer(plan, step, spec, *program.bounds[i : i + 2])
         cache.layers[i].advance(len(_POSITIONS))
         stock.compare(f"the keys of layer {i}", cache.layers[i].keys, stock_cache.layers[i].keys)
-        stock.compare(f"layer {i}", hidden, states[i + 1], states[i].float())
-    hidden.copy_(states[-1][0])
+        stock.compare(f"layer {i}", buffers[hidden], states[i + 1], states[i].float())
+    buffers[hidden].copy_(states[-1][0])
     plan.run(step, program.bounds[-1])
-    result = step.buffers[program.logits or program.output][None]
+    result = buffers[program.logits or program.output][None]
     stock.compare(
         "the output", runner.finish(result) if program.logits else result, stock.output[0]
     )

@@ -5,6 +5,7 @@ and chat text.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -22,25 +23,40 @@ def _relative(sizes: Tensor) -> Tensor:
     return (sizes / typical).nan_to_num(1.0).clamp(*_BOUNDS)
 
 
-def for_few_bits(slabs: Iterable[Tensor], input_squares: Tensor | None) -> tuple[Tensor, Tensor]:
-    """What to divide each column by, and how much a squared error in it then matters.
+@dataclass(frozen=True)
+class Measures:
+    scale: Tensor
+    """What to divide each column by."""
+    importance: Tensor | None = None
+    """How much a squared error in it then matters."""
 
-    `input_squares` is the mean square of each column's input, where that is known.
-    """
+    def of(self, columns: range) -> "Measures":
+        kept = slice(columns.start, columns.stop)
+        importance = None if self.importance is None else self.importance[kept]
+        return Measures(self.scale[kept], importance)
+
+
+def sums_of(slabs: Iterable[Tensor]) -> Tensor:
+    """All that `for_few_bits` needs of the weights. Those of two sets of rows add up."""
     sums = sum(torch.stack([slab.abs().sum(0), slab.square().square_().sum(0)]) for slab in slabs)
     assert isinstance(sums, Tensor)
+    return sums
+
+
+def for_few_bits(sums: Tensor, input_squares: Tensor | None) -> Measures:
+    """`input_squares` is the mean square of each column's input, where that is known."""
     # Not the root mean square, which one huge weight would raise for its whole column.
     size = _relative(sums[0])
     if input_squares is not None:
         inputs = _relative(input_squares.sqrt())
         scale = size**0.65 / inputs**0.25
-        return scale, (scale * inputs).square()
+        return Measures(scale, (scale * inputs).square())
     # Large inputs tend to meet columns that are small, or that hold a few huge weights.
     tail = _relative(sums[1] ** 0.25) / size
-    return size**0.85 / tail**0.1, tail.square() / size.sqrt()
+    return Measures(size**0.85 / tail**0.1, tail.square() / size.sqrt())
 
 
-def for_8_bits(slabs: Iterable[Tensor], input_squares: Tensor | None) -> Tensor:
+def for_8_bits(slabs: Iterable[Tensor], input_squares: Tensor | None) -> Measures:
     """Here rounding the inputs costs as much as rounding the weights, so these tame huge inputs.
 
     Training leaves the column of a huge input nearly the same in all rows, as in GPT-2's head.
@@ -50,4 +66,4 @@ def for_8_bits(slabs: Iterable[Tensor], input_squares: Tensor | None) -> Tensor:
     scale = _relative(sums[1]).sqrt()
     if input_squares is not None:
         scale = scale / _relative(input_squares.sqrt()) ** 0.125
-    return torch.maximum(scale, _relative(sums[0]) / _MOST_LIFT)
+    return Measures(torch.maximum(scale, _relative(sums[0]) / _MOST_LIFT))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends.ops import TILE_ROWS
-from . import columns as column_scales
+from .columns import Measures, for_8_bits, for_few_bits, sums_of
 from .formats import Format
 from .matrix import PackedMatrix
 from .tiles import TileFormat
@@ -26,22 +26,48 @@ def encode(
     input_squares: Tensor | None = None,
     dtype: torch.dtype | None = None,
     consumed: Callable[[Tensor], None] | None = None,
+    measures: Measures | None = None,
 ) -> PackedMatrix:
     """Pack `weight`, rounded to `dtype` first. `consumed` gets each slab after its last use.
 
     `input_squares` is the mean square of each of the layer's inputs, where that is known.
+    `measures` are those of a larger matrix, of which this is a part.
     """
     rows, columns = weight.shape
-    extras = extras_for(rows, scales_columns)
+    extras = extras_for(rows, scales_columns) if measures is None else ("column_scale",)
     matrix = PackedMatrix.empty(format, rows, columns, backend, weight.device, extras)
     if not weight.is_meta:
-        fill(matrix, name, weight, input_squares, dtype, consumed)
+        fill(matrix, name, weight, input_squares, dtype, consumed, measures)
     return matrix
 
 
 def extras_for(rows: int, scales_columns: bool) -> tuple[str, ...]:
     # A few rows say little about a column, and its scale would outweigh them.
     return ("column_scale",) if scales_columns and rows >= TILE_ROWS else ()
+
+
+def _floats(source: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return source.to(dtype or source.dtype).float().contiguous()
+
+
+def column_sums(weight: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return sums_of(_floats(part, dtype) for part in weight.split(_MEASURED_ROWS))
+
+
+def measure(
+    weight: Tensor,
+    format: Format,
+    input_squares: Tensor | None,
+    dtype: torch.dtype | None,
+    device: torch.device,
+) -> Measures:
+    known = None if input_squares is None else input_squares.to(device)
+    if format.bits < 8:
+        return for_few_bits(column_sums(weight, dtype).to(device), known)
+    # A sample, or all of a mapped embedding table would be in memory at once.
+    parts = weight.split(_MEASURED_ROWS)
+    some = parts[:: -(-len(parts) // _MEASURED_RUNS)]
+    return for_8_bits((_floats(part.to(device), dtype) for part in some), known)
 
 
 def fill(
@@ -51,28 +77,19 @@ def fill(
     input_squares: Tensor | None = None,
     dtype: torch.dtype | None = None,
     consumed: Callable[[Tensor], None] | None = None,
+    measures: Measures | None = None,
 ) -> None:
     """`encode`, into an empty matrix."""
     format = matrix.format
-
-    def floats(source: Tensor) -> Tensor:
-        return source.to(dtype or source.dtype).float().contiguous()
-
     with torch.inference_mode(False), torch.no_grad():
         scale = importance = None
         if matrix.extras:
-            parts = weight.split(_MEASURED_ROWS)
-            known = None if input_squares is None else input_squares.to(weight.device)
-            if format.bits < 8:
-                scale, importance = column_scales.for_few_bits(map(floats, parts), known)
-            else:
-                # A sample, or all of a mapped embedding table would be in memory at once.
-                some = parts[:: -(-len(parts) // _MEASURED_RUNS)]
-                scale = column_scales.for_8_bits(map(floats, some), known)
+            measures = measures or measure(weight, format, input_squares, dtype, weight.device)
+            scale, importance = measures.scale, measures.importance
             matrix.extra("column_scale").copy_(scale)
         largest = torch.zeros((), device=weight.device)
         for slab, source in _slabs_with_rows(matrix, weight):
-            values = floats(source) if scale is None else floats(source) / scale
+            values = _floats(source, dtype) if scale is None else _floats(source, dtype) / scale
             largest = torch.maximum(largest, values.abs().amax())
             slab.copy_(format.encode(values, importance))
             if consumed is not None:

@@ -1,5 +1,6 @@
 """Stands in for `ipex_llm.transformers`. docs/migrating.md lists what differs."""
 
+from ..parallel.ranks import init_pipeline_parallel
 from .auto import (
     AutoModel,
     AutoModelForCausalLM,
@@ -26,4 +27,5 @@ __all__ = [
     "AutoModelForSequenceClassification",
     "AutoModelForSpeechSeq2Seq",
     "AutoModelForTokenClassification",
+    "init_pipeline_parallel",
 ]

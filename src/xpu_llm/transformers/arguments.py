@@ -14,7 +14,6 @@ _ABSENT = {
     "model_hub": ("huggingface", "Download the model, and give its folder."),
     "imatrix": (None, 'Pass calibration="self", or token ids.'),
     "disk_embedding": (False, 'Pass cpu_embedding=True, or a device_map that names "disk".'),
-    "pipeline_parallel_stages": (1, "Pass a device_map that names several devices."),
 }
 
 

@@ -218,10 +218,11 @@ class OpEncoder(Checker):
         require(op.window is None or op.window > 0, "a window is not positive")
         require(op.softcap is None or op.softcap > 0, "a soft cap is not positive")
         if op.blocks is not None:
-            *counts, step = astuple(op.blocks)
-            sane = 0 < min(counts) <= max(counts) < 2**24 and 0 <= step * heads.queries < 2**24
+            *counts, step, first = astuple(op.blocks)
+            sane = 0 < min(counts) <= max(counts) < 2**24 and 0 <= first < 2**24
+            sane = sane and 0 <= step * (first + heads.queries) < 2**24
             require(sane, f"{op.blocks} is out of range")
-            blocks = structs.BlockPattern(*counts, step)
+            blocks = structs.BlockPattern(*counts, step, first)
         return structs.AttentionOp(
             self._vector("the sinks", op.sinks, heads.queries),
             self._vector("the slopes", op.slopes, heads.queries),

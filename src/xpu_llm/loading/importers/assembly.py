@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ... import internals
 from ...errors import CheckpointError
+from ...parallel import join
 from ...quant.convert import packed_weights
 from ...quant.matrix import PackedMatrix
 from ...quant.modules import CONVERTIBLE
@@ -80,7 +81,9 @@ def assemble(stock: Any, imported: Imported, settings: Settings, **options: Any)
     packed = {k: each for k, each in imported.tensors.items() if isinstance(each, PackedMatrix)}
     state = imported.tensors | {name: matrix.data for name, matrix in packed.items()}
     folder = options.get("offload_folder")
-    with requesting(Request(imported=packed, files=imported.files, offload_folder=folder)):
+    ranks = join(options, lambda: empty)
+    request = Request(imported=packed, files=imported.files, offload_folder=folder, ranks=ranks)
+    with requesting(request):
         result = type(empty).from_pretrained(
             None,
             config=imported.config,

@@ -104,6 +104,17 @@ def _empty_model(
     return model
 
 
+def _sorted(kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Of the arguments of `from_pretrained`, those for remote code, and those for the model."""
+    options = {key: value for key, value in kwargs.items() if key not in HUB_ARGUMENTS}
+    return {key: options.pop(key, None) for key in ("trust_remote_code", "code_revision")}, options
+
+
+def without_weights(stock: Any, repository: Repository, kwargs: dict[str, Any]) -> Any:
+    """The model that `from_pretrained` would build. Only its config is downloaded."""
+    return _empty_model(stock, repository, *_sorted(kwargs))
+
+
 def settle_ties(model: Any, tensors: dict[str, Any]) -> list[Tensor]:
     """Tied weights that are stored twice are copies, or differ because one was quantized.
 
@@ -164,8 +175,7 @@ def load(
     **kwargs: Any,
 ) -> Any:
     """Without a `quantization`, it is ipex-llm's. `kwargs` are those of `from_pretrained`."""
-    options = {key: value for key, value in kwargs.items() if key not in HUB_ARGUMENTS}
-    code = {key: options.pop(key, None) for key in ("trust_remote_code", "code_revision")}
+    code, options = _sorted(kwargs)
     generation_config, stored = options.pop("generation_config", None), None
     if quantization is None:
         empty = _empty_model(stock, repository, code, options)

@@ -25,9 +25,8 @@ def _log_n(decoder: Any, positions: Tensor) -> Tensor:
 def _phi3small_layer(layer: Any, decoder: Any, index: int) -> LayerSpec:
     module, mlp, blocks = layer.self_attn, layer.mlp, None
     if module.is_sparse:
-        blocks = BlockPattern(
-            module.block_size, module.local_blocks, module.vertical_stride, module.head_step
-        )
+        sizes = module.block_size, module.local_blocks, module.vertical_stride
+        blocks = BlockPattern(*sizes, module.head_step, module.first_head)
     gegelu = Gating("quick_gelu", interleaved=True, limit=mlp.gegelu_limit, up_offset=1)
     return LayerSpec(
         attention_of(module, grouped=True, rope=rope_of(decoder, index), blocks=blocks),

@@ -12,6 +12,7 @@ from ...backends.base import check_ids
 from ...kv import SteppedCache
 from ..arguments import CACHE_ARGUMENTS, GENERATION_EXTRAS, cache_argument, cache_of
 from ..decoder import own_decoder
+from ..exchanges import vocabulary_size
 from ..runner import Inputs
 from .choice import Chooser
 
@@ -98,7 +99,7 @@ def decode(
     finished = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
 
     # A GPU would report a bad id in a one-token prompt only after sampling had met its NaN.
-    check_ids(ids[:, -1:], model.get_input_embeddings().weight.shape[0])
+    check_ids(ids[:, -1:], vocabulary_size(model.get_input_embeddings()))
     output = internals.prefill(model, ids, config, arguments).logits
     steps = _Steps(model, arguments, not all(map(_is_stock, [*processors, *criteria, streamer])))
     while True:

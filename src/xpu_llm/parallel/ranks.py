@@ -1,0 +1,183 @@
+"""One process's place among the others, and all that it says to them."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..patches.exchanges import is_rehearsal
+from .outline import Outline
+from .sizes import Sizes
+
+
+@cache
+def _groups(sizes: Sizes, world: Any) -> tuple[Any, Any]:
+    """This rank's stage, and all ranks on the host. Making a group takes sockets and threads."""
+    return dist.new_subgroups(sizes.tensor)[0], dist.new_group(backend="gloo")
+
+
+def _leave() -> None:
+    _groups.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def start(device: torch.device) -> None:
+    """Form the default process group, unless the script has."""
+    if not dist.is_initialized():
+        has_links = device.type == "xpu" and dist.is_xccl_available()
+        dist.init_process_group("cpu:gloo,xpu:xccl" if has_links else "gloo")
+        atexit.register(_leave)
+
+
+def init_pipeline_parallel() -> None:
+    """For ipex-llm's scripts, which ask for their rank before they load a model."""
+    start(_own_device(None))
+
+
+def _own_device(asked: Any) -> torch.device:
+    if isinstance(asked, dict) and asked.keys() == {""}:
+        asked = asked[""]
+    if asked in (None, "auto"):
+        asked = "xpu" if torch.xpu.is_available() else "cpu"
+    try:
+        device = torch.device("xpu", asked) if type(asked) is int else torch.device(asked)
+    except (TypeError, RuntimeError):
+        device = None
+    if device is None or device.type not in ("cpu", "xpu"):
+        raise ValueError(
+            f'With a distributed_config, device_map is "cpu", "xpu" or this rank\'s own card, not '
+            f"{asked!r}."
+        )
+    if device.type == "cpu":
+        return device
+    index = int(os.environ.get("LOCAL_RANK", "0")) if device.index is None else device.index
+    if index >= (cards := torch.xpu.device_count()):
+        raise ValueError(
+            f"This rank needs xpu:{index}, and the machine has {cards} Intel GPUs. Start one "
+            'process for each, or pass device_map="cpu".'
+        )
+    torch.xpu.set_device(index)
+    return torch.device("xpu", index)
+
+
+class Ranks:
+    """Neighbouring ranks form a stage, so that its many sums stay within one machine."""
+
+    def __init__(self, sizes: Sizes, device_map: Any = None) -> None:
+        self.sizes, self.device = sizes, _own_device(device_map)
+        start(self.device)
+        self.rank = dist.get_rank()
+        self.stage, self.part = divmod(self.rank, sizes.tensor)
+        self._own_stage, self._hosts = _groups(sizes, dist.group.WORLD)
+        self._has_links = self.device.type == "xpu" and "xpu:" in dist.get_backend_config()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
+        return self
+
+    @property
+    def on_this_machine(self) -> tuple[int, int]:
+        """This rank's index among those that see the same files, and their number."""
+        count = os.environ.get("LOCAL_WORLD_SIZE")
+        return (0, 1) if count is None else (int(os.environ["LOCAL_RANK"]), int(count))
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise dist.DistNetworkError(
+                f"Rank {self.rank} has lost touch with another rank, which has probably ended. "
+                f"That rank's output has the cause. ({error})"
+            ) from error
+
+    def _for_sending(self, tensor: Tensor) -> Tensor:
+        """Float32 on both tiers, so that they round alike. Gloo reaches only host memory."""
+        if tensor.requires_grad:
+            raise RuntimeError(
+                "A model that is split over processes is for inference. Use torch.no_grad(), or "
+                "train on one process."
+            )
+        device = self.device if self._has_links else "cpu"
+        return tensor.to(device, torch.float32).contiguous()
+
+    def _sum(self, tensor: Tensor, group: Any) -> Tensor:
+        if is_rehearsal():
+            return tensor
+        sent = self._for_sending(tensor)
+        with self._talking():
+            dist.all_reduce(sent, group=group)
+        return sent.to(tensor)
+
+    def sum_in_stage(self, tensor: Tensor) -> Tensor:
+        """This may overwrite `tensor`, as the methods below may."""
+        return self._sum(tensor, self._own_stage)
+
+    def sum_over_all(self, tensor: Tensor) -> Tensor:
+        return self._sum(tensor, None)
+
+    def gather_from_all(self, width: int, tensor: Tensor) -> Tensor:
+        """All ranks' tensors side by side, cut to `width`."""
+        if is_rehearsal():
+            return torch.cat([tensor] * self.sizes.world, -1)[..., :width]
+        sent = self._for_sending(tensor)
+        parts = [torch.empty_like(sent) for _ in range(self.sizes.world)]
+        with self._talking():
+            dist.all_gather(parts, sent)
+        return torch.cat(parts, -1)[..., :width].to(tensor).contiguous()
+
+    def send_on(self, tensor: Tensor) -> Tensor:
+        """To the next stage."""
+        if not is_rehearsal():
+            sent = self._for_sending(tensor)
+            with self._talking():
+                dist.send(sent, self.rank + self.sizes.tensor)
+        return tensor
+
+    def receive(self, like: Tensor) -> Tensor:
+        """From the stage before."""
+        if is_rehearsal():
+            return like
+        received = self._for_sending(torch.empty_like(like))
+        with self._talking():
+            dist.recv(received, self.rank - self.sizes.tensor)
+        return received.to(like)
+
+    def take_last_stages(self, tensor: Tensor) -> None:
+        """Replace the values with those that the last stage has."""
+        if self.sizes.pipeline > 1 and not is_rehearsal():
+            sent = self._for_sending(tensor)
+            with self._talking():
+                dist.broadcast(sent, self.sizes.world - 1)
+            tensor.copy_(sent)
+
+    def compare(self, facts: Sequence[int]) -> list[list[int]]:
+        """For each fact, every rank's value."""
+        table = torch.zeros(len(facts), self.sizes.world, dtype=torch.int64, device="cpu")
+        table[:, self.rank] = torch.tensor(facts, device="cpu")
+        with self._talking():
+            dist.all_reduce(table, group=self._hosts)
+        return table.tolist()
+
+    def everyones(self, value: Any) -> list[Any]:
+        values = [None] * self.sizes.world
+        with self._talking():
+            dist.all_gather_object(values, value, self._hosts)
+        return values
+
+
+def join(arguments: dict[str, Any], empty_model: Callable[[], Any]) -> Ranks | None:
+    """Join the other ranks, if these arguments of `from_pretrained` ask for any.
+
+    Transformers must not see those, so they are removed. It then maps the weights on the host.
+    """
+    if (sizes := Sizes.taken_from(arguments)) is None:
+        return None
+    sizes.check(Outline.of(empty_model()))
+    return Ranks(sizes, arguments.pop("device_map", None))
