@@ -61,7 +61,7 @@ def main():
     parser.add_argument("--model", default=LARGE, help="a hub name or a folder")
     parser.add_argument("--requests", type=int, default=16)
     parser.add_argument("--only", choices=["tokens", "speed"])
-    parser.add_argument("--checked-tokens", type=int, default=16, help="for each request")
+    parser.add_argument("--checked-tokens", type=int, default=32, help="for each request")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--device", default="cpu", help="cpu, xpu or xpu:N")

@@ -17,6 +17,7 @@ from support import pair, tiny
 from test_families import model_of
 from test_key_outliers import DIM, with_huge_key_bias
 from test_lora import adapted_pair
+from xpu_llm import optimize_model
 from xpu_llm.kv import CACHES, layer
 
 pytestmark = needs_batching
@@ -44,6 +45,14 @@ def test_on_every_backend(backend, runs):
     outputs = batched(ours, PROMPTS)
     assert runs.backends == {backend} and len(runs.fused) == len(runs)
     assert_as_alone(outputs, stock)
+
+
+def test_4_bit_weights(runs):
+    ours = optimize_model(tiny())
+    runs.clear()
+    outputs = batched(ours, PROMPTS)
+    assert set(runs.fused) == {"cpu"}
+    assert_as_alone(outputs, ours)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "opt", "gpt2", "bloom", "gpt_oss", "granite"])

@@ -22,7 +22,8 @@ def test_pages_are_on_the_device_and_leave_it_for_a_pause(runs, monkeypatch):
     xpu, memory = SimulatedXpu(monkeypatch), 2**22
     properties = SimpleNamespace(total_memory=memory)
     monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: properties)
-    ours, stock = pair(tiny(), kv_cache="normal")
+    # Other tests run the SYCL kernels on pages, and each device takes seconds to compile them.
+    ours, stock = pair(tiny(), kv_cache="normal", backend="torch")
     with ours.to("xpu").continuous_batching_context_manager(**configs(num_blocks=None)) as manager:
         runs.clear()
         manager.add_requests(prompts_of(23, 9), streaming=True)
@@ -31,5 +32,5 @@ def test_pages_are_on_the_device_and_leave_it_for_a_pause(runs, monkeypatch):
         with manager.pause(release_memory=True) as released:
             assert released == memory / 2 <= before - xpu.live_bytes
         outputs = finished(manager, 2).values()
-    assert set(runs.fused) == {"sycl"}
+    assert set(runs.fused) == {"torch"}
     assert_as_alone(outputs, stock)
