@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import StoppingCriteria
+from transformers import ContinuousBatchingConfig, GenerationConfig, StoppingCriteria
 from transformers.distributed import DistributedConfig
 
 import xpu_llm.transformers
@@ -122,6 +122,9 @@ def uses(folder, tp=1, pp=1):
     results["loss"] = model(IDS, labels=IDS).loss
     results["the decoder"] = model.model(IDS, return_dict=False)[0]
     results["a built mask"] = model(IDS, torch.ones(2, 1, 27, 27, dtype=torch.bool)).logits
+    # A streamer of the caller's own has that rank's steps take another way through Python.
+    streamer = mock.Mock() if dist.is_initialized() and dist.get_rank() == 0 else None
+    results["a streamer on one rank"] = greedy(model, IDS[:1], 3, streamer=streamer)
     results["a copy"] = copy.deepcopy(model)(IDS).logits
     with torch.enable_grad():
         results["without no_grad"] = model.requires_grad_(False)(IDS).logits
@@ -130,6 +133,17 @@ def uses(folder, tp=1, pp=1):
         assert explain(model.float()).fused
     results["after a new plan"] = model(IDS).logits
     return {name: value.numpy() for name, value in results.items()}
+
+
+def batched(folder, tp=1, pp=1):
+    prompts = [IDS[0, :length].tolist() for length in (27, 3, 12)]
+    sizes = ContinuousBatchingConfig(num_blocks=16, page_size=16, max_batch_tokens=32)
+    wanted = GenerationConfig(max_new_tokens=4, do_sample=False)
+    model = load(folder, tp, pp)
+    with native_appends() as layers:
+        outputs = model.generate_batch(prompts, wanted, sizes, progress_bar=False)
+    assert layers and not any(output.error for output in outputs.values())
+    return [output.generated_tokens for output in outputs.values()]
 
 
 def misuse(folder, tp, pp, what):

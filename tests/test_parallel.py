@@ -18,6 +18,7 @@ from rank_jobs import load, observe
 from simulated_xpu import needs_simulation
 from support import EXACT, ROUNDED, error, needs_sycl, tiny
 from xpu_llm import CheckpointError, LowBitConfig, optimize_model
+from xpu_llm.patches import batching
 
 LAYERS = 4
 # Three heads of 16 make a block and a half, and there are fewer KV heads than four ranks.
@@ -141,6 +142,12 @@ def test_each_rank_takes_its_own_card(tp, pp, ranks, folders):
         assert error(torch.from_numpy(logits), whole[rank_jobs.MASK > 0]) < ROUNDED
 
 
+@pytest.mark.skipif(not batching.is_supported(), reason="this Transformers is too old to batch")
+def test_continuous_batching(ranks, folders):
+    whole = rank_jobs.batched(folders["starcoder2"])
+    assert ranks[4].run(rank_jobs.batched, folders["starcoder2"], 2, 2) == [whole] * 4
+
+
 def test_other_uses(ranks, folders):
     whole = rank_jobs.uses(folders["llama"])
     for share in ranks[4].run(rank_jobs.uses, folders["llama"], 2, 2):
@@ -153,7 +160,7 @@ def test_other_uses(ranks, folders):
     [
         ("other tokens", "calls differ in the tokens"),
         ("another length", "calls differ in the number of tokens"),
-        ("a hook on one rank", "calls differ in whether it runs fused"),
+        ("a hook on one rank", "calls differ in what runs fused"),
         ("a bad id", "outside the model's vocabulary"),
         ("hidden states", "no rank has all of output_hidden_states"),
         ("training", "is for inference"),

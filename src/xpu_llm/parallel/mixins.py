@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import StoppingCriteriaList
 
 from ..backends.base import check_ids
@@ -13,18 +14,6 @@ from ..mixins import ForwardMixin, Mixin
 from ..patches.arguments import by_name, cache_of, setting, tokens_of
 from ..patches.exchanges import is_rehearsal
 from .ranks import Ranks
-
-_FACTS = (
-    "the number of sequences",
-    "the number of tokens",
-    "the length of the cache",
-    "the tokens",
-    "the attention_mask",
-    "the position_ids",
-    "whether it runs fused, which a hook on some of them would prevent",
-)
-# Its multiples wrap around, so that a checksum depends on the order too.
-_STIRRER = 0x9E3779B97F4A7C1
 
 
 class SplitEmbedding(ForwardMixin, nn.Module):
@@ -43,54 +32,23 @@ class SplitEmbedding(ForwardMixin, nn.Module):
         return self.ranks.sum_over_all(rows.where(is_own[..., None].to(rows.device), 0))
 
 
-def _checksum(values: Any) -> int:
-    if not isinstance(values, Tensor):
-        return 0
-    values = values.detach().cpu()
-    # Embeddings may differ in their last bits, where machines have computed them.
-    flat = values.isfinite().flatten() if values.is_floating_point() else values.flatten()
-    weights = torch.arange(1, len(flat) + 1) * _STIRRER
-    return int(((flat.long() + 1) * (weights ^ weights >> 29)).sum())
-
-
-def _in_step(decoder: Any, call: dict[str, Any], is_fused: bool, run: Callable[[], Any]) -> Any:
-    """Ranks that made different calls would add up unrelated numbers, without any error."""
-    ranks, tokens = decoder.ranks, tokens_of(call)
-    if is_rehearsal() or tokens is None:
-        return run()
-    partial = ["output_attentions", *["output_hidden_states"] * (ranks.sizes.pipeline > 1)]
-    for name in partial:
-        if setting(call, decoder.config, name):
-            raise ValueError(f"With {ranks.sizes}, no rank has all of {name}. Use one process.")
-    cache = cache_of(call)
-    past = 0 if cache is None else int(cache.get_seq_length())
-    sums = map(_checksum, (tokens, call.get("attention_mask"), call.get("position_ids")))
-    found = ranks.compare([*tokens.shape[:2], past, *sums, is_fused])
-    for fact, values in zip(_FACTS, found, strict=True):
-        if len(set(values)) > 1:
-            raise RuntimeError(
-                f"The ranks' calls differ in {fact}. Every rank must make the same calls, and "
-                "seed any sampling of its own alike."
-            )
-    output = run()
-    ranks.take_last_stages(output[0])
-    return output
-
-
-class InStepOnModuleTier(ForwardMixin, nn.Module):
+class SplitDecoder(ForwardMixin, nn.Module):
     """It lies beneath the fused decoder, which calls it for all but a whole plan."""
 
     ranks: Ranks
+    config: Any
 
     def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        call = by_name(type(self), args, kwargs) or {}
-        return _in_step(self, call, False, lambda: stock(self, *args, **kwargs))
-
-
-class InStepWhenFused(Mixin):
-    def run_whole(self, whole: Any, call: dict[str, Any], *args: Any) -> Any:
-        run = super().run_whole  # type: ignore[misc]
-        return _in_step(self, call, True, lambda: run(whole, call, *args))
+        ranks, call = self.ranks, by_name(type(self), args, kwargs) or {}
+        if (tokens := tokens_of(call)) is None:
+            return stock(self, *args, **kwargs)
+        for name in ["output_attentions", *["output_hidden_states"] * (ranks.sizes.pipeline > 1)]:
+            if setting(call, self.config, name):
+                raise ValueError(f"With {ranks.sizes}, no rank has all of {name}. Use one process.")
+        ranks.agree(tokens, cache_of(call), call.get("attention_mask"), call.get("position_ids"), 0)
+        output = stock(self, *args, **kwargs)
+        ranks.take_last_stages(output[0])
+        return output
 
 
 class _SharedCriteria(StoppingCriteriaList):
@@ -124,6 +82,11 @@ class SplitModel(Mixin, nn.Module):
             return base.generate(self, *args, **kwargs)
 
         return {"generate": generate}
+
+    @property
+    def _device_mesh(self) -> DeviceMesh:
+        """Continuous batching keeps the schedulers of such a mesh's ranks in step."""
+        return DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")  # type: ignore[arg-type]
 
     def take_first_ranks_seed(self) -> None:
         """All ranks have the same logits, so they then sample the same tokens."""

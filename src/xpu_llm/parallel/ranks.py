@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..patches.exchanges import is_rehearsal
+from .calls import facts_of
 from .outline import Outline
 from .sizes import Sizes
 
@@ -122,15 +123,15 @@ class Ranks:
     def sum_over_all(self, tensor: Tensor) -> Tensor:
         return self._sum(tensor, None)
 
-    def gather_from_all(self, width: int, tensor: Tensor) -> Tensor:
-        """All ranks' tensors side by side, cut to `width`."""
-        if is_rehearsal():
-            return torch.cat([tensor] * self.sizes.world, -1)[..., :width]
-        sent = self._for_sending(tensor)
-        parts = [torch.empty_like(sent) for _ in range(self.sizes.world)]
-        with self._talking():
-            dist.all_gather(parts, sent)
-        return torch.cat(parts, -1)[..., :width].to(tensor).contiguous()
+    def gather_from_all(self, tensor: Tensor) -> Tensor:
+        """All ranks' tensors side by side."""
+        parts = [tensor] * self.sizes.world
+        if not is_rehearsal():
+            sent = self._for_sending(tensor)
+            parts = list(map(torch.empty_like, [sent] * self.sizes.world))
+            with self._talking():
+                dist.all_gather(parts, sent)
+        return torch.cat(parts, -1).to(tensor)
 
     def send_on(self, tensor: Tensor) -> Tensor:
         """To the next stage."""
@@ -149,13 +150,25 @@ class Ranks:
             dist.recv(received, self.rank - self.sizes.tensor)
         return received.to(like)
 
-    def take_last_stages(self, tensor: Tensor) -> None:
-        """Replace the values with those that the last stage has."""
+    def take_last_stages(self, states: Tensor) -> Tensor:
         if self.sizes.pipeline > 1 and not is_rehearsal():
-            sent = self._for_sending(tensor)
+            sent = self._for_sending(states)
             with self._talking():
                 dist.broadcast(sent, self.sizes.world - 1)
-            tensor.copy_(sent)
+            states.copy_(sent)
+        return states
+
+    def agree(self, tokens: Tensor, cache: Any, mask: Any, positions: Any, path: int) -> None:
+        """Ranks that made different calls would add up unrelated numbers, without any error."""
+        if is_rehearsal():
+            return
+        facts = facts_of(tokens, cache, mask, positions, path)
+        for fact, values in zip(facts, self.compare(list(facts.values())), strict=True):
+            if len(set(values)) > 1:
+                raise RuntimeError(
+                    f"The ranks' calls differ in {fact}. Every rank must make the same calls, and "
+                    "seed any sampling of its own alike."
+                )
 
     def compare(self, facts: Sequence[int]) -> list[list[int]]:
         """For each fact, every rank's value."""

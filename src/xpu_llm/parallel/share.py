@@ -3,7 +3,6 @@
 import re
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
-from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -18,7 +17,7 @@ from ..quant.formats import Format
 from ..quant.weight import PackedWeight, parameter_like
 from . import weights
 from .cuts import Columns, Cuts, HeadShare, Rows, attention_cuts, mlp_cuts, vocabulary_cut
-from .mixins import InStepOnModuleTier, InStepWhenFused, SplitEmbedding, SplitModel
+from .mixins import SplitDecoder, SplitEmbedding, SplitModel
 from .outline import Outline, width_of
 from .ranks import Ranks
 from .resizing import renumber_layers, resize_attention, resize_linear
@@ -129,7 +128,7 @@ class Share:
             _add(first, BorderLayer, receive=ranks.receive)
         if ranks.stage < ranks.sizes.pipeline - 1:
             _add(last, BorderLayer, send=ranks.send_on)
-        _add(outline.decoder, InStepOnModuleTier, ranks=ranks)
+        _add(outline.decoder, SplitDecoder, ranks=ranks)
         model.requires_grad_(False).to(ranks.device)
 
     def _connect_linear(self, module: Any, cut: Rows | Columns) -> None:
@@ -140,8 +139,8 @@ class Share:
             _add(module, SplitEmbedding, ranks=ranks, own_ids=ids, whole_rows=size)
             module.padding_idx = None
         elif module in self._vocabulary:
-            gather = partial(ranks.gather_from_all, self._vocabulary[module])
-            _add(module, GatheredLinear, gather=gather)
+            size = self._vocabulary[module]
+            _add(module, GatheredLinear, gather=ranks.gather_from_all, whole_rows=size)
         elif isinstance(cut, Rows):
             resize_linear(module, outputs=sum(map(len, cut.own)))
         else:
@@ -159,7 +158,6 @@ class Share:
                 f"This {self._outline.model_type} cannot be split over processes, because "
                 f"{built.reason}. Pass a device_map that names several devices instead."
             )
-        extend(decoder, InStepWhenFused)
         _add(model, SplitModel, ranks=ranks)
         note = (
             f"rank {ranks.rank} of {ranks.sizes.world} ({ranks.sizes}), with layers "

@@ -13,7 +13,7 @@ from ..backends import get_backend
 from ..errors import BackendUnavailableError
 from ..mixins import extend, original_class
 from . import adapters
-from .exchanges import GatheredLinear, rehearsal
+from .exchanges import rehearsal
 from .families import family_of, is_users
 from .layerwise import FusedLayer, LayerRunner
 from .merged import MergedLinear
@@ -74,7 +74,7 @@ def _read(family: Family, decoder: Any, layer: nn.Module, index: int) -> LayerSp
 def whole(decoder: Any, owner: Any, backend: str) -> Whole:
     """With an `owner`, the plan includes its head."""
     root, family = decoder if owner is None else owner, _family(decoder)
-    if family.by_layer or (owner and isinstance(owner.get_output_embeddings(), GatheredLinear)):
+    if family.by_layer:
         raise ByDesign
     _check_attention(decoder, "flash", "flex_attention")
     _check_modules(root.named_modules(), root, decoder)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -30,6 +30,18 @@ def is_rehearsal() -> bool:
     return _rehearses.get()
 
 
+class Peers(Protocol):
+    def agree(self, tokens: Tensor, cache: Any, mask: Any, positions: Any, path: int) -> None:
+        """Raise unless all ranks are about to run the same call, along the same `path`."""
+
+    def take_last_stages(self, states: Tensor) -> Tensor:
+        """Replace the decoder's output with that of the last stage."""
+
+
+def peers_of(decoder: nn.Module) -> Peers | None:
+    return vars(decoder).get("ranks")
+
+
 class PartialLinear(ForwardMixin, nn.Module):
     """Holds some of the columns, so its output is a term of a sum over ranks."""
 
@@ -49,9 +61,14 @@ class GatheredLinear(ForwardMixin, nn.Module):
     """Holds some of the rows, and gives the output of all."""
 
     gather: Exchange
+    whole_rows: int
+
+    def gathered(self, y: Tensor) -> Tensor:
+        """Without the rows that pad the last ranks."""
+        return self.gather(y)[..., : self.whole_rows].contiguous()
 
     def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self.gather(stock(self, *args, **kwargs))
+        return self.gathered(stock(self, *args, **kwargs))
 
 
 class BorderLayer(ForwardMixin, nn.Module):

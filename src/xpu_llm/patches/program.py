@@ -9,7 +9,7 @@ from torch import nn
 
 from ..backends import ops
 from . import rotary, segments
-from .exchanges import with_borders
+from .exchanges import GatheredLinear, peers_of, with_borders
 from .families.reading import norm_of
 from .lowering import QUERY_SCALES, lower_layer, lower_linears
 from .spec import Family, LayerSpec, Rope
@@ -86,7 +86,12 @@ def program_of(
     if family.output_projection and (linear := getattr(decoder, family.output_projection)):
         output = project(linear, output, "projected")
     head_start = len(op_list)
+    if head is not None and (peers := peers_of(decoder)):
+        add([ops.Call(peers.take_last_stages, output, output)], devices[-1])
     logits = None if head is None else project(head, output, "logits")
+    if logits is not None and isinstance(head, GatheredLinear):
+        own, logits = logits, ops.Buffer("all logits", head.whole_rows)
+        add([ops.Call(head.gathered, own, logits)], devices[-1])
     return Program(
         op_list, devices, carried, hidden, output, logits, embeds, called, bounds, head_start
     )

@@ -17,7 +17,7 @@ from ..backends.step import Step
 from ..backends.torch_attention import keys_to_append
 from ..kv import SteppedCache
 from . import rotary
-from .exchanges import vocabulary_size
+from .exchanges import peers_of, vocabulary_size
 from .lowering import QUERY_SCALES
 from .program import device_of, program_of
 from .spec import Family, LayerSpec
@@ -98,7 +98,7 @@ class Runner:
         head = None if owner is None else owner.get_output_embeddings()  # type: ignore[operator]
         # Strong references would be cycles, which keep weights alive after `del model`.
         self._decoder, self._owner = weakref.ref(decoder), weakref.ref(owner or decoder)
-        self.family, self.layers = family, layers
+        self.family, self.layers, self._peers = family, layers, peers_of(decoder)
         self.program = program = program_of(decoder, family, layers, head)
         backends = [get_backend(backend, device) for device in program.devices]
         self.plan = plan_of(program.op_list, backends, program.carried)
@@ -117,9 +117,13 @@ class Runner:
 
     def __call__(self, inputs: Inputs, logits: bool = False) -> Tensor:
         """The last hidden states, or the logits, as [batch, length, width]."""
-        before = inputs.cache.get_seq_length()
+        before, peers = inputs.cache.get_seq_length(), self._peers
+        if peers is not None:
+            peers.agree(inputs.tokens, inputs.cache, inputs.mask, inputs.positions, 1 + logits)
         try:
-            return self._run(inputs, logits)
+            result = self._run(inputs, logits)
+            # Only now, so that the stages of a pipeline work on a prompt's chunks at the same time.
+            return result if peers is None or logits else peers.take_last_stages(result)
         except BaseException:
             # So that the call can be made again. A sliding layer may have dropped too much.
             if added := inputs.cache.get_seq_length() - before:
