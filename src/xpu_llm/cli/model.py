@@ -5,30 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from . import values
-
-_DEFAULT_FORMAT = "sym_int4"
-_KEEP = "none"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a name on the Hub, a folder or a GGUF file")
-    add = parser.add_argument_group("the model").add_argument
-    add(
-        "--low-bit",
-        metavar="FORMAT",
-        help=f'"{_KEEP}" keeps the weights as they are; by default, {_DEFAULT_FORMAT} for floats',
-    )
-    add("--kv-cache", default="auto", metavar="KIND", help="auto, normal, fp8, fp8_e5m2 or int8")
-    add("--device", type=values.device, help="cpu, xpu or xpu:N; by default, a GPU if there is one")
-    add("--backend", default="auto", metavar="NAME", help="auto, cpu, sycl or torch")
-    add(
-        "--dtype",
-        choices=["float32", "float16", "bfloat16"],
-        help="of all that stays float; by default, the checkpoint's",
-    )
-    add("--tokenizer", metavar="NAME", help="a name or a folder; by default, the model's own")
-    add("--trust-remote-code", action="store_true", help="run the Python files that MODEL names")
+from xpu_llm_cli.arguments import DEFAULT_FORMAT, KEEP_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -59,7 +36,7 @@ class ModelOptions:
 
     @property
     def _format(self) -> str | None:
-        return None if self.low_bit == _KEEP else self.low_bit
+        return None if self.low_bit == KEEP_WEIGHTS else self.low_bit
 
     def _check(self) -> None:
         from ..settings import Settings
@@ -100,7 +77,7 @@ class ModelOptions:
                 self._path, with_tokenizer=not self.tokenizer, **options
             )
             return model, self._load_tokenizer() if own is None else own
-        low_bit = self._format or (None if self.low_bit or self._is_low_bit() else _DEFAULT_FORMAT)
+        low_bit = self._format or (None if self.low_bit or self._is_low_bit() else DEFAULT_FORMAT)
         # First, because the weights can take minutes.
         tokenizer = self._load_tokenizer()
         model = AutoModelForCausalLM.from_pretrained(

@@ -4,26 +4,7 @@ import argparse
 import signal
 import socket
 
-from . import model, values
-
-SUMMARY = "serve a low-bit model through an OpenAI-compatible API"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model.add_arguments(parser)
-    add = parser.add_argument_group("the server").add_argument
-    add("--host", default="127.0.0.1", help="by default, %(default)s: this machine only")
-    add(
-        "--port", type=values.port, default=8000, help="by default, %(default)s; 0 takes a free one"
-    )
-    add("--name", help="what requests call the model; by default, MODEL")
-    for option, meaning in {
-        "--max-model-len": "in a prompt and its answer; by default, the model's limit",
-        "--cache-tokens": "in the cache of all requests; by default, by the free memory",
-        "--max-batch-tokens": "in one step; with fewer, a new prompt delays the others less",
-    }.items():
-        add(option, type=values.count, metavar="N", help=f"the most tokens {meaning}")
-    add("--no-batching", action="store_true", help="run one request at a time")
+from . import model
 
 
 def _listen(host: str, port: int) -> socket.socket:

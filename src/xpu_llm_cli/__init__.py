@@ -1,0 +1,21 @@
+"""The start of the `xpu-llm` command.
+
+It is a package of its own, because importing any part of `xpu_llm` imports PyTorch, which takes
+seconds. Each command's work is in the file of its name in `xpu_llm.cli`.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from .arguments import parser
+from .failures import one_line_failures
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parser().parse_args(arguments)
+    with one_line_failures():
+        status = import_module(f"xpu_llm.cli.{options.command}").run(options)
+        # Here, or a closed pipe would be found only as Python ends.
+        sys.stdout.flush()
+    return status

@@ -1,0 +1,97 @@
+"""The commands and their arguments."""
+
+from argparse import ArgumentParser
+
+from . import values
+
+DEFAULT_FORMAT = "sym_int4"
+KEEP_WEIGHTS = "none"
+
+
+def _model(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a name on the Hub, a folder or a GGUF file")
+    add = parser.add_argument_group("the model").add_argument
+    add(
+        "--low-bit",
+        metavar="FORMAT",
+        help=f'"{KEEP_WEIGHTS}" keeps the weights as they are; by default, {DEFAULT_FORMAT} for '
+        "floats",
+    )
+    add("--kv-cache", default="auto", metavar="KIND", help="auto, normal, fp8, fp8_e5m2 or int8")
+    add("--device", type=values.device, help="cpu, xpu or xpu:N; by default, a GPU if there is one")
+    add("--backend", default="auto", metavar="NAME", help="auto, cpu, sycl or torch")
+    add(
+        "--dtype",
+        choices=["float32", "float16", "bfloat16"],
+        help="of all that stays float; by default, the checkpoint's",
+    )
+    add("--tokenizer", metavar="NAME", help="a name or a folder; by default, the model's own")
+    add("--trust-remote-code", action="store_true", help="run the Python files that MODEL names")
+
+
+def _answers(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("the answer").add_argument
+    add("--system", metavar="TEXT", help="a system message; by default, the template's own")
+    add(
+        "--max-new-tokens",
+        type=values.count,
+        default=1024,
+        metavar="N",
+        help="the most tokens in an answer; by default, %(default)s",
+    )
+    add(
+        "--temperature",
+        type=values.temperature,
+        metavar="T",
+        help="0 always takes the likeliest token; by default, as the model's authors set it",
+    )
+    add("--seed", type=values.seed, metavar="N", help="makes sampling repeatable")
+
+
+def _generate(parser: ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument("prompt", metavar="PROMPT", help='the text, or "-" for standard input')
+    parser.add_argument("--raw", action="store_true", help="continue PROMPT, without the template")
+    _answers(parser)
+
+
+def _serve(parser: ArgumentParser) -> None:
+    _model(parser)
+    add = parser.add_argument_group("the server").add_argument
+    add("--host", default="127.0.0.1", help="by default, %(default)s: this machine only")
+    add(
+        "--port", type=values.port, default=8000, help="by default, %(default)s; 0 takes a free one"
+    )
+    add("--name", help="what requests call the model; by default, MODEL")
+    for option, meaning in {
+        "--max-model-len": "in a prompt and its answer; by default, the model's limit",
+        "--cache-tokens": "in the cache of all requests; by default, by the free memory",
+        "--max-batch-tokens": "in one step; with fewer, a new prompt delays the others less",
+    }.items():
+        add(option, type=values.count, metavar="N", help=f"the most tokens {meaning}")
+    add("--no-batching", action="store_true", help="run one request at a time")
+
+
+def _doctor(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print a report to attach to a bug")
+    parser.add_argument(
+        "--device", type=values.device, help="cpu, xpu or xpu:N; by default, the GPU"
+    )
+    parser.add_argument("--kernels", default="*", metavar="PATTERN", help='for example "gemv*"')
+
+
+COMMANDS = {
+    "generate": (_generate, "answer one prompt"),
+    "serve": (_serve, "serve a low-bit model through an OpenAI-compatible API"),
+    "doctor": (_doctor, "check the installation, and test and time the SYCL kernels"),
+}
+
+
+def parser() -> ArgumentParser:
+    top = ArgumentParser("xpu-llm", description="Low-bit models on Intel GPUs and CPUs.")
+    commands = top.add_subparsers(
+        title="commands", dest="command", metavar="COMMAND", required=True
+    )
+    for name, (add_arguments, summary) in COMMANDS.items():
+        add_arguments(commands.add_parser(name, help=summary, description=summary))
+    return top
