@@ -40,6 +40,12 @@ def _answers(parser: ArgumentParser) -> None:
         help="the most tokens in an answer; by default, %(default)s",
     )
     add(
+        "--max-model-len",
+        type=values.count,
+        metavar="N",
+        help="the most tokens in a prompt and its answer; by default, the model's limit",
+    )
+    add(
         "--temperature",
         type=values.temperature,
         metavar="T",
@@ -52,6 +58,11 @@ def _generate(parser: ArgumentParser) -> None:
     _model(parser)
     parser.add_argument("prompt", metavar="PROMPT", help='the text, or "-" for standard input')
     parser.add_argument("--raw", action="store_true", help="continue PROMPT, without the template")
+    _answers(parser)
+
+
+def _chat(parser: ArgumentParser) -> None:
+    _model(parser)
     _answers(parser)
 
 
@@ -82,6 +93,7 @@ def _doctor(parser: ArgumentParser) -> None:
 
 COMMANDS = {
     "generate": (_generate, "answer one prompt"),
+    "chat": (_chat, "talk with a model"),
     "serve": (_serve, "serve a low-bit model through an OpenAI-compatible API"),
     "doctor": (_doctor, "check the installation, and test and time the SYCL kernels"),
 }

@@ -1,11 +1,42 @@
 """MODEL and its options, for every command that loads one."""
 
 import argparse
+import sys
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import AutoTokenizer
+from transformers.utils import logging
+
 from xpu_llm_cli.arguments import DEFAULT_FORMAT, KEEP_WEIGHTS
+
+from ..errors import CheckpointError
+from ..loading import AutoModelForCausalLM
+from ..loading.files import REMEDY
+from ..loading.importers import ipex_llm
+from ..loading.importers.repository import Repository, local
+from ..loading.json_files import readable
+from ..settings import Settings
+from .terminal import introduce
+
+_WHAT_A_MODEL_IS = "Give a name on the Hub, a folder or a GGUF file."
+
+
+def context_of(config: Any, asked: int | None = None, option: str = "") -> int | None:
+    """The most tokens in a sequence: the model's limit, if it has one, or fewer as `asked`."""
+    text = config.get_text_config()
+    own = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    if own and asked and asked > own:
+        raise ValueError(
+            f"The model's context holds {own:,} tokens, not {asked:,}. Lower {option}."
+        )
+    return asked or own
+
+
+def is_low_bit(repository: Repository) -> bool:
+    return bool(repository.quantization() or ipex_llm.low_bit_of(repository))
 
 
 @dataclass(frozen=True)
@@ -27,33 +58,27 @@ class ModelOptions:
         return self
 
     @property
-    def _path(self) -> Path:
+    def path(self) -> Path:
         return Path(self.model).expanduser()
 
     @property
-    def _is_gguf(self) -> bool:
-        return self._path.is_file()
+    def is_gguf(self) -> bool:
+        return self.path.is_file()
 
     @property
     def _format(self) -> str | None:
         return None if self.low_bit == KEEP_WEIGHTS else self.low_bit
 
     def _check(self) -> None:
-        from ..settings import Settings
-
         Settings(self._format, kv_cache=self.kv_cache, backend=self.backend)
         self.best_device()
-        is_path = self._path.is_absolute() or self.model.startswith(".")
-        if (is_path or self._path.suffix == ".gguf") and not self._path.exists():
-            raise ValueError(
-                f"There is no {self.model}. Give a name on the Hub, a folder or a GGUF file."
-            )
-        if self._is_gguf and self._format:
+        is_path = self.path.is_absolute() or self.model.startswith(".")
+        if (is_path or self.path.suffix == ".gguf") and not self.path.exists():
+            raise ValueError(f"There is no {self.model}. {_WHAT_A_MODEL_IS}")
+        if self.is_gguf and self._format:
             raise ValueError("A GGUF file keeps the formats that it has. Leave out --low-bit.")
 
     def best_device(self) -> str:
-        import torch
-
         gpus = torch.xpu.device_count()
         device = torch.device(self.device or ("xpu" if gpus else "cpu"))
         if device.type == "xpu" and (device.index or 0) >= gpus:
@@ -64,45 +89,58 @@ class ModelOptions:
 
     def load(self) -> tuple[Any, Any]:
         """The optimized model, on its device, and its tokenizer."""
-        import torch
-
-        from ..loading import AutoModelForCausalLM
-
         options: dict[str, Any] = {"kv_cache": self.kv_cache, "backend": self.backend}
         options["device_map"] = self.best_device()
         if self.dtype:
             options["dtype"] = getattr(torch, self.dtype)
-        if self._is_gguf:
+        if self.is_gguf:
             model, own = AutoModelForCausalLM.from_gguf(
-                self._path, with_tokenizer=not self.tokenizer, **options
+                self.path, with_tokenizer=not self.tokenizer, **options
             )
             return model, self._load_tokenizer() if own is None else own
-        low_bit = self._format or (None if self.low_bit or self._is_low_bit() else DEFAULT_FORMAT)
+        is_float = not is_low_bit(self.repository())
+        low_bit = self._format or (DEFAULT_FORMAT if is_float and not self.low_bit else None)
         # First, because the weights can take minutes.
         tokenizer = self._load_tokenizer()
-        model = AutoModelForCausalLM.from_pretrained(
-            self.model, load_in_low_bit=low_bit, trust_remote_code=self.trust_remote_code, **options
+        model, report = AutoModelForCausalLM.from_pretrained(
+            self.model,
+            load_in_low_bit=low_bit,
+            trust_remote_code=self.trust_remote_code,
+            output_loading_info=True,
+            **options,
         )
+        # Transformers fills those with random numbers.
+        if missing := report["missing_keys"]:
+            raise CheckpointError(f"{self.model} lacks {min(missing)}. {REMEDY}")
         return model, tokenizer
 
-    def _is_low_bit(self) -> bool:
-        from ..loading.importers import ipex_llm
-        from ..loading.importers.repository import Repository, local
-        from ..loading.json_files import readable
+    def load_aloud(self) -> tuple[Any, Any]:
+        """`load`, which then says what it has loaded. Only a terminal gets progress bars."""
+        if not sys.stderr.isatty():
+            logging.disable_progress_bar()
+        model, tokenizer = self.load()
+        introduce(self.model, model)
+        return model, tokenizer
 
-        with readable(local(self.model), {}) as arguments:
-            repository = Repository(local(self.model), arguments)
+    def repository(self) -> Repository:
+        name = local(self.model)
+        try:
+            with readable(name, {}) as arguments:
+                repository = Repository(name, arguments)
+        except OSError as error:
+            if self.path.exists():
+                raise
+            raise ValueError(
+                f"There is no folder {name}, and the Hub does not give it. {_WHAT_A_MODEL_IS} A "
+                f"private or gated model needs `hf auth login`. ({str(error).splitlines()[0]})"
+            ) from error
         if not repository.config.values:
             raise ValueError(
                 f"{self.model} has no config.json. Give a model's folder or a GGUF file."
             )
-        return bool(repository.quantization() or ipex_llm.low_bit_of(repository))
+        return repository
 
     def _load_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        from ..loading.importers.repository import local
-
         name = local(self.tokenizer or self.model)
         problem = f"{name} has no tokenizer that loads. Name the original model with --tokenizer."
         try:

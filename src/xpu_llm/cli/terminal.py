@@ -1,0 +1,34 @@
+"""What the commands say beside their results. It all goes to stderr."""
+
+import sys
+from typing import Any
+
+from transformers.utils import logging
+
+from ..explain import explain
+
+
+def say(message: str) -> None:
+    """Dimmed on a terminal, to set it apart from what the model writes."""
+    is_styled = sys.stderr.isatty() and sys.platform != "win32"
+    print(f"\033[2m{message}\033[0m" if is_styled else message, file=sys.stderr, flush=True)
+
+
+def progress(steps: Any, title: str) -> Any:
+    return logging.tqdm(steps, desc=title, leave=False)
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
+
+
+def introduce(name: str, model: Any) -> None:
+    """This also builds the plan, whose time would otherwise count against the first prompt."""
+    found = explain(model)
+    say(
+        f"{name}: {found.low_bit or 'float weights'}, {size(found.weight_bytes)}, "
+        f"{'fused' if found.fused else 'not wholly fused'}, backend {found.backend} "
+        f"({found.runs_on})"
+    )
+    for note in () if found.fused else found.notes:
+        say(f"note: {note}")
