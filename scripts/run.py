@@ -4,6 +4,7 @@
     python3 scripts/run.py -m pytest
     python3 scripts/run.py benchmarks/compare.py
     python3 scripts/run.py -m xpu_llm serve MODEL
+    python3 scripts/run.py -m jupyterlab examples
 
 The environment is .venv. It gets PyTorch's XPU build if there is an Intel GPU.
 """
@@ -19,10 +20,14 @@ TORCH = "torch==2.13.0"
 # The extra to install when an argument holds one of these words.
 EXTRAS = {
     "pytest": "test",
+    "check_packages": "test",
     "benchmarks": "benchmark",
     "ruff": "lint",
     "mypy": "lint",
     "xpu_llm serve": "serve",
+    "qlora": "lora",
+    "jupyter": "notebooks",
+    "check_notebooks": "notebooks",
 }
 INTEL = "8086"
 
