@@ -14,13 +14,11 @@ from transformers.pytorch_utils import Conv1D
 
 import xpu_llm
 from gguf_files import gguf_of
+from xpu_llm.cli.scoring import logits_of, predictions, score
+from xpu_llm.cli.text import read_text
 
 WINDOW = 512
 _MODIFIERS = {"self": {"calibration": "self"}, "mixed": {"mixed_precision": True}}
-
-
-def logits_of(model):
-    return lambda ids: model(ids[None]).logits[0]
 
 
 def ours(name, spec, kv_cache="normal"):
@@ -65,26 +63,10 @@ def llama_cpp(name, kind):
     return logits, path.stat().st_size
 
 
-def predictions(logits, windows):
-    """Each window's log probabilities of its next tokens."""
-    return (logits(ids)[:-1].float().log_softmax(-1) for ids in windows)
-
-
-def compare(predicted, exact, windows):
-    """Mean KL divergence, the share of equal top tokens, and perplexity."""
-    rows = []
-    for actual, expected, ids in zip(predicted, exact, windows, strict=True):
-        divergence = (expected.exp() * (expected - actual)).sum(-1)
-        agrees = actual.argmax(-1) == expected.argmax(-1)
-        rows.append(torch.stack([divergence, agrees, -actual.gather(1, ids[1:, None])[:, 0]], 1))
-    divergence, agreement, surprise = torch.cat(rows).mean(0)
-    return divergence, agreement, surprise.exp()
-
-
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--text", type=Path, required=True, help="a UTF-8 file")
+    parser.add_argument("--text", type=Path, required=True, help="a text file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
         "--formats",
@@ -101,7 +83,7 @@ def main():
     transformers.logging.disable_progress_bar()
 
     name, tokenizer = options.model, transformers.AutoTokenizer.from_pretrained(options.model)
-    ids = tokenizer(options.text.read_text(encoding="utf-8-sig"), verbose=False).input_ids
+    ids = tokenizer(read_text(options.text), verbose=False).input_ids
     if len(ids) < options.tokens:
         parser.error(f"{options.text} has only {len(ids)} tokens. Lower --tokens.")
     windows = torch.tensor(ids[: options.tokens]).split(WINDOW)
@@ -110,9 +92,9 @@ def main():
     del stock
 
     def report(title, predicted, size):
-        divergence, agreement, perplexity = compare(predicted, exact, windows)
-        cells = f"{size / 1e6:,.1f} | {divergence:.4f} | {agreement:.1%} | {perplexity:.2f}"
-        print(f"| {title} | {cells} |", flush=True)
+        found = score(windows, predicted, exact)
+        cells = f"{found.kl_divergence:.4f} | {found.same_top_token:.1%} | {found.perplexity:.2f}"
+        print(f"| {title} | {size / 1e6:,.1f} | {cells} |", flush=True)
 
     print("| Format | MB | KL divergence | Same top token | Perplexity |\n|---|--:|--:|--:|--:|")
     report("float32", exact, size)

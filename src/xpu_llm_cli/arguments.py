@@ -1,31 +1,34 @@
 """The commands and their arguments."""
 
 from argparse import ArgumentParser
+from pathlib import Path
 
 from . import values
 
 DEFAULT_FORMAT = "sym_int4"
 KEEP_WEIGHTS = "none"
+EVAL_WINDOW = 512
 
 
-def _model(parser: ArgumentParser) -> None:
+def _model(parser: ArgumentParser, loads: bool = True) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the Hub, a folder or a GGUF file")
     add = parser.add_argument_group("the model").add_argument
-    add(
-        "--low-bit",
-        metavar="FORMAT",
-        help=f'"{KEEP_WEIGHTS}" keeps the weights as they are; by default, {DEFAULT_FORMAT} for '
-        "floats",
-    )
+    if loads:
+        add(
+            "--low-bit",
+            metavar="FORMAT",
+            help=f'such as q6_k or sym_int8, or "{KEEP_WEIGHTS}" to keep the weights as they are; '
+            f"by default, {DEFAULT_FORMAT} for floats",
+        )
+        add("--backend", default="auto", metavar="NAME", help="auto, cpu, sycl or torch")
+        add("--tokenizer", metavar="NAME", help="a name or a folder; by default, the model's own")
     add("--kv-cache", default="auto", metavar="KIND", help="auto, normal, fp8, fp8_e5m2 or int8")
     add("--device", type=values.device, help="cpu, xpu or xpu:N; by default, a GPU if there is one")
-    add("--backend", default="auto", metavar="NAME", help="auto, cpu, sycl or torch")
     add(
         "--dtype",
         choices=["float32", "float16", "bfloat16"],
         help="of all that stays float; by default, the checkpoint's",
     )
-    add("--tokenizer", metavar="NAME", help="a name or a folder; by default, the model's own")
     add("--trust-remote-code", action="store_true", help="run the Python files that MODEL names")
 
 
@@ -66,6 +69,62 @@ def _chat(parser: ArgumentParser) -> None:
     _answers(parser)
 
 
+def _json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+
+def _fit(parser: ArgumentParser) -> None:
+    _model(parser, loads=False)
+    parser.add_argument(
+        "--context",
+        type=values.count,
+        nargs="+",
+        metavar="N",
+        help="lengths in tokens; by default, some up to the model's limit",
+    )
+    _json(parser)
+
+
+def _convert(parser: ArgumentParser) -> None:
+    _model(parser)
+    add = parser.add_argument
+    add("out", type=Path, metavar="OUT", help="a new or empty folder")
+    add(
+        "--calibration",
+        metavar="FILE",
+        help='round better, by a text file, or with "self" by the model\'s own samples',
+    )
+    add("--mixed-precision", action="store_true", help="give the most sensitive weights more bits")
+
+
+def _bench(parser: ArgumentParser) -> None:
+    _model(parser)
+    for option, default, meaning in (
+        ("--prompt-tokens", 512, "tokens to read"),
+        ("--new-tokens", 64, "tokens to write"),
+        ("--batch", 1, "sequences at once"),
+        ("--runs", 3, "timed runs"),
+    ):
+        text = f"{meaning}; by default, {default}"
+        parser.add_argument(option, type=values.count, default=default, metavar="N", help=text)
+    _json(parser)
+
+
+def _eval(parser: ArgumentParser) -> None:
+    _model(parser)
+    add = parser.add_argument
+    add("--text", type=Path, required=True, metavar="FILE", help="the text to predict")
+    add("--against", metavar="MODEL", help="also compare with this model, its weights as they are")
+    add("--tokens", type=values.count, metavar="N", help="score only the text's first N tokens")
+    add(
+        "--window",
+        type=values.count,
+        metavar="N",
+        help=f"the tokens that the model sees at once; by default, {EVAL_WINDOW}",
+    )
+    _json(parser)
+
+
 def _serve(parser: ArgumentParser) -> None:
     _model(parser)
     add = parser.add_argument_group("the server").add_argument
@@ -94,6 +153,10 @@ def _doctor(parser: ArgumentParser) -> None:
 COMMANDS = {
     "generate": (_generate, "answer one prompt"),
     "chat": (_chat, "talk with a model"),
+    "fit": (_fit, "tell which formats and context lengths fit in memory, from the config alone"),
+    "convert": (_convert, "save a model in a low-bit format, so that it loads at once"),
+    "bench": (_bench, "measure speed and memory"),
+    "eval": (_eval, "measure perplexity on a text, and what quantizing has cost"),
     "serve": (_serve, "serve a low-bit model through an OpenAI-compatible API"),
     "doctor": (_doctor, "check the installation, and test and time the SYCL kernels"),
 }

@@ -35,10 +35,6 @@ def context_of(config: Any, asked: int | None = None, option: str = "") -> int |
     return asked or own
 
 
-def is_low_bit(repository: Repository) -> bool:
-    return bool(repository.quantization() or ipex_llm.low_bit_of(repository))
-
-
 @dataclass(frozen=True)
 class ModelOptions:
     model: str
@@ -53,8 +49,8 @@ class ModelOptions:
     @classmethod
     def of(cls, options: argparse.Namespace) -> "ModelOptions":
         """Raises for whatever is wrong that can be seen without reading the model."""
-        self = cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
-        self._check()
+        self = cls(**{f.name: getattr(options, f.name) for f in fields(cls) if f.name in options})
+        self.check()
         return self
 
     @property
@@ -69,7 +65,7 @@ class ModelOptions:
     def _format(self) -> str | None:
         return None if self.low_bit == KEEP_WEIGHTS else self.low_bit
 
-    def _check(self) -> None:
+    def check(self) -> None:
         Settings(self._format, kv_cache=self.kv_cache, backend=self.backend)
         self.best_device()
         is_path = self.path.is_absolute() or self.model.startswith(".")
@@ -87,24 +83,32 @@ class ModelOptions:
             )
         return str(device)
 
-    def load(self) -> tuple[Any, Any]:
+    def is_quantized_on_load(self) -> bool:
+        if self.is_gguf:
+            return False
+        repository = self.repository()
+        is_low_bit = repository.quantization() or ipex_llm.low_bit_of(repository)
+        return not is_low_bit and self.low_bit != KEEP_WEIGHTS
+
+    def load(self, **options: Any) -> tuple[Any, Any]:
         """The optimized model, on its device, and its tokenizer."""
-        options: dict[str, Any] = {"kv_cache": self.kv_cache, "backend": self.backend}
-        options["device_map"] = self.best_device()
+        options |= {"backend": self.backend, "device_map": self.best_device()}
+        # Otherwise a converted model keeps the one that it was saved with.
+        if self.kv_cache != "auto":
+            options["kv_cache"] = self.kv_cache
         if self.dtype:
             options["dtype"] = getattr(torch, self.dtype)
         if self.is_gguf:
             model, own = AutoModelForCausalLM.from_gguf(
                 self.path, with_tokenizer=not self.tokenizer, **options
             )
-            return model, self._load_tokenizer() if own is None else own
-        is_float = not is_low_bit(self.repository())
-        low_bit = self._format or (DEFAULT_FORMAT if is_float and not self.low_bit else None)
+            return model, self.load_tokenizer() if own is None else own
+        default = DEFAULT_FORMAT if self.is_quantized_on_load() else None
         # First, because the weights can take minutes.
-        tokenizer = self._load_tokenizer()
+        tokenizer = self.load_tokenizer()
         model, report = AutoModelForCausalLM.from_pretrained(
             self.model,
-            load_in_low_bit=low_bit,
+            load_in_low_bit=self._format or default,
             trust_remote_code=self.trust_remote_code,
             output_loading_info=True,
             **options,
@@ -114,11 +118,11 @@ class ModelOptions:
             raise CheckpointError(f"{self.model} lacks {min(missing)}. {REMEDY}")
         return model, tokenizer
 
-    def load_aloud(self) -> tuple[Any, Any]:
+    def load_aloud(self, **options: Any) -> tuple[Any, Any]:
         """`load`, which then says what it has loaded. Only a terminal gets progress bars."""
         if not sys.stderr.isatty():
             logging.disable_progress_bar()
-        model, tokenizer = self.load()
+        model, tokenizer = self.load(**options)
         introduce(self.model, model)
         return model, tokenizer
 
@@ -140,7 +144,7 @@ class ModelOptions:
             )
         return repository
 
-    def _load_tokenizer(self) -> Any:
+    def load_tokenizer(self) -> Any:
         name = local(self.tokenizer or self.model)
         problem = f"{name} has no tokenizer that loads. Name the original model with --tokenizer."
         try:

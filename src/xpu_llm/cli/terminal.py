@@ -1,4 +1,4 @@
-"""What the commands say beside their results. It all goes to stderr."""
+"""How the commands print. Results go to stdout, and all else to stderr."""
 
 import sys
 from typing import Any
@@ -19,7 +19,14 @@ def progress(steps: Any, title: str) -> Any:
 
 
 def size(count: int) -> str:
-    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
+    if count >= 1e9:
+        return f"{count / 1e9:,.2f} GB"
+    return f"{count / 1e6:,.0f} MB" if count >= 1e7 else f"{count / 1e6:.1f} MB"
+
+
+def show_rows(rows: dict[str, str]) -> None:
+    width = max(map(len, rows)) + 2
+    print("\n".join(name.ljust(width) + value for name, value in rows.items()))
 
 
 def introduce(name: str, model: Any) -> None:

@@ -1,0 +1,75 @@
+"""Foresees, from its config alone, the formats that another tool's checkpoint will load in."""
+
+import re
+from typing import Any
+
+from torch import nn
+
+from ..loading.importers.awq import Awq
+from ..loading.importers.compressed_tensors import CompressedTensors
+from ..loading.importers.gptq import Gptq
+from ..loading.importers.repository import Entries
+from ..quant.convert import Target
+from ..quant.recipe import matches
+
+_EXCLUSIONS = ("modules_to_not_convert", "ignore", "ignored_layers")
+
+
+def _names(patterns: Any, name: str) -> bool:
+    return any(
+        re.match(each[3:], name) if each.startswith("re:") else matches(name, [each])
+        for each in patterns or ()
+    )
+
+
+def _integers(bits: int, is_symmetric: bool) -> str:
+    return "sym_int8" if bits == 8 else "sym_int4" if is_symmetric else "zp_int4"
+
+
+def _of_gptq(entries: Entries, name: str) -> str | None:
+    values = entries.values
+    for pattern, overrides in entries.child("dynamic").values.items():
+        if re.match(pattern.removeprefix("+:").removeprefix("-:"), name):
+            if pattern.startswith("-:"):
+                return None
+            values = values | overrides
+            break
+    return _integers(values["bits"], values.get("sym", True))
+
+
+def _of_compressed_tensors(entries: Entries, name: str) -> str | None:
+    groups = [each for each in entries.child("config_groups").values.values() if each["weights"]]
+    named = [each for each in groups if _names(each["targets"], name)]
+    for group in named or [each for each in groups if "Linear" in each["targets"]]:
+        weights = group["weights"]
+        if weights.get("type") == "float":
+            return "fp8_e4m3"
+        return _integers(weights.get("num_bits", 8), weights.get("symmetric", True))
+    return None
+
+
+def foreign_format(entries: Entries | None, model: Any, target: Target) -> str | None:
+    """None for a weight that stays float. Without `entries`, the checkpoint is ipex-llm's."""
+    if any(isinstance(module, nn.Embedding) for module in target.modules.values()):
+        return None
+    if entries is None:
+        return "sym_int4"
+    name, is_head = next(iter(target.modules)), target.module is model.get_output_embeddings()
+    if any(_names(entries.values.get(key), name) for key in _EXCLUSIONS):
+        return None
+    # Each reader's constructor refuses what would not load.
+    match method := entries.need(str, "quant_method").lower():
+        case "gptq":
+            Gptq(entries)
+            return (
+                None if is_head and not entries.values.get("lm_head") else _of_gptq(entries, name)
+            )
+        case "awq":
+            Awq(entries)
+            return None if is_head else "zp_int4"
+        case "fp8":
+            return None if is_head else "fp8_e4m3"
+        case "compressed-tensors":
+            CompressedTensors(entries)
+            return _of_compressed_tensors(entries, name)
+    raise entries.unsupported(f"the {method} method", "GPTQ, AWQ, compressed-tensors or FP8")

@@ -1,0 +1,115 @@
+"""The bytes that a model's weights will take, found on a model without memory."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from transformers import AutoModelForCausalLM
+
+from xpu_llm_cli.arguments import KEEP_WEIGHTS
+
+from ..loading.config import METHOD, LowBitConfig
+from ..loading.importers import hub, ipex_llm
+from ..loading.importers.assembly import skeleton
+from ..loading.importers.gguf.config import architecture_of, read_config
+from ..loading.importers.gguf.header import read_header
+from ..loading.importers.gguf.tensors import check_type, format_for
+from ..loading.importers.repository import Entries, Repository
+from ..loading.json_files import readable
+from ..loading.restoring import SavedCheckpoint
+from ..models import MODEL_TYPES
+from ..quant.convert import Target, empty_weight, pack, select
+from ..quant.formats import FORMATS
+from ..quant.recipe import Recipe
+from .foreign_formats import foreign_format
+from .model import ModelOptions
+
+AS_STORED = "as stored"
+
+
+@dataclass(frozen=True)
+class WeightSizes:
+    empty: Any
+    """The float model, on the meta device."""
+    by_format: dict[str, int]
+    kv_cache: str = "auto"
+    """The one that the checkpoint asks for."""
+    notes: list[str] = field(default_factory=list)
+
+
+def _total(model: Any, packed: Mapping[str, Any]) -> int:
+    """With the `packed` weights in the place of the model's own of those names."""
+    tied = model.all_tied_weights_keys
+    return sum(
+        packed[name].packed.nbytes if name in packed else each.nbytes
+        for name, each in model.named_parameters(remove_duplicate=False)
+        if name not in tied
+    )
+
+
+def _converted(model: Any, targets: list[Target]) -> int:
+    weights = (pack(each, getattr(each.module, each.attribute), "auto") for each in targets)
+    pairs = zip(targets, weights, strict=True)
+    return _total(model, {name: weight for each, weight in pairs for name in each.names})
+
+
+def _of_floats(model: Any) -> WeightSizes:
+    sizes = {name: _converted(model, select(model, Recipe(name), [])[0]) for name in FORMATS}
+    return WeightSizes(model, sizes | {KEEP_WEIGHTS: _total(model, {})})
+
+
+def _of_ours(model: Any, quantization: Entries) -> WeightSizes:
+    saved = SavedCheckpoint(LowBitConfig(**quantization.values), [quantization.file])
+    restored = skeleton(None, model.config, type(model)).to(model.dtype)
+    saved.prepare(restored, "auto")
+    packed = {name: restored.get_parameter(name) for name in saved.segments}
+    return WeightSizes(model, {AS_STORED: _total(model, packed)}, saved.settings.kv_cache)
+
+
+def _of_foreign(model: Any, repository: Repository) -> WeightSizes:
+    quantization, packed = repository.quantization(), {}
+    for target in select(model, Recipe("sym_int4"), [])[0]:
+        if name := foreign_format(quantization, model, target):
+            weight = empty_weight(
+                target.module, target.attribute, FORMATS[name], "auto", model.device
+            )
+            packed |= dict.fromkeys(target.names, weight)
+    note = "This is an estimate: only the weights themselves tell for sure which are quantized."
+    return WeightSizes(model, {AS_STORED: _total(model, packed)}, notes=[note])
+
+
+def _of_gguf(path: Path, dtype: torch.dtype | None) -> WeightSizes:
+    header = read_header(path)
+    model = skeleton(AutoModelForCausalLM, read_config(header, architecture_of(header)))
+    model, total = model.to(dtype or model.dtype), 0
+    for stored in header.tensors.values():
+        check_type(stored)
+        if len(stored.shape) == 2 and stored.type != gguf.GGMLQuantizationType.F32:
+            format = format_for(stored.type)
+            total += math.prod(format.stored_shape(*stored.shape)) * format.stored_dtype.itemsize
+        else:
+            total += math.prod(stored.shape) * model.dtype.itemsize
+    return WeightSizes(model, {AS_STORED: total})
+
+
+def weight_sizes(chosen: ModelOptions) -> WeightSizes:
+    """A float model has a size for each format, and a low-bit one only its own."""
+    dtype = getattr(torch, chosen.dtype) if chosen.dtype else None
+    if chosen.is_gguf:
+        return _of_gguf(chosen.path, dtype)
+    repository = chosen.repository()
+    is_bundled = repository.config.values.get("model_type") in MODEL_TYPES
+    code = {"trust_remote_code": chosen.trust_remote_code and not is_bundled}
+    with readable(repository.name, code) as arguments:
+        model = hub.without_weights(AutoModelForCausalLM, repository, arguments)
+    model = model.to(dtype or model.config.dtype or model.dtype)
+    quantization = repository.quantization()
+    if quantization is not None and quantization.values["quant_method"] == METHOD:
+        return _of_ours(model, quantization)
+    if quantization is not None or ipex_llm.low_bit_of(repository):
+        return _of_foreign(model, repository)
+    return _of_floats(model)
