@@ -13,7 +13,7 @@ from support import CACHE, EXACT, error, greedy, ids_of, left_padded, pair, tiny
 from xpu_llm import optimize_model
 from xpu_llm.kv import CACHES, DynamicInt8Cache, DynamicNormalCache
 from xpu_llm.kv.beams import PAGE_TOKENS
-from xpu_llm.kv.layer import GROWTH_STEP
+from xpu_llm.kv.storage import GROWTH_STEP
 
 _MODELS = {
     "full": ("llama", {}),

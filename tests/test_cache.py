@@ -16,7 +16,7 @@ from xpu_llm.kv import (
     DynamicNormalCache,
     cache_name,
 )
-from xpu_llm.kv.layer import GROWTH_STEP
+from xpu_llm.kv.storage import GROWTH_STEP
 
 each_kind = pytest.mark.parametrize("kind", CACHES.values())
 # The most that rounding changes a value, as a share of the largest in its head.

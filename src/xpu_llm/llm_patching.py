@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from . import transformers as ours
-from .loading.quantizer import is_requesting
+from .loading.request import current_request
 
 _undo = ExitStack()
 _patched: set[tuple[Any, str]] = set()
@@ -29,7 +29,7 @@ def _redirect(stock: Any, load: Callable[..., Any]) -> None:
     original = stock.from_pretrained.__func__
 
     def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if cls is not stock or is_requesting():
+        if cls is not stock or current_request() is not None:
             return original(cls, *args, **kwargs)
         return load(*args, **kwargs)
 

@@ -1,5 +1,6 @@
 """Getting models in and out. Importing this registers the checkpoint format with Transformers."""
 
+from . import quantizer as quantizer
 from .auto import AutoModelForCausalLM
 from .config import LowBitConfig
 from .in_place import optimize_in_place

@@ -21,7 +21,7 @@ from .importers import gguf, hub, ipex_llm
 from .importers.assembly import model_of
 from .importers.repository import Entries, Repository, local
 from .json_files import readable
-from .quantizer import Request, requesting
+from .request import Request, requesting
 
 _DRAFT_FORMAT = "sym_int4"
 _OPTIONS = (

@@ -2,10 +2,8 @@
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
 from pathlib import Path
@@ -17,56 +15,21 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from .. import internals
-from ..errors import CheckpointError
 from ..parallel import Ranks, Share, Sizes
 from ..quant import huge_pages
 from ..quant.convert import Target, pack, select
 from ..quant.formats import Format
-from ..quant.matrix import PackedMatrix
 from ..quant.modules import install
 from ..quant.weight import PackedWeight
 from ..settings import Record, add_notes, set_record
-from .calibration import Statistics
 from .config import METHOD
 from .contradictions import check_layers, check_shape, check_shapes, layer_stacks, shapes_of
 from .files import opened
 from .in_place import optimize_in_place
 from .mapped import MappedFiles
 from .offloading import Offload
+from .request import Request, current_request
 from .restoring import SavedCheckpoint
-
-
-@dataclass(frozen=True)
-class Request:
-    """What a quantization config cannot carry to the quantizer."""
-
-    overrides: dict[str, Any] = field(default_factory=dict)
-    """Options that replace saved ones: Transformers ignores the caller's config for those."""
-    statistics: Statistics = field(default_factory=dict)
-    imported: dict[str, PackedMatrix] = field(default_factory=dict)
-    """Weights whose data is in the state dict already packed."""
-    files: Sequence[Path] = ()
-    """Those that the state dict's tensors are mapped from."""
-    offload_folder: Any = None
-    checks_layers: bool = False
-    ranks: Ranks | None = None
-
-
-_request: ContextVar[Request | None] = ContextVar("request", default=None)
-
-
-@contextmanager
-def requesting(request: Request) -> Iterator[None]:
-    token = _request.set(request)
-    try:
-        yield
-    finally:
-        _request.reset(token)
-
-
-def is_requesting() -> bool:
-    """Whether one of our loaders is the caller."""
-    return _request.get() is not None
 
 
 @register_quantizer(METHOD)
@@ -87,7 +50,7 @@ class LowBitQuantizer(HfQuantizer):
         self._is_prepared = False
         self._share: Share | None = None
         self._notes: list[str] = []
-        self._request = _request.get() or Request()
+        self._request = current_request() or Request()
 
     def is_serializable(self) -> bool:
         return True
@@ -142,18 +105,6 @@ class LowBitQuantizer(HfQuantizer):
 
         internals.on_loading_report(model, expect_other_stages)
 
-    def _verify(self, saved: SavedCheckpoint) -> None:
-        """The ranks of a machine divide the reading among them."""
-        ranks, problem = self._request.ranks, None
-        if ranks is None:
-            return saved.verify()
-        try:
-            saved.verify(*ranks.on_this_machine)
-        except CheckpointError as error:
-            problem = str(error)
-        if problem := next(filter(None, ranks.everyones(problem)), None):
-            raise CheckpointError(problem)
-
     def _prepare_for_saved(self, model: Any, files: list[Path]) -> None:
         if not files:
             raise ValueError("A low-bit checkpoint is loaded from its folder, not a state_dict.")
@@ -164,7 +115,7 @@ class LowBitQuantizer(HfQuantizer):
                 f"{files[0].parent} holds {saved.settings.recipe} weights. Start from the float "
                 f"model to get {self._settings.recipe}."
             )
-        self._verify(saved)
+        saved.verify(self._request.ranks)
         saved.prepare(model, self._settings.backend)
         self._formats = {name: format for name, (format, _) in saved.segments.items()}
 

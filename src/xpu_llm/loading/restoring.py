@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 
 from .. import internals
 from ..errors import CheckpointError
+from ..parallel import Ranks
 from ..quant.convert import empty_weight
 from ..quant.formats import get_format
 from ..quant.modules import install
@@ -59,8 +60,19 @@ class SavedCheckpoint:
     def _blame_config(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self._config_file} {problem}. {REMEDY}")
 
-    def verify(self, part: int = 0, parts: int = 1) -> None:
-        """With `parts`, it reads only every so many tensors, and leaves the rest to others."""
+    def verify(self, ranks: Ranks | None = None) -> None:
+        """The ranks of a machine divide the reading among them, and all raise if one would."""
+        if ranks is None:
+            return self._verify_part(0, 1)
+        problem = None
+        try:
+            self._verify_part(*ranks.on_this_machine)
+        except CheckpointError as error:
+            problem = str(error)
+        if problem := next(filter(None, ranks.everyones(problem)), None):
+            raise CheckpointError(problem)
+
+    def _verify_part(self, part: int, parts: int) -> None:
         missing = set(sorted(self._hashes)[part::parts])
         skipped = self._hashes.keys() - missing
         for path in self._files:

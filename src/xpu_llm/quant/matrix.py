@@ -14,6 +14,7 @@ from ..backends.step import Batch, Step
 from ..backends.torch_backend import slabs
 from . import huge_pages
 from .formats import Format
+from .packed_data import PackedData, Shapes
 from .tiles import TileFormat
 
 # Encoding this many weights at a time keeps the temporaries in the processor's cache.
@@ -30,11 +31,8 @@ _LAYOUTS = [tuple(_EXTRAS)[:count] for count in range(len(_EXTRAS) + 1)]
 _living: "weakref.WeakValueDictionary[int, PackedMatrix]" = weakref.WeakValueDictionary()
 
 
-class PackedMatrix:
-    """All of it is one tensor, `data`, so that it is moved, tied, saved and hashed as one.
-
-    That has the format's stored shape, or is flat if `extras` follow the tiles.
-    """
+class PackedMatrix(PackedData["PackedMatrix"]):
+    """`data` has the format's stored shape, or is flat if `extras` follow the tiles."""
 
     def __init__(self, data: Tensor, format: Format, rows: int, columns: int, backend: str) -> None:
         self.format = format
@@ -44,9 +42,7 @@ class PackedMatrix:
         self._hold(data)
 
     def _hold(self, data: Tensor) -> None:
-        self.data = data
-        self.identity = object()
-        """Replaced when the data moves to another tensor, which outdates any plan."""
+        super()._hold(data)
         self._plans: dict[str, Plan] = {}
         if type(data) is Tensor:
             _living.setdefault(data.data_ptr(), self)
@@ -56,13 +52,19 @@ class PackedMatrix:
         """The matrix that a compiled graph got `data` from, with its plans, or else a new one."""
         m = _living.get(data.data_ptr())
         is_same = m is not None and m.data.is_set_to(data)
-        if m is not None and is_same and (m.format, m.rows, m.columns, m.backend) == facts:
+        if m is not None and is_same and m.facts == facts:
             return m
         return cls(data, *facts)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Plans hold addresses, which a copy must not inherit.
-        return PackedMatrix, (self.data, self.format, self.rows, self.columns, self.backend)
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.rows, self.columns
+
+    def _shapes(self) -> Shapes:
+        return data_shapes(self.format, self.rows, self.columns)
+
+    def _kind(self) -> type["PackedMatrix"]:
+        return PackedMatrix
 
     @classmethod
     def empty(
@@ -82,42 +84,10 @@ class PackedMatrix:
             data = huge_pages.empty(shapes[tuple(extras)], format.stored_dtype, device)
         return cls(data, format, rows, columns, backend)
 
-    def extras_of(self, data: Tensor) -> tuple[str, ...] | None:
-        """None if `data` cannot be this matrix's."""
-        shapes = data_shapes(self.format, self.rows, self.columns).items()
-        fitting = (extras for extras, shape in shapes if data.shape == shape)
-        return next(fitting, None) if data.dtype == self.format.stored_dtype else None
-
-    @property
-    def extras(self) -> tuple[str, ...]:
-        return self.extras_of(self.data) or ()
-
     def extra(self, name: str) -> Tensor:
         """A view of one of `extras`, which mean what `ops.Segment` says."""
         size, later = 4 * self.columns, len(self.extras) - self.extras.index(name)
         return self.data[-later * size :][:size].view(_EXTRAS[name])
-
-    def with_data(self, data: Tensor) -> "PackedMatrix":
-        """A matrix of the same format and size, over other packed data."""
-        if self.extras_of(data) is None:
-            raise ValueError(
-                f"A {self.rows}x{self.columns} {self.format.name} weight is stored as "
-                f"{self.format.stored_dtype} {list(self.data.shape)}, not {data.dtype} "
-                f"{list(data.shape)}."
-            )
-        return PackedMatrix(data, self.format, self.rows, self.columns, self.backend)
-
-    def take(self, other: "PackedMatrix") -> None:
-        """Copy a matrix of the same format and size."""
-        if other.extras == self.extras and "permutation" not in self.extras:
-            self.data.copy_(other.data)
-        else:
-            # New plans, which also check a new permutation.
-            with torch.inference_mode(False):
-                self._hold(other.data.to(self.data.device, copy=True))
-
-    def on_backend(self, backend: str) -> "PackedMatrix":
-        return PackedMatrix(self.data, self.format, self.rows, self.columns, backend)
 
     def align(self) -> None:
         self.data = aligned(self.data)
@@ -193,8 +163,7 @@ def slab_elements(tensor: Tensor) -> int:
     return _SLAB_ELEMENTS if tensor.device.type == "cpu" else _DEVICE_SLAB_ELEMENTS
 
 
-def data_shapes(format: Format, rows: int, columns: int) -> dict[tuple[str, ...], tuple[int, ...]]:
-    """The shape of the data, for each list of extras that it can have."""
+def data_shapes(format: Format, rows: int, columns: int) -> Shapes:
     plain = format.stored_shape(rows, columns)
     layouts = _LAYOUTS if isinstance(format, TileFormat) else _LAYOUTS[:1]
     return {

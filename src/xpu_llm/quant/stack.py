@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +12,11 @@ from ..backends.ops import Segment
 from . import encoding, huge_pages, traced
 from .formats import Format
 from .matrix import PackedMatrix, aligned, data_shapes
+from .packed_data import PackedData, Shapes
 from .tiles import TileFormat
 
 
-class ExpertStack:
+class ExpertStack(PackedData["ExpertStack"]):
     """`data[e]` is expert `e`, laid out as a `PackedMatrix`, so a kernel finds it by a stride."""
 
     def __init__(
@@ -30,18 +30,18 @@ class ExpertStack:
         self._hold(data)
 
     def _hold(self, data: Tensor) -> None:
-        self.data = aligned(data)
-        self.identity = object()
-        """Replaced when the data moves to another tensor, which outdates any plan."""
+        super()._hold(aligned(data))
         self._experts: dict[int, PackedMatrix] = {}
 
     @property
-    def facts(self) -> tuple[Format, int, int, int, str]:
-        """What the constructor takes after the data."""
-        return self.format, self.count, self.rows, self.columns, self.backend
+    def sizes(self) -> tuple[int, ...]:
+        return self.count, self.rows, self.columns
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ExpertStack, (self.data, *self.facts)
+    def _shapes(self) -> Shapes:
+        return _stack_shapes(self.format, *self.sizes)
+
+    def _kind(self) -> type["ExpertStack"]:
+        return ExpertStack
 
     @classmethod
     def empty(
@@ -55,7 +55,7 @@ class ExpertStack:
         extras: Sequence[str] = (),
     ) -> "ExpertStack":
         """To be filled through `expert()`."""
-        shape = _shapes(format, count, rows, columns).get(tuple(extras))
+        shape = _stack_shapes(format, count, rows, columns).get(tuple(extras))
         if shape is None:
             raise ValueError(f"{format.name} experts cannot have the extras {list(extras)}.")
         with torch.inference_mode(False):
@@ -64,16 +64,6 @@ class ExpertStack:
                 # The padding is saved and hashed too.
                 data[:, -TILE_ALIGNMENT:] = 0
         return cls(data, format, count, rows, columns, backend)
-
-    def extras_of(self, data: Tensor) -> tuple[str, ...] | None:
-        """None if `data` cannot be this stack's."""
-        shapes = _shapes(self.format, self.count, self.rows, self.columns).items()
-        fitting = (extras for extras, shape in shapes if data.shape == shape)
-        return next(fitting, None) if data.dtype == self.format.stored_dtype else None
-
-    @property
-    def extras(self) -> tuple[str, ...]:
-        return self.extras_of(self.data) or ()
 
     def expert(self, index: int) -> PackedMatrix:
         """A view, which is kept because it keeps its plans."""
@@ -96,27 +86,6 @@ class ExpertStack:
         first = self.expert(0).segment()
         scales = None if first.column_scale is None else stacked(first.column_scale)
         return replace(first, data=stacked(first.data), column_scale=scales)
-
-    def with_data(self, data: Tensor) -> "ExpertStack":
-        """A stack of the same format and size, over other packed data."""
-        if self.extras_of(data) is None:
-            raise ValueError(
-                f"{self.count} {self.rows}x{self.columns} {self.format.name} experts are stored as "
-                f"{self.format.stored_dtype} {list(self.data.shape)}, not {data.dtype} "
-                f"{list(data.shape)}."
-            )
-        return ExpertStack(data, *self.facts)
-
-    def on_backend(self, backend: str) -> "ExpertStack":
-        return ExpertStack(self.data, self.format, self.count, self.rows, self.columns, backend)
-
-    def take(self, other: "ExpertStack") -> None:
-        """Copy a stack of the same format and size."""
-        if other.extras == self.extras:
-            self.data.copy_(other.data)
-        else:
-            with torch.inference_mode(False):
-                self._hold(other.data.to(self.data.device, copy=True))
 
     def decode(self, dtype: torch.dtype) -> Tensor:
         out = torch.empty(self.count, self.rows, self.columns, dtype=dtype, device=self.data.device)
@@ -157,9 +126,7 @@ def encode_stack(
     return stack
 
 
-def _shapes(
-    format: Format, count: int, rows: int, columns: int
-) -> dict[tuple[str, ...], tuple[int, ...]]:
+def _stack_shapes(format: Format, count: int, rows: int, columns: int) -> Shapes:
     shapes = data_shapes(format, rows, columns)
     if not isinstance(format, TileFormat):
         # Flat, or a state dict's floats could pass for the data of square, transposed experts.

@@ -131,8 +131,7 @@ class PackedWeight(EncodedTensor):
 
     # With these two, `Module.to` swaps the tensor in place, which keeps ties.
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        m = self.matrix
-        return ["packed"], (m.format, m.rows, m.columns, m.backend, self.dtype, self.transposed)
+        return ["packed"], (*self.matrix.facts, self.dtype, self.transposed)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], facts: tuple[Any, ...], *_: Any) -> Tensor:

@@ -18,7 +18,7 @@ from ...quant.modules import CONVERTIBLE
 from ...settings import Settings, add_notes
 from ..config import LowBitConfig
 from ..files import REMEDY
-from ..quantizer import Request, requesting
+from ..request import Request, requesting
 
 
 @dataclass

@@ -1,0 +1,45 @@
+"""How our loaders speak to the quantizer, past Transformers' `from_pretrained`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..parallel import Ranks
+from ..quant.matrix import PackedMatrix
+from .calibration import Statistics
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a quantization config cannot carry to the quantizer."""
+
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """Options that replace saved ones: Transformers ignores the caller's config for those."""
+    statistics: Statistics = field(default_factory=dict)
+    imported: dict[str, PackedMatrix] = field(default_factory=dict)
+    """Weights whose data is in the state dict already packed."""
+    files: Sequence[Path] = ()
+    """Those that the state dict's tensors are mapped from."""
+    offload_folder: Any = None
+    checks_layers: bool = False
+    ranks: Ranks | None = None
+
+
+_request: ContextVar[Request | None] = ContextVar("request", default=None)
+
+
+@contextmanager
+def requesting(request: Request) -> Iterator[None]:
+    token = _request.set(request)
+    try:
+        yield
+    finally:
+        _request.reset(token)
+
+
+def current_request() -> Request | None:
+    """None unless one of our loaders is the caller."""
+    return _request.get()
