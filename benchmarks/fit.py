@@ -1,6 +1,6 @@
 """What `xpu-llm fit` foretells, against the memory that the model then takes on a CPU.
 
-python benchmarks/fit.py --contexts 2048 8192
+python benchmarks/fit.py --format sym_int8 --contexts 2048
 """
 
 import argparse
@@ -43,15 +43,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--format", default="sym_int4")
-    parser.add_argument("--contexts", nargs="+", type=int, default=[2048])
+    parser.add_argument("--contexts", nargs="+", type=int, default=[2048, 8192])
     options = parser.parse_args()
 
-    print("| Model | Tokens | `fit`, MB | Tensors | Process | `fit` is off by |")
+    print("| Model | Tokens | `fit`, MB | Weights and cache | Process | `fit` is off by |")
     print("|---|--:|--:|--:|--:|--:|")
     for name in options.models:
         report = forecast(ModelOptions(name, device="cpu"), options.contexts)
         for tokens, cache in report["cache_bytes"].items():
-            told = report["weight_bytes"][options.format] + cache
+            told = report["weight_bytes"][options.format] + cache + report["scratch_bytes"][tokens]
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 tensors, grown = process.submit(measured, name, options.format, tokens).result()
             sizes = " | ".join(f"{each / 1e6:,.0f}" for each in (told, tensors, grown))

@@ -20,8 +20,8 @@ import pytest
 import torch
 import transformers
 from gguf import GGMLQuantizationType
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from cli_support import saved, words
 from gguf_writer import converted
 from support import VOCABULARY, greedy, tiny
 from xpu_llm import SlowPathWarning, explain, serving
@@ -46,10 +46,6 @@ _TEMPLATE = (
 )
 
 
-def words(first, count):
-    return " ".join(f"w{4 + (first + 7 * i) % 190}" for i in range(count))
-
-
 def chat(text):
     return [{"role": "user", "content": text}]
 
@@ -57,13 +53,7 @@ def chat(text):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A float model that never ends an answer, and a tokenizer with a word for each token."""
-    folder = tmp_path_factory.mktemp("model")
-    names = ["<pad>", "<unk>", "user", "assistant", *(f"w{i}" for i in range(4, VOCABULARY))]
-    core = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "<unk>"))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_TEMPLATE)
-    tokenizer.save_pretrained(folder), tiny().save_pretrained(folder)
-    return folder
+    return saved(tmp_path_factory.mktemp("model"), tiny(), _TEMPLATE)
 
 
 @pytest.fixture(scope="module")

@@ -7,15 +7,25 @@ seconds. Each command's work is in the file of its name in `xpu_llm.cli`.
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from .arguments import parser
 from .failures import one_line_failures
 
 
+def _imported(command: str) -> ModuleType:
+    notice = "Starting PyTorch..." if sys.stderr.isatty() else ""
+    print(notice, end="", file=sys.stderr, flush=True)
+    module = import_module(f"xpu_llm.cli.{command}")
+    if notice:
+        print("", " " * len(notice), "", sep="\r", end="", file=sys.stderr, flush=True)
+    return module
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     with one_line_failures():
-        status = import_module(f"xpu_llm.cli.{options.command}").run(options)
+        status = _imported(options.command).run(options)
         # Here, or a closed pipe would be found only as Python ends.
         sys.stdout.flush()
     return status

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends.step import KvPages
 from ..kv import CACHES
 from ..kv.layer import NormalLayer
 from ..patches.arguments import cache_argument
+from ..patches.runner import CHUNK_TOKENS
 
 
 def _tensor_bytes(value: Any) -> int:
@@ -22,7 +24,7 @@ class CacheSizes:
     """One token through the `empty` model shows what each layer keeps, whatever its design."""
 
     def __init__(self, empty: Any, kind: str) -> None:
-        self._kind = CACHES[kind]
+        self._layer_class = CACHES[kind].layer_class
         self._sample = CACHES["normal"](config=empty.config)
         self.notes: list[str] = []
         try:
@@ -40,6 +42,8 @@ class CacheSizes:
         # The others read which experts were chosen, or whether a mask hides anything.
         empty.set_experts_implementation("batched_mm")
         empty.set_attn_implementation("eager")
+        # With one, some models look for it among the ids.
+        empty.config.pad_token_id = None
         ids = torch.zeros(1, 1, dtype=torch.long, device="meta")
         empty.eval()(ids, use_cache=True, **{cache_argument(type(empty)): self._sample})
 
@@ -53,17 +57,29 @@ class CacheSizes:
             if isinstance(layer, NormalLayer):
                 layer.lazy_initialization(states, states)
 
+    def _layer_bytes(self, pages: KvPages, window: int | None, steps: list[int]) -> int:
+        layer = self._layer_class(window)
+        layer.lazy_initialization(pages.keys, pages.values)
+        for count in steps:
+            layer.make_room(count)
+            layer.advance(count)
+        assert layer.pages is not None
+        return _tensor_bytes(layer.pages.parts)
+
     def after(self, tokens: int) -> int:
-        """For one sequence, with the room to spare that the cache keeps."""
-        cache, other = self._kind(), 0
-        for sample in self._sample.layers:
-            if not isinstance(sample, NormalLayer):
-                keys = [getattr(sample, name, None) for name in ("keys", "values")]
-                other += _tensor_bytes(vars(sample)) + (tokens - 1) * _tensor_bytes(keys)
-            elif sample.pages is not None:
-                layer = cache.layer_class(sample.sliding_window)
-                layer.lazy_initialization(sample.pages.keys, sample.pages.values)
-                layer.make_room(tokens)
-                layer.advance(tokens)
-                cache.layers.append(layer)
-        return cache.nbytes + other
+        """For one prompt, with the room to spare that the cache keeps."""
+        steps, layers = [tokens], self._sample.layers
+        if any(getattr(layer, "is_sliding", False) for layer in layers):
+            # As the fused tier reads it, so that no window ever holds the whole prompt.
+            steps = [min(CHUNK_TOKENS, tokens - at) for at in range(0, tokens, CHUNK_TOKENS)]
+        total, known = 0, {}
+        for layer in layers:
+            if not isinstance(layer, NormalLayer):
+                growing = [getattr(layer, name, None) for name in ("keys", "values")]
+                total += _tensor_bytes(vars(layer)) + (tokens - 1) * _tensor_bytes(growing)
+            elif (pages := layer.pages) is not None:
+                kind = layer.sliding_window, pages.keys.shape, pages.values.shape
+                if kind not in known:
+                    known[kind] = self._layer_bytes(pages, layer.sliding_window, steps)
+                total += known[kind]
+        return total

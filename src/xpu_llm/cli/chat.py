@@ -45,6 +45,10 @@ class Conversation:
         self.turns = [*self.turns[dropped:], question, answer]
 
 
+def _is_typed() -> bool:
+    return sys.stdin.isatty()
+
+
 def _line(prompt: str) -> str:
     if sys.stdout.isatty():
         return input(prompt)
@@ -91,7 +95,7 @@ def run(options: argparse.Namespace) -> int:
             f"{options.model} has no chat template. Choose a model that is tuned to chat, or use "
             "`xpu-llm generate`."
         )
-    answerer, is_typed = Answerer(model, tokenizer, options), sys.stdin.isatty()
+    answerer, is_typed = Answerer(model, tokenizer, options), _is_typed()
     conversation = Conversation(answerer, opening(options))
     for message in map(str.strip, _typed_messages() if is_typed else _piped_messages()):
         if message in ("/exit", "/quit", "/bye"):

@@ -12,6 +12,7 @@ from ..kv import cache_name
 from ..patches.batching.sizing import free_bytes
 from .cache_sizes import CacheSizes
 from .model import ModelOptions, context_of
+from .scratch_sizes import scratch_bytes
 from .terminal import size
 from .weight_sizes import weight_sizes
 
@@ -41,28 +42,32 @@ def forecast(chosen: ModelOptions, contexts: list[int] | None = None) -> dict[st
         "kv_cache": kind,
         "weight_bytes": dict(sorted(weights.by_format.items(), key=lambda pair: pair[1])),
         "cache_bytes": {tokens: cache.after(tokens) for tokens in contexts},
+        "scratch_bytes": {tokens: scratch_bytes(weights.empty, tokens) for tokens in contexts},
         "notes": weights.notes + cache.notes,
     }
 
 
 def _as_text(report: dict[str, Any]) -> str:
     free, caches = report["free_bytes"], report["cache_bytes"]
+    extras = [cache + report["scratch_bytes"][tokens] for tokens, cache in caches.items()]
 
     def cell(count: int) -> str:
         return size(count) + (_TOO_LARGE if count > free else " ")
 
     rows = [["", "weights ", *(f"{tokens:,} tokens " for tokens in caches)]]
-    rows.append([f"{report['kv_cache']} cache alone", "", *map(cell, caches.values())])
+    rows.append([f"{report['kv_cache']} cache", "", *map(cell, caches.values())])
+    rows.append(["scratch", "", *map(cell, report["scratch_bytes"].values())])
+    rows.append([""] * len(rows[0]))
     for name, weights in report["weight_bytes"].items():
         title = name + " (default)" * (name == DEFAULT_FORMAT)
-        rows.append([title, cell(weights), *(cell(weights + each) for each in caches.values())])
+        rows.append([title, cell(weights), *(cell(weights + each) for each in extras)])
     first, *widths = (max(map(len, column)) + 1 for column in zip(*rows, strict=True))
     lines = [title.ljust(first) + " ".join(map(str.rjust, rest, widths)) for title, *rest in rows]
-    all_fit = max(report["weight_bytes"].values()) + max(caches.values()) <= free
+    all_fit = max(report["weight_bytes"].values()) + max(extras) <= free
     verdict = "All of these fit." if all_fit else f"Those with a {_TOO_LARGE} do not fit."
     return "\n".join(
         [
-            f"{report['model']}: the weights, and with them the cache of one sequence\n",
+            f"{report['model']}: weights, and totals with one sequence's cache and scratch\n",
             *map(str.rstrip, lines),
             f"\n{report['device']} has {size(free)} free. {verdict}",
             *report["notes"],

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer
 from transformers.utils import logging
 
 from xpu_llm_cli.arguments import DEFAULT_FORMAT, KEEP_WEIGHTS
@@ -135,13 +135,22 @@ class ModelOptions:
             if self.path.exists():
                 raise
             raise ValueError(
-                f"There is no folder {name}, and the Hub does not give it. {_WHAT_A_MODEL_IS} A "
+                f"There is no folder {name}, and it did not load from the Hub. Check the name. A "
                 f"private or gated model needs `hf auth login`. ({str(error).splitlines()[0]})"
             ) from error
         if not repository.config.values:
             raise ValueError(
                 f"{self.model} has no config.json. Give a model's folder or a GGUF file."
             )
+        kind, code = (repository.config.values.get(key) for key in ("model_type", "auto_map"))
+        if isinstance(kind, str) and kind in CONFIG_MAPPING and not code:
+            config = CONFIG_MAPPING[kind]
+            # Transformers' own message lists some hundred classes.
+            if config not in MODEL_FOR_CAUSAL_LM_MAPPING:
+                raise ValueError(
+                    f"{self.model} is a {kind} model, and the commands take only causal language "
+                    "models. In Python, optimize_model takes any."
+                )
         return repository
 
     def load_tokenizer(self) -> Any:

@@ -1,10 +1,14 @@
 """Prints the tokens of `generate` as they come."""
 
+import sys
 import time
 from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
+
+from .terminal import takes_escapes
+from .wrapping import Wrapper
 
 _CONTEXT_TOKENS = 4
 
@@ -15,6 +19,7 @@ class Printer:
     def __init__(self, tokenizer: Any, endings: Collection[int], continues: bool) -> None:
         """`continues`: the text goes on from the prompt's, so its first space is part of it."""
         self._tokenizer, self._endings, self._continues = tokenizer, endings, continues
+        self._wrapper = Wrapper() if takes_escapes(sys.stdout) else None
         self.text = ""
         self.times: list[float] = []
         """When the prompt came, and then each token."""
@@ -33,7 +38,7 @@ class Printer:
         if new and (is_last or not new.endswith("\ufffd")):
             self._shown, self._waiting = self._waiting, []
             self.text += new
-            print(new, end="", flush=True)
+            print(self._wrapper(new) if self._wrapper else new, end="", flush=True)
 
     def put(self, tokens: Tensor) -> None:
         ids = tokens.flatten().tolist()

@@ -1,16 +1,21 @@
 """How the commands print. Results go to stdout, and all else to stderr."""
 
+import os
 import sys
-from typing import Any
+from typing import Any, TextIO
 
 from transformers.utils import logging
 
 from ..explain import explain
 
 
+def takes_escapes(stream: TextIO) -> bool:
+    return stream.isatty() and sys.platform != "win32" and os.getenv("TERM") != "dumb"
+
+
 def say(message: str) -> None:
     """Dimmed on a terminal, to set it apart from what the model writes."""
-    is_styled = sys.stderr.isatty() and sys.platform != "win32"
+    is_styled = takes_escapes(sys.stderr) and not os.getenv("NO_COLOR")
     print(f"\033[2m{message}\033[0m" if is_styled else message, file=sys.stderr, flush=True)
 
 

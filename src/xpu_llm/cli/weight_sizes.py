@@ -71,7 +71,7 @@ def _of_ours(model: Any, quantization: Entries) -> WeightSizes:
 
 
 def _of_foreign(model: Any, repository: Repository) -> WeightSizes:
-    quantization, packed = repository.quantization(), {}
+    quantization, packed = repository.quantization(), dict[str, Any]()
     for target in select(model, Recipe("sym_int4"), [])[0]:
         if name := foreign_format(quantization, model, target):
             weight = empty_weight(
