@@ -1,0 +1,44 @@
+"""Runs the README, and the pages of the manual that have commands, on a real model.
+
+python tests/check_docs.py [docs/serving.md]
+
+Larger models have tiny stand-ins. test_docs.py runs the other pages.
+"""
+
+import os
+
+# Spinning OpenMP threads would starve the server and the ranks. This must precede `import torch`.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from docs_pages import PAGES
+from docs_runner import SMALL, has_commands, run_page, to_run
+
+# A page that is not here has to print something.
+PRINTS = {
+    "README.md": "Paris",
+    "docs/command-line.md": r"(?is)Paris.*sym_int4.*Paris.*decode.*perplexity",
+    "docs/serving.md": "Paris",
+    # The same tokens on each of four ranks.
+    "docs/parallelism.md": r"(?s)(tensor\(\[\[[\d,\s]+\]\]\))(.*?\1){3}",
+}
+
+
+def main(pages):
+    for page in pages or [each for each in PAGES if each in PRINTS or has_commands(each)]:
+        start = time.monotonic()
+        with tempfile.TemporaryDirectory() as folder:
+            printed = run_page(page, Path(folder), real=[SMALL])
+        if not re.search(expected := PRINTS.get(page, r"\S"), printed):
+            sys.exit(f"{page} does not print {expected}, but:\n{printed}")
+        print(f"{page}: {len(to_run(page))} ran, in {time.monotonic() - start:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
