@@ -6,10 +6,12 @@
     python3 scripts/run.py -m xpu_llm serve MODEL
     python3 scripts/run.py -m jupyterlab examples
 
-The environment is .venv. It gets PyTorch's XPU build if there is an Intel GPU.
+The environment is .venv. It gets PyTorch's XPU build if there is an Intel GPU. Each new extra
+compiles the kernels again, which XPU_LLM_EXTRAS="test notebooks" avoids by naming several at once.
 """
 
 import hashlib
+import os
 import subprocess
 import sys
 import venv
@@ -92,7 +94,8 @@ def main(arguments):
     if not arguments:
         sys.exit(__doc__)
     environment, words = Environment(ROOT / ".venv"), " ".join(arguments[:3])
-    environment.prepare(sorted({extra for word, extra in EXTRAS.items() if word in words}))
+    extras = {extra for word, extra in EXTRAS.items() if word in words}
+    environment.prepare(sorted(extras.union(os.environ.get("XPU_LLM_EXTRAS", "").split())))
     sys.exit(subprocess.run([environment.python, *arguments]).returncode)
 
 

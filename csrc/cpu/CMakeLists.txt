@@ -7,6 +7,7 @@ find_package(OpenMP)
 add_library(kernels STATIC dispatch.cpp team.cpp isa/portable.cpp)
 target_include_directories(kernels PUBLIC ..)
 target_compile_features(kernels PUBLIC cxx_std_17)
+set_target_properties(kernels PROPERTIES CXX_EXTENSIONS OFF)
 
 # Adds an instruction set, if the compiler is new enough for it.
 function(add_isa name gcc_flags msvc_flags)
@@ -37,7 +38,13 @@ if(OpenMP_CXX_FOUND)
   target_link_libraries(kernels PRIVATE OpenMP::OpenMP_CXX)
 endif()
 
-if(NOT MSVC)
+if(MSVC)
+  # In C++17 mode, MSVC conforms on templates and generic lambdas only if it is asked to. The many
+  # instances of the kernels can also pass its limit on an object file's sections.
+  target_compile_options(kernels PRIVATE /permissive- /Zc:lambda /bigobj)
+else()
+  # The language extensions of GCC and Clang would not compile on Windows.
+  target_compile_options(kernels PRIVATE -Wpedantic)
   # Scratch memory is reused as several types. No kernel reads errno or the exception flags, and
   # saying so lets the compiler vectorize loops that select between floats.
   target_compile_options(kernels PRIVATE -fno-strict-aliasing -fno-math-errno -fno-trapping-math)
