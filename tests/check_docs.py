@@ -7,8 +7,8 @@ Larger models have tiny stand-ins. test_docs.py runs the other pages.
 
 import os
 
-# Spinning OpenMP threads would starve the server and the ranks. This must precede `import torch`.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# On a busy machine, threads would wait for each other. This must precede `import torch`.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import re
