@@ -4,7 +4,7 @@
     python3 scripts/run.py -m pytest
     python3 scripts/run.py benchmarks/compare.py
     python3 scripts/run.py -m xpu_llm serve MODEL
-    python3 scripts/run.py -m jupyterlab examples
+    python3 scripts/run.py -m jupyterlab
 
 The environment is .venv. It gets PyTorch's XPU build if there is an Intel GPU. Each new extra
 compiles the kernels again, which XPU_LLM_EXTRAS="test notebooks" avoids by naming several at once.

@@ -70,7 +70,9 @@ def execute_twice(notebook):
     """Returns the code cells as their first runs left them, and as their second runs did."""
     firsts, seconds = [], []
     with tempfile.TemporaryDirectory() as folder:
-        client = NotebookClient(notebook, resources={"metadata": {"path": folder}})
+        # Jupyter joins the pieces of streamed text, too.
+        resources = {"metadata": {"path": folder}}
+        client = NotebookClient(notebook, resources=resources, coalesce_streams=True)
         with client.setup_kernel():
             for index, cell in enumerate(notebook.cells):
                 if cell.cell_type == "code":
