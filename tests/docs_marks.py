@@ -18,9 +18,12 @@ NOT_RUN = {
         "python3 scripts/run.py tests/check_parallel_families.py": IN_CI,
         "micromamba create": INSTALLS,
     },
+    "docs/installing.md": {
+        "pip install": INSTALLS,
+        "python -m build": "is covered by scripts/check_packages.py",
+    },
     "docs/intel-gpu.md": {
         "sudo apt install": INSTALLS,
-        "pip install": INSTALLS,
         "python3 scripts/run.py examples/generate.py": IN_CI,
         "python3 scripts/run.py -m xpu_llm doctor": "is covered by tests/test_doctor.py",
         "from xpu_llm import": GPU,
