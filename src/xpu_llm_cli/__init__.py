@@ -7,6 +7,7 @@ seconds. Each command's work is in the file of its name in `xpu_llm.cli`.
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from io import TextIOWrapper
 from types import ModuleType
 
 from .arguments import parser
@@ -24,6 +25,9 @@ def _imported(command: str) -> ModuleType:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A model can write letters that the output's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with one_line_failures():
         status = _imported(options.command).run(options)
         # Here, or a closed pipe would be found only as Python ends.
