@@ -15,10 +15,11 @@ import pytest
 import torch
 from hypothesis import settings
 
-from support import BACKENDS
+from support import BACKENDS, needs_sycl
 from xpu_llm.backends.cpu import CpuPlan
 from xpu_llm.backends.ops import RopeAppend
-from xpu_llm.backends.sycl.kernels import KernelPlan
+from xpu_llm.backends.sycl import kernels
+from xpu_llm.backends.sycl.kernels import KernelPlan, KernelSet
 from xpu_llm.backends.sycl.self_test import SelfTest
 from xpu_llm.backends.torch_backend import TorchPlan
 
@@ -27,6 +28,32 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A process takes seconds to compile each SYCL kernel, so one worker gets all that use them."""
+    for item in items:
+        uses_sycl = needs_sycl.mark in item.iter_markers() or "sycl" in item.name
+        # The ops' cases have a queue of their own, and so share nothing.
+        is_shared = uses_sycl and item.path.stem != "test_ops"
+        item.add_marker(pytest.mark.xdist_group("kernels" if is_shared else item.path.stem))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _kernels_compiled_once():
+    """The simulated devices have the CPU device's queue, so they can have its kernels too."""
+    load, holders = KernelSet.load, {}
+
+    def load_or_adopt(self, name):
+        if name not in self.loaded:
+            key = self.queue(), name, kernels.spirv_of(name)
+            self.adopt(name, holders[key]) if key in holders else load(self, name)
+            holders.setdefault(key, self)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(KernelSet, "load", load_or_adopt)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ from test_families import model_of
 from test_key_outliers import DIM, with_huge_key_bias
 from test_lora import adapted_pair
 from xpu_llm import optimize_model
-from xpu_llm.kv import CACHES, layer
+from xpu_llm.kv import CACHES, storage
 
 pytestmark = needs_batching
 PROMPTS = [[token % 70 + 8 for token in prompt] for prompt in prompts_of(37, 14, 1)]
@@ -112,5 +112,5 @@ def test_8_bit_pages_survive_huge_keys(kv_cache, backend, runs, monkeypatch):
     assert set(runs.fused) == {backend} and 0 < profiled < 0.1
     if backend == "cpu":
         identity = torch.stack([torch.zeros(2, DIM), torch.ones(2, DIM)])
-        monkeypatch.setattr(layer, "profile_of", lambda keys: identity)
+        monkeypatch.setattr(storage, "profile_of", lambda keys: identity)
         assert first_error(ours, stock, kv_cache) > 3 * profiled

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import CACHE, cache_of, error, ids_of, pair, tiny
-from xpu_llm.kv import CACHES, layer
+from xpu_llm.kv import CACHES, storage
 
 each_8_bit = pytest.mark.parametrize("name", ["fp8", "int8"])
 DIM, TOKENS = 64, 120
@@ -65,7 +65,7 @@ def test_a_model_with_a_huge_key_bias(name, family, backend, runs, monkeypatch):
     profiled = relative_error()
     assert runs.backends == {backend}
     identity = torch.stack([torch.zeros(2, DIM), torch.ones(2, DIM)])
-    monkeypatch.setattr(layer, "profile_of", lambda keys: identity)
+    monkeypatch.setattr(storage, "profile_of", lambda keys: identity)
     assert profiled < 0.1 and 4 * profiled < relative_error()
 
 
