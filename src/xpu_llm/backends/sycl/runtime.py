@@ -117,7 +117,7 @@ def compile_library(runtime: Runtime, source: Path, output: Path) -> None:
     if done.returncode:
         log = (done.stdout + done.stderr).decode(errors="replace")[-1500:]
         raise BackendUnavailableError(
-            f"The SYCL launcher did not compile. It needs C++17: set CXX to g++ 9 or newer.\n"
+            f"The SYCL launcher did not compile. It needs C++17: set CXX to g++ 11 or newer.\n"
             f"{shlex.join(command)}\n{log}"
         )
 
