@@ -5,21 +5,15 @@ python3 scripts/run.py tests/check_examples.py
 It makes their input files, and needs Debian's flite to speak.
 """
 
-import json
 import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import torch
-import transformers
-from gguf import GGMLQuantizationType, TokenType
-
-from gguf_writer import converted
+from gguf_writer import real_model
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def output_of(example, *arguments):
@@ -36,27 +30,8 @@ def check_long_context():
     assert fp8 < 0.6 * normal
 
 
-def write_gguf(path):
-    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
-    ids, added = range(len(tokenizer)), tokenizer.added_tokens_decoder
-    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-    vocabulary = {
-        "model": "gpt2",
-        "pre": "smollm",
-        "tokens": tokenizer.convert_ids_to_tokens(ids),
-        "token_type": [int(TokenType.CONTROL if i in added else TokenType.NORMAL) for i in ids],
-        "merges": [" ".join(pair) for pair in merges],
-        "bos_token_id": tokenizer.bos_token_id,
-        "eos_token_id": tokenizer.eos_token_id,
-    }
-    contents = converted(model, GGMLQuantizationType.Q8_0)
-    contents.update({f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()})
-    return contents.update({"tokenizer.chat_template": tokenizer.chat_template}).write(path)
-
-
 def check_gguf(folder):
-    output = output_of("gguf_file.py", write_gguf(folder / "model.gguf"))
+    output = output_of("gguf_file.py", real_model().write(folder / "model.gguf"))
     assert re.search(r"fused +yes\nlow_bit +sym_int8", output) and "Paris" in output
 
 

@@ -34,7 +34,7 @@ NOT_RUN = {
     },
     "docs/performance.md": {
         "python3 scripts/run.py benchmarks/": BENCHMARK,
-        "python3 scripts/run.py -m pip install": INSTALLS,
+        "python3 scripts/run.py examples/qlora.py": IN_CI,
     },
     "docs/quantization.md": {"python3 scripts/run.py benchmarks/": BENCHMARK},
     "docs/serving.md": {"pip install": INSTALLS},

@@ -1,10 +1,12 @@
-"""Writes tiny models as GGUF files, by the conventions of llama.cpp's converter."""
+"""Writes models as GGUF files, by the conventions of llama.cpp's converter."""
 
+import json
 from dataclasses import dataclass
 
 import gguf
 import numpy as np
 import torch
+import transformers
 from gguf import GGMLQuantizationType as Type
 
 # The gguf package cannot encode most types, but any bytes are a block if its scales are sane. These
@@ -113,3 +115,23 @@ def converted(model, kind=Type.F32, **kinds):
         view.copy_(torch.from_numpy(gguf.dequantize(data, chosen)).view(view.shape) - offset)
         tensors[theirs] = data, chosen
     return Contents(architecture, {}, tensors).update(_metadata(config))
+
+
+def real_model(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
+    """In Q8_0, with its tokenizer and chat template."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids, added, kinds = range(len(tokenizer)), tokenizer.added_tokens_decoder, gguf.TokenType
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    vocabulary = {
+        "model": "gpt2",
+        "pre": "smollm",
+        "tokens": tokenizer.convert_ids_to_tokens(ids),
+        "token_type": [int(kinds.CONTROL if each in added else kinds.NORMAL) for each in ids],
+        "merges": [" ".join(pair) for pair in merges],
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    values = {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    values["tokenizer.chat_template"] = tokenizer.chat_template
+    return converted(model, Type.Q8_0).update(values)

@@ -4,6 +4,7 @@ native/simulated_xpu.cpp supplies the devices. The SYCL kernels run on the OpenC
 """
 
 import ctypes
+import gc
 import hashlib
 import subprocess
 from functools import cache
@@ -81,6 +82,12 @@ class SimulatedXpu:
         self._counter("peak_bytes").value = self.live_bytes
         self.streams_asked_of.clear()
         self.launcher_calls.clear()
+
+    def baseline(self):
+        """The bytes in use, without garbage that could be freed in mid-measurement."""
+        gc.collect()
+        self.reset()
+        return self.live_bytes
 
     @staticmethod
     def kernels(device="xpu:0"):

@@ -28,7 +28,7 @@ def test_pages_are_on_the_device_and_leave_it_for_a_pause(runs, monkeypatch):
         runs.clear()
         manager.add_requests(prompts_of(23, 9), streaming=True)
         manager.get_result(timeout=60)
-        before = xpu.live_bytes
+        before = xpu.baseline()
         with manager.pause(release_memory=True) as released:
             assert released == memory / 2 <= before - xpu.live_bytes
         outputs = finished(manager, 2).values()

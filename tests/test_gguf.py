@@ -228,6 +228,10 @@ def test_options_and_a_path_in_the_home_folder(path, monkeypatch, runs):
     assert tokenizer is None
     assert any("no tokenizer" in note for note in explain(model).notes)
 
+    with pytest.warns(UserWarning, match="mixed_precision leaves the low-bit weights"):
+        mixed, _ = load(path, mixed_precision=True)
+    assert same_tensors(dequantized(mixed), dequantized(stock))
+
     half, _ = load(path, dtype=torch.bfloat16)
     assert logits(half).dtype == torch.bfloat16
     assert torch.equal(half.lm_head.weight.matrix.decode(torch.float32), stock.lm_head.weight)

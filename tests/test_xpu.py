@@ -65,10 +65,11 @@ def test_offload_beside_a_gpu(host, tied, tmp_path, xpu, monkeypatch):
     stock = tiny(tie_word_embeddings=tied)
     with pytest.warns(SlowPathWarning, match="offloaded"):
         model = _loaded(stock, tmp_path, device_map=places, offload_folder=tmp_path / "disk")
-    expected, live = optimize_model(stock), None
+    expected, held = optimize_model(stock), []
     for _ in range(2):
         assert error(model(IDS.to("xpu")).logits.cpu(), expected(IDS).logits) < ROUNDED
-        assert live in (None, live := xpu.live_bytes)
+        held.append(xpu.baseline())
+    assert held[0] == held[1]
     assert model.model.layers[1].mlp.up_proj.weight.is_meta and explain(model).backend == "sycl"
     assert greedy(model, IDS.to("xpu"), 3).shape == (2, 12)
     model.save_low_bit(tmp_path / "saved")
@@ -226,9 +227,8 @@ def test_saving_from_the_device(tmp_path):
 
 def test_loading_never_holds_the_float_model(tmp_path, xpu):
     model = tiny(num_hidden_layers=24)
-    floats, before = explain(model).weight_bytes, xpu.live_bytes
     _loaded(tiny(), tmp_path / "so that the self-test is done", device_map="xpu")
-    xpu.reset()
+    floats, before = explain(model).weight_bytes, xpu.baseline()
     _loaded(model, tmp_path / "model", device_map="xpu", optimize_llm=False)
     assert floats / 8 < xpu.peak_bytes - before < floats / 3
 
@@ -236,8 +236,7 @@ def test_loading_never_holds_the_float_model(tmp_path, xpu):
 def test_prefill_memory_grows_linearly(xpu):
     model, peaks = optimize_model(tiny()).to("xpu"), []
     for length in (100, 2048, 4096, 8192):
-        xpu.reset()
-        before = xpu.live_bytes
+        before = xpu.baseline()
         model(ids_of(1, length).to("xpu"), logits_to_keep=1)
         peaks.append(xpu.peak_bytes - before)
     assert peaks[3] < 2.2 * peaks[2] < 2.2**2 * peaks[1]

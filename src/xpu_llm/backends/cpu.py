@@ -87,7 +87,8 @@ class CpuBackend(Backend):
 
     @property
     def detail(self) -> str:
-        return f"{self.isa}, {torch.get_num_threads()} threads"
+        threads = torch.get_num_threads()
+        return f"{self.isa}, {threads} thread{'s' * (threads > 1)}"
 
     def plan(self, ops: Sequence[Op]) -> CpuPlan:
         return CpuPlan(ops, self.device, self._isa_index)

@@ -107,12 +107,12 @@ class LowBitAuto:
         quantization = repository.quantization()
         method = "ipex-llm" if ipex_llm.low_bit_of(repository) else _method(quantization)
         calibration = check_calibration(calibration, settings, is_low_bit=method is not None)
-        own = dict(kwargs)
-        ranks = join(own, lambda: hub.without_weights(cls.stock, repository, own))
         if method not in (None, METHOD):
             if args:
                 raise TypeError(f"A {method} checkpoint takes keyword arguments only.")
             return hub.load(cls.stock, repository, quantization, settings, **kwargs)
+        own = dict(kwargs)
+        ranks = join(own, lambda: hub.without_weights(cls.stock, repository, own))
         if quantization is not None and (hashes := quantization.get(dict, "hashes")):
             hub.check_layer_counts(repository.config, len(hashes))
 

@@ -1,6 +1,7 @@
 """Makes an optimized model of the tensors that an importer has read."""
 
 import copy
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,12 @@ def assemble(stock: Any, imported: Imported, settings: Settings, **options: Any)
             state_dict=state,
             quantization_config=LowBitConfig.of(settings),
             **options,
+        )
+    if settings.mixed_precision and packed:
+        warnings.warn(
+            f"mixed_precision leaves the low-bit weights of {imported.source} as they are. "
+            "To choose their formats, load the float checkpoint with load_in_low_bit.",
+            stacklevel=2,
         )
     add_notes(model_of(result), imported.notes)
     return result
