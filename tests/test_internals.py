@@ -104,6 +104,14 @@ def test_capture_hooks_are_recognized():
     assert left and all(map(internals.is_capture_hook, left))
 
 
+@pytest.mark.grad
+def test_a_backward_pass_is_recognized():
+    x, seen = torch.ones(1, requires_grad=True), [internals.is_in_backward()]
+    x.register_hook(lambda _: seen.append(internals.is_in_backward()))
+    x.sum().backward()
+    assert seen == [False, True]
+
+
 def test_the_attention_name():
     config = tiny().config
     internals.set_attention_name(config, "eager")

@@ -244,6 +244,7 @@ def test_an_adapter_for_each_row(saved, runs):
     assert runs.fused
 
 
+@pytest.mark.filterwarnings("ignore:.*dequantizes a weight:xpu_llm.SlowPathWarning")
 @pytest.mark.parametrize("parameter", ["mlp.gate.weight", "mlp.experts.down_proj"])
 def test_adapted_router_or_experts(parameter):
     model = tiny("qwen3_moe", num_experts=4, num_experts_per_tok=4, moe_intermediate_size=32)

@@ -20,7 +20,7 @@ from support import (
     randomized,
     tiny,
 )
-from xpu_llm import explain, optimize_model
+from xpu_llm import SlowPathWarning, explain, optimize_model
 from xpu_llm.kv import DynamicFp8Cache, states
 from xpu_llm.patches import families
 from xpu_llm.quant import PackedWeight
@@ -134,3 +134,12 @@ def test_without_optimize_llm_only_the_linears_change(runs):
     assert not hasattr(model.model.layers[0].self_attn, "qkv_proj")
     assert runs.backends == {"cpu"} and not runs.fused
     assert explain(model).kv_cache is None
+
+
+def test_a_cache_that_is_not_all_that_was_asked_for_says_so():
+    model = optimize_model(tiny_model("falcon_h1"), None, kv_cache="fp8")
+    count = model.config.num_hidden_layers
+    with pytest.warns(SlowPathWarning, match=f"fp8 cache holds floats in {count} layers"):
+        greedy(model, ids_of(1, 4) % 70, 2)
+    model = optimize_model(tiny("bloom"), kv_cache="int8")
+    assert any("reads the 8-bit cache as floats" in note for note in explain(model).notes)

@@ -1,15 +1,23 @@
 """Tensors that hold codes, and give floats to the ops that don't know them."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from . import internals
 
+_PRODUCTS = {
+    getattr(torch.ops.aten, name)
+    for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "matmul", "linear", "einsum")
+}
+
 
 class EncodedTensor(Tensor):
     __torch_function__ = internals.NO_TORCH_FUNCTION
+    handlers: ClassVar[dict[Any, Callable[..., Any]]] = {}
+    """The ops that need no floats. A handler may return NotImplemented."""
 
     def dequantize(self) -> Tensor:
         """The values, as a plain tensor."""
@@ -19,6 +27,9 @@ class EncodedTensor(Tensor):
         """Take the result of an op that writes in place."""
         raise NotImplementedError
 
+    def report_float_product(self) -> None:
+        """Called when a matrix product has had to dequantize this tensor, or a view of it."""
+
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
@@ -26,9 +37,14 @@ class EncodedTensor(Tensor):
         return self.dequantize().numpy(force=force)
 
     @classmethod
+    # After a graph break, the compiler would try to trace into this.
     @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in cls.handlers:
+            result = cls.handlers[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         if torch.Tag.inplace_view in func.tags:
             raise RuntimeError(f"{func} cannot reshape low-bit data. Call .dequantize() first.")
         decoded: dict[int, tuple[EncodedTensor, Tensor]] = {}
@@ -43,10 +59,14 @@ class EncodedTensor(Tensor):
                 if result is floats:
                     return source
                 if result.untyped_storage() is floats.untyped_storage():
-                    return _View(result, source.root if isinstance(source, _View) else source)
+                    return _View(result, _root_of(source))
             return result
 
         plain_args, plain_kwargs = internals.map_only(EncodedTensor, decode, (args, kwargs))
+        # Gradients always come from dequantized values.
+        if func.overloadpacket in _PRODUCTS and not internals.is_in_backward():
+            for source, _ in decoded.values():
+                _root_of(source).report_float_product()
         result = func(*plain_args, **plain_kwargs)
         for written in internals.written_tensors(func, args, kwargs):
             if isinstance(written, EncodedTensor):
@@ -80,3 +100,7 @@ class _View(EncodedTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.part.clone().__reduce_ex__(protocol)
+
+
+def _root_of(tensor: EncodedTensor) -> EncodedTensor:
+    return tensor.root if isinstance(tensor, _View) else tensor

@@ -27,11 +27,15 @@ class Settings:
         self.kv_cache = choose("KV cache", self.kv_cache, CACHE_NAMES)
         self.backend = choose("backend", self.backend, BACKEND_NAMES)
         self.modules_to_not_convert = _names(self.modules_to_not_convert)
-        if not self.optimize_llm and self.kv_cache not in ("auto", "normal"):
+        if not self.optimize_llm and self.asks_for_8_bit_cache:
             raise ValueError(
                 f"kv_cache={self.kv_cache!r} needs optimize_llm=True: without it, only the linear "
                 "layers are swapped."
             )
+
+    @property
+    def asks_for_8_bit_cache(self) -> bool:
+        return self.kv_cache not in ("auto", "normal")
 
     @property
     def recipe(self) -> Recipe:

@@ -21,6 +21,7 @@ T = TypeVar("T", bound=Tensor)
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 TO_COPY = torch.ops.aten._to_copy.default
+RESHAPE_ALIAS = torch.ops.aten._reshape_alias.default
 map_only: Callable[..., Any] = _pytree.tree_map_only
 STOCK_SAMPLE = GenerationMixin._sample
 ASSISTED_DECODING = "_assisted_decoding"
@@ -58,6 +59,10 @@ def is_transforming() -> bool:
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
 
 
 def is_watched() -> bool:

@@ -40,7 +40,8 @@ def patch(model: Any, settings: Settings) -> list[str]:
     """Patch one `PreTrainedModel`, and return notes on what was left alone."""
     notes = []
     if not attention.use_our_attention(model, settings.backend):
-        notes.append("the module tier keeps this model's own attention")
+        cost = ", which reads the 8-bit cache as floats" * settings.asks_for_8_bit_cache
+        notes.append(f"the module tier keeps this model's own attention{cost}")
     for module in list(model.modules()):
         if family_of(module) is not None:
             merge_linears(module)

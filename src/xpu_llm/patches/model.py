@@ -5,15 +5,22 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from .. import internals
+from ..errors import warn_slow_path
 from ..kv import CACHES, cache_name, needs_stock_cache
+from ..kv.layer import NormalLayer
 from ..mixins import ForwardMixin, is_our_forward
 from ..settings import settings_of
 from .arguments import by_name, tokens_of
 from .decoder import FusedDecoder, own_decoder
 from .runner import Runner
+
+
+def _special_attention_layers(cache: Cache) -> list[str]:
+    with_keys = (layer for layer in cache.layers if isinstance(layer, DynamicLayer))
+    return [type(layer).__name__ for layer in with_keys if not isinstance(layer, NormalLayer)]
 
 
 def our_cache(model: Any, cache: Any, device: torch.device, sequences: int) -> Any:
@@ -22,8 +29,12 @@ def our_cache(model: Any, cache: Any, device: torch.device, sequences: int) -> A
         cache.self_attention_cache = our_cache(model, cache.self_attention_cache, device, sequences)
     if type(cache) is not DynamicCache or cache.offloading or needs_stock_cache(model.config):
         return cache
-    name = cache_name(settings_of(model).kv_cache, device, sequences)
-    return CACHES[name].from_legacy_cache(cache)
+    settings = settings_of(model)
+    name = cache_name(settings.kv_cache, device, sequences)
+    ours = CACHES[name].from_legacy_cache(cache)
+    if settings.asks_for_8_bit_cache and (kinds := _special_attention_layers(ours)):
+        warn_slow_path(f"the {name} cache holds floats in {len(kinds)} layers, such as {kinds[0]}.")
+    return ours
 
 
 def _is_wrapped(module: nn.Module) -> bool:

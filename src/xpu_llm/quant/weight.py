@@ -2,15 +2,17 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import internals
 from ..encoded_tensor import EncodedTensor
+from ..errors import warn_slow_path
 from . import encoding, traced
 from .matrix import PackedMatrix
+from .repeated import repeated
 
 aten = torch.ops.aten
 _FIXED_FACTS = ("__class__", "shape", "dtype", "device")
@@ -19,14 +21,12 @@ _FIXED_FACTS = ("__class__", "shape", "dtype", "device")
 class PackedWeight(EncodedTensor):
     """Has the logical shape and a float dtype.
 
-    Matrix products and lookups run on the kernels. Any other op gets the dequantized values, and
-    one that writes in place quantizes its result again.
+    Products with a layer's inputs, and lookups, run on the kernels. Any other op gets the
+    dequantized values, and one that writes in place quantizes its result again.
     """
 
     matrix: PackedMatrix
     transposed: bool
-    handlers: ClassVar[dict[Any, Callable[..., Any]]]
-    """The ops that need no floats. A handler may return NotImplemented."""
 
     def __new__(
         cls, matrix: Any, dtype: Any = None, transposed: bool = False, **options: Any
@@ -58,6 +58,12 @@ class PackedWeight(EncodedTensor):
     def dequantize(self) -> Tensor:
         values = traced.decode(self.matrix, self.dtype)
         return values.T if self.transposed else values
+
+    def report_float_product(self) -> None:
+        warn_slow_path(
+            f"a product that is no linear layer's dequantizes a weight of {list(self.shape)} on "
+            "each call. To keep it float, name its module in modules_to_not_convert."
+        )
 
     def assign(self, values: Tensor) -> None:
         """Replace the contents in place, so that tied modules and plans see the change."""
@@ -137,17 +143,6 @@ class PackedWeight(EncodedTensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], facts: tuple[Any, ...], *_: Any) -> Tensor:
         return PackedWeight(PackedMatrix(inner["packed"], *facts[:4]), *facts[4:])
 
-    @classmethod
-    # After a graph break, the compiler would try to trace into this.
-    @torch.compiler.disable
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in cls.handlers:
-            result = cls.handlers[func](*args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        return super().__torch_dispatch__(func, types, args, kwargs)
-
 
 def parameter_like(weight: Tensor, requires_grad: bool = False, **_: Any) -> torch.nn.Parameter:
     """Accelerate moves a parameter with `type(old)(new, requires_grad=...)`."""
@@ -178,16 +173,19 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if isinstance(x, PackedWeight) or not isinstance(weight, PackedWeight) or weight.transposed:
+    if isinstance(x, EncodedTensor) or not isinstance(weight, PackedWeight) or weight.transposed:
         return NotImplemented
     y = traced.multiply(weight.matrix, x)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 
-def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return (
-        _linear(x, _transpose(weight), bias) if isinstance(weight, PackedWeight) else NotImplemented
-    )
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
+    if isinstance(b, PackedWeight):
+        return _linear(a, _transpose(b), bias)
+    if b.ndim < 2 or bias is not None:
+        return NotImplemented
+    product = _linear(b.mT, a)
+    return product if product is NotImplemented else product.mT.contiguous()
 
 
 def _addmm(bias: Tensor, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1) -> Any:
@@ -234,5 +232,6 @@ PackedWeight.handlers = COMMON_HANDLERS | {
     aten.mm.default: _matmul,
     aten.matmul.default: _matmul,
     aten.addmm.default: _addmm,
+    aten.expand.default: repeated,
     aten.embedding.default: _embedding,
 }
