@@ -5,7 +5,8 @@ python benchmarks/fit.py --format sym_int8 --contexts 2048
 
 import argparse
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import psutil
 import torch
@@ -25,18 +26,37 @@ def own_memory():
     return info.rss - info.shared
 
 
+def with_peak(work):
+    """What `work` returns, and the most memory seen meanwhile. The system's peak counts files."""
+    ended = threading.Event()
+
+    def watch():
+        peak = own_memory()
+        while not ended.wait(0.01):
+            peak = max(peak, own_memory())
+        return peak
+
+    # The work stays on this thread, since another would get a heap of its own.
+    with ThreadPoolExecutor(1) as thread:
+        watching = thread.submit(watch)
+        try:
+            result = work()
+        finally:
+            ended.set()
+    return result, watching.result()
+
+
 def measured(name, low_bit, tokens):
-    """The bytes of weights and cache, and how much the process has grown to hold them."""
+    """The bytes of weights and cache, and how far the process grows to read a prompt."""
     transformers.logging.disable_progress_bar()
     # This imports the model's code.
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(transformers.AutoConfig.from_pretrained(name))]
     before = own_memory()
     model = AutoModelForCausalLM.from_pretrained(name, load_in_low_bit=low_bit)
     ids = torch.randint(model.config.vocab_size, (1, tokens))
-    output = model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, return_dict_in_generate=True
-    )
-    return explain(model).weight_bytes + cache_of(output).nbytes, own_memory() - before
+    options = {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True}
+    output, peak = with_peak(lambda: model.generate(ids, max_new_tokens=1, **options))
+    return explain(model).weight_bytes + cache_of(output).nbytes, peak - before
 
 
 def main():

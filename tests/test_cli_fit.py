@@ -82,7 +82,8 @@ def test_the_checkpoint_of_another_tool_within_a_tenth(source, tmp_path):
 
 def test_the_table_marks_what_does_not_fit(tmp_path, monkeypatch):
     tiny().config.save_pretrained(tmp_path)
-    monkeypatch.setattr(fit, "free_bytes", lambda device: 1_000_000)
+    # Between the totals for the two contexts, 25 and 29 MB.
+    monkeypatch.setattr(fit, "free_bytes", lambda device: 27_000_000)
     text = command("fit", tmp_path, "--context", 2048, 16).out
     (row,) = (line for line in text.splitlines() if line.startswith("sym_int4"))
     assert row.count("MB") == 3 and row.count("*") == 1 and row.endswith("*")

@@ -10,6 +10,9 @@ from ..patches.runner import CHUNK_TOKENS
 from ..quant.mixtures import stacks_of
 from ..quant.recipe import layer_index
 
+# The modules, the plan and the freed blocks that the allocator keeps. Measured at 10 to 30 MB.
+_OVERHEAD_BYTES = 25_000_000
+
 
 def _layer_width(model: Any) -> int:
     """The outputs of one layer's projections, for a token. All layers share their buffers."""
@@ -32,4 +35,4 @@ def scratch_bytes(empty: Any, tokens: int) -> int:
     buffers = min(tokens, CHUNK_TOKENS) * _layer_width(empty) * torch.float32.itemsize
     # The last hidden states are there twice while their chunks are joined.
     states = 2 * tokens * empty.config.get_text_config().hidden_size * empty.dtype.itemsize
-    return buffers + states
+    return buffers + states + _OVERHEAD_BYTES
