@@ -35,8 +35,9 @@ XPU_LLM_INLINE void measure_rows(const Item& item, const NormShape& norm, int wi
     sum = item.sum_lanes(sum);
     if (item.lane == 0) partial[item.sub_index] = sum;
     item.barrier();
-    return item.sum_lanes(item.lane < kParts ? partial[token * kParts + item.lane] : 0.0f) /
-           static_cast<float>(width);
+    // All lanes load: with a branch here, the sanitizer's build goes wrong on AVX2 processors.
+    const float share = partial[token * kParts + item.lane % kParts];
+    return item.sum_lanes(item.lane < kParts ? share : 0.0f) / static_cast<float>(width);
   };
   float mean = 0;
   if (norm.kind == NormKind::layer) {
