@@ -11,8 +11,14 @@
 #define XPU_LLM_UNROLL _Pragma("GCC unroll 16")
 // Unrolled first, a short loop vectorizes worse and compiles far more slowly.
 #define XPU_LLM_KEEP_LOOP _Pragma("GCC unroll 4")
-#define XPU_LLM_PREFETCH(address) __builtin_prefetch(address)
-#define XPU_LLM_PREFETCH_FAR(address) __builtin_prefetch(address, 0, 2)
+// Without the empty statement, GCC drops the calls to a function that does nothing but prefetch.
+#define XPU_LLM_PREFETCH_TO(address, locality) \
+  do {                                         \
+    __builtin_prefetch(address, 0, locality);  \
+    __asm__ volatile("" : :);                  \
+  } while (false)
+#define XPU_LLM_PREFETCH(address) XPU_LLM_PREFETCH_TO(address, 3)
+#define XPU_LLM_PREFETCH_FAR(address) XPU_LLM_PREFETCH_TO(address, 2)
 #else
 #include <intrin.h>
 #define XPU_LLM_INLINE __forceinline
