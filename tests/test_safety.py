@@ -16,8 +16,10 @@ from support import CACHE, dequantized, ids_of, run_python, same_tensors, tiny
 from xpu_llm import AutoModelForCausalLM, explain, optimize_model
 from xpu_llm.backends import cpu
 from xpu_llm.backends.cpu import CpuPlan
+from xpu_llm.backends.ops import RopeAppend
 from xpu_llm.kv import CACHES
 from xpu_llm.optimize import load_low_bit
+from xpu_llm.patches import pauses
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's limits")
 load = AutoModelForCausalLM.load_low_bit
@@ -134,7 +136,8 @@ def interrupt_at(monkeypatch, owner, name, count):
 
 
 @pytest.mark.parametrize("kv_cache", ["normal", "fp8"])
-def test_ctrl_c_in_a_prefill_waits_for_one_layer_and_spares_the_cache(kv_cache, monkeypatch):
+def test_ctrl_c_in_a_slow_prefill_waits_for_one_layer_and_spares_the_cache(kv_cache, monkeypatch):
+    monkeypatch.setattr(pauses, "perf_counter", itertools.count().__next__)
     model, ids = optimize_model(tiny(num_hidden_layers=4)), ids_of(1, 1500)
     caches = [CACHES[kv_cache]() for _ in range(2)]
     for cache in caches:
@@ -146,6 +149,24 @@ def test_ctrl_c_in_a_prefill_waits_for_one_layer_and_spares_the_cache(kv_cache, 
     assert len(calls) == 8 and caches[1].get_seq_length() == 40
     assert all(count <= len(plan.ops) // 4 and step.tokens <= 512 for plan, _, count, step in calls)
     assert torch.equal(model(ids, **{CACHE: caches[1]}).logits, expected)
+
+
+@pytest.mark.parametrize("layer_seconds, layers", [(0, [2, 4, 8]), (0.03, [2, 3, 3, 3, 3])])
+def test_a_prefill_of_quick_layers_pauses_after_several(layer_seconds, layers, monkeypatch):
+    model, ids = optimize_model(tiny(num_hidden_layers=16)), ids_of(1, 128)
+    monkeypatch.setattr(pauses, "perf_counter", itertools.count().__next__)
+    expected = model(ids).logits
+    launch, appends = CpuPlan._launch, []
+
+    def counted(plan, address, count, step):
+        first = next(i for i in range(len(plan.ops)) if plan._encoder.op_address(i) == address)
+        appends.append(sum(isinstance(op, RopeAppend) for op in plan.ops[first : first + count]))
+        launch(plan, address, count, step)
+
+    monkeypatch.setattr(CpuPlan, "_launch", counted)
+    monkeypatch.setattr(pauses, "perf_counter", lambda: layer_seconds * sum(appends))
+    assert torch.equal(model(ids).logits, expected)
+    assert [count for count in appends if count] == [*layers, 2]
 
 
 def test_ctrl_c_in_a_large_weight_leaves_the_model_as_it_was(monkeypatch):

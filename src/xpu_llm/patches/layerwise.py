@@ -25,7 +25,8 @@ from . import rotary, segments
 from .arguments import by_name, cache_of, unknown_argument
 from .exchanges import with_borders
 from .lowering import QUERY_SCALES, lower_layer
-from .runner import as_rows, run_with_profiles
+from .pauses import run_with_pauses
+from .runner import as_rows
 from .spec import Family, LayerSpec, NotFusable
 
 _SERVED = {
@@ -91,7 +92,7 @@ class LayerRunner:
 
     def __call__(self, call: dict[str, Any], mask: Tensor | None, kv: NormalLayer) -> Tensor:
         states, (plan, step) = call["hidden_states"], self.start(call, mask, kv)
-        run_with_profiles(plan, step, [kv])
+        run_with_pauses(plan, step, [kv])
         kv.advance(states.shape[1])
         return step.buffers[self.hidden].view(states.shape).to(states.dtype)
 

@@ -1,7 +1,6 @@
 """Runs a decoder's plan on the inputs of a forward."""
 
 import weakref
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,23 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends import Plan, get_backend
+from ..backends import get_backend
 from ..backends.base import check_ids
-from ..backends.ops import Attention, Buffer, RopeAppend
+from ..backends.ops import Attention, Buffer
 from ..backends.split import plan_of
 from ..backends.step import Step
-from ..backends.torch_attention import keys_to_append
 from ..kv import SteppedCache
 from . import rotary
 from .exchanges import peers_of, vocabulary_size
 from .lowering import QUERY_SCALES
+from .pauses import run_with_pauses
 from .program import device_of, program_of
 from .spec import Family, LayerSpec
 
 # A long prompt runs this many tokens at a time, which bounds scratch memory.
 CHUNK_TOKENS = 512
-# From this many on, a CPU comes back to Python after each layer, which lets Ctrl-C in.
-_SLOW_STEP_TOKENS = 128
 _FEWEST_CHUNK_COLUMNS = 16
 
 
@@ -68,21 +65,6 @@ def as_rows(tensor: Tensor, sequences: int, dtype: torch.dtype = torch.float32) 
     if len(tensor) != sequences:
         tensor = tensor.expand(sequences, *tensor.shape[1:])
     return tensor.flatten(0, 1).to(dtype).contiguous()
-
-
-def run_with_profiles(
-    plan: Plan, step: Step, layers: Sequence[Any], start: int = 0, stop: int | None = None
-) -> None:
-    """On an empty 8-bit cache, pause before each append, for the layer to see its first keys."""
-    is_slow = step.batch.tokens >= _SLOW_STEP_TOKENS and plan.device.type == "cpu"
-    for index, op in enumerate(plan.ops if is_slow or layers[0].wants_profile else ()):
-        if isinstance(op, RopeAppend) and (is_slow or layers[op.layer].wants_profile):
-            plan.run(step, start, index)
-            start = index
-            if layers[op.layer].wants_profile:
-                keys = keys_to_append(op, step).unflatten(0, (step.batch.sequences, -1))
-                layers[op.layer].make_profile(keys.transpose(1, 2))
-    plan.run(step, start, stop)
 
 
 class Runner:
@@ -146,7 +128,7 @@ class Runner:
         outputs = []
         for first in range(0, length, columns):
             step = self.step(prepared.part(first, columns), cache, start, stop)
-            run_with_profiles(self.plan, step, cache.layers, start, stop)
+            run_with_pauses(self.plan, step, cache.layers, start, stop)
             cache.advance(len(self.heads), step.batch.query_counts[0])
             rows = step.buffers[result].view(sequences, -1, result.width)
             outputs.append((self.finish(rows) if logits else rows).to(self.like))
