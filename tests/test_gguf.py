@@ -12,7 +12,17 @@ from gguf import GGMLQuantizationType as Type
 from tokenizers.pre_tokenizers import ByteLevel
 
 from gguf_writer import converted
-from support import EXACT, ROUNDED, VOCABULARY, dequantized, error, ids_of, same_tensors, tiny
+from support import (
+    EXACT,
+    ROUNDED,
+    VOCABULARY,
+    dequantized,
+    error,
+    greedy,
+    ids_of,
+    same_tensors,
+    tiny,
+)
 from xpu_llm import AutoModelForCausalLM, CheckpointError, explain
 from xpu_llm.loading.importers.gguf import tensors as gguf_tensors
 from xpu_llm.quant import PackedWeight
@@ -312,7 +322,53 @@ def test_sentencepiece_merges_by_score(prefix, expected, path):
     assert model.generation_config.eos_token_id == 2
 
 
-@pytest.mark.parametrize("keys", [{"pre": "new"}, {"pre": None}, {"model": "rwkv"}])
+def sentencepiece(*words, **keys):
+    tokens = ["<unk>", "<s>", "<eos>", "a", *words]
+    types = [2, 3, 3] + [1] * (1 + len(words))
+    return with_tokens("llama", tokens, types, add_space_prefix=False, **keys)
+
+
+def test_an_end_of_turn_of_the_normal_type_is_a_control_token(path):
+    model, tokenizer = load(sentencepiece("<end_of_turn>").write(path))
+    assert pieces(tokenizer, "a<end_of_turn>") == "<s> a <end_of_turn>"
+    assert tokenizer.decode([3, 4], True) == "a"
+    assert greedy(model, torch.tensor([[1, 3]]), sequence_bias=[[[4], 1e4]]).tolist() == [[1, 3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("words", "keys", "endings"),
+    [
+        (["</s>", "b", "<|end|>", "[EOT]", "<end_of_utterance>"], {}, [2, 4, 6, 7, 8]),
+        (["<|fim_prefix|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"], {}, [2, 5, 6, 7]),
+        (["<|fim_pad|>", "b"], {"fim_pad_token_id": 5}, [2, 5]),
+        (["<|end|>", "<|return|>", "<|call|>"], {}, [2, 5, 6]),
+        (["<|end|>", "<|flush|>", "<|calls|>"], {}, [2, 5, 6]),
+        (["</s>", "<turn|>", "<|tool_response>"], {}, [2, 5, 6]),
+        (["b", "c"], {"eos_token_ids": [2, 5]}, [2, 5]),
+    ],
+)
+def test_generation_ends_at_the_tokens_that_end_it_in_llama_cpp(words, keys, endings, path):
+    model, _ = load(sentencepiece(*words, **keys).write(path))
+    assert model.generation_config.eos_token_id == endings
+
+
+def test_suppressed_tokens_are_not_generated(path):
+    ids, contents = torch.tensor([[1, 3]]), sentencepiece("b", "c")
+    first = int(greedy(load(contents.write(path))[0], ids, 1)[0, -1])
+    model, _ = load(contents.update({"tokenizer.ggml.suppress_tokens": [first]}).write(path))
+    assert first not in greedy(model, ids)[0, 2:]
+
+
+def test_keys_that_change_nothing(path):
+    idle = {"mask_token_id": 0, "add_padding_token": True, "normalizer.lowercase": False}
+    contents = byte_level(**idle, scores=[0.0], remove_extra_whitespaces=True)
+    contents.update({"quantize.imatrix.chunks_count": 9, "uploader.quantized_on": "a laptop"})
+    assert pieces(load(contents.write(path))[1], "hi") == "hi"
+
+
+@pytest.mark.parametrize(
+    "keys", [{"pre": "new"}, {"pre": None}, {"model": "rwkv"}, {"normalizer.lowercase": True}]
+)
 def test_an_unknown_tokenizer_is_refused_or_left_out(keys, path):
     refused(byte_level(**keys).write(path), ValueError, "with_tokenizer=False")
     model, tokenizer = load(path, with_tokenizer=False)
@@ -325,6 +381,8 @@ def test_an_unknown_tokenizer_is_refused_or_left_out(keys, path):
     [
         ({"general.type": "adapter"}, ValueError, "'adapter'"),
         ({"*.expert_count": 8}, ValueError, "expert_count"),
+        ({"prism.hadamard.block_size": 32}, ValueError, "prism.hadamard"),
+        ({"tokenizer.ggml.eos_token_ids": [VOCABULARY]}, CheckpointError, "eos_token_ids"),
         ({"*.attention.causal": False}, ValueError, "attention.causal"),
         ({"*.attention.scale": 0.5}, ValueError, "attention.scale"),
         ({"*.attention.head_count_kv": [2, 1]}, ValueError, "layer by layer"),

@@ -85,7 +85,7 @@ def load(
     vocabulary = Vocabulary(header, config.vocab_size)
     special = {f"{role}_token_id": vocabulary.id_of(role) for role in ("bos", "eos", "pad")}
     config.update(special)
-    endings = vocabulary.ending_ids()
+    endings, suppressed = vocabulary.ending_ids(), vocabulary.ids_in("suppress_tokens")
     tokenizer = None
     if with_tokenizer and not vocabulary.is_absent:
         tokenizer = vocabulary.tokenizer(architecture, config.max_position_embeddings)
@@ -102,6 +102,8 @@ def load(
     if attention := getattr(config, "attn_implementation", None):
         options.setdefault("attn_implementation", attention)
     model = assemble(stock, Imported(str(path), config, tensors, notes), settings, **options)
-    if endings not in ([], [config.eos_token_id]) and "generation_config" not in options:
-        model.generation_config.eos_token_id = endings
+    if "generation_config" not in options:
+        model.generation_config.suppress_tokens = suppressed or None
+        if endings not in ([], [config.eos_token_id]):
+            model.generation_config.eos_token_id = endings
     return model, tokenizer

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import gguf
 import torch
 import transformers
 
@@ -33,6 +34,9 @@ _NEUTRAL = {
     "rope.scaling.yarn_truncate": True,
     "tensor_data_layout": "Meta AI original pth",
 }
+# The prefixes of keys that describe no arithmetic, or that of another model.
+_OTHER_OWNERS = {"general", "tokenizer", "split", "quantize", "imatrix", "training", "adapter"}
+_OTHER_OWNERS |= set(gguf.MODEL_ARCH_NAMES.values())
 
 
 class _Metadata:
@@ -79,7 +83,12 @@ class _Metadata:
         for key in sorted(self.header.unread):
             owner, _, short = key.partition(".")
             value = self.header.values[key]
-            if owner == self.name and short not in _IDLE and value != _NEUTRAL.get(short):
+            if owner == self.name:
+                is_idle = short in _IDLE or value == _NEUTRAL.get(short)
+            else:
+                # Uploaders add notes in text. Numbers come from forks, which rotate weights, say.
+                is_idle = owner in _OTHER_OWNERS or isinstance(value, str)
+            if not is_idle:
                 raise unsupported(self.header.path, f"it sets {key!r} to {value!r:.40}")
 
 

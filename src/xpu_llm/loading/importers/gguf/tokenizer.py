@@ -5,6 +5,7 @@ a file's rule, which gives other ids than the model was trained on.
 """
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
+from .endings import INFILL_ENDINGS, ending_texts
 from .header import Header, damaged, unsupported
 
 _KEY = "tokenizer.ggml."
@@ -25,18 +27,11 @@ _LONGEST_TOKEN = 1 << 12
 _NO_TOKEN = (-1, 2**32 - 1)
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _MATCHED_WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-# A file has room for one eos id, so llama.cpp knows the others by their text.
-_ENDINGS = {
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<eos>",
-    "<EOT>",
-}
+# Special tokens in roles that we have no use for, and keys of other kinds of tokenizer.
+_IDLE = re.compile(
+    r"\w+_token_ids?|add_\w+_token|token_type_count|pre|merges|scores|precompiled_charsmap"
+    r"|remove_extra_whitespaces"
+)
 
 
 @dataclass(frozen=True)
@@ -95,6 +90,10 @@ class Vocabulary:
         if len(self._tokens) > size:
             raise damaged(header.path, f"it has {len(self._tokens)} tokens, and {size} embeddings")
         self._types = self._for_each_token("token_type", int, TokenType.NORMAL)
+        self._known_endings = self._endings_by_text()
+        # Converters often miss their type, and a chat template's markers would fall into pieces.
+        for index in self._known_endings:
+            self._types[index] = TokenType.CONTROL
 
     @property
     def is_absent(self) -> bool:
@@ -114,14 +113,33 @@ class Vocabulary:
             return None
         return self._header.number(key, int, 0, (len(self._tokens) or self._size) - 1, usual)
 
+    def ids_in(self, key: str) -> list[int]:
+        ids: list[int] = self._header.list_of(_KEY + key, int, [])
+        if not all(0 <= each < self._size for each in ids):
+            raise damaged(self._header.path, f"its {_KEY}{key} lists a token that it lacks")
+        return ids
+
+    def _endings_by_text(self) -> list[int]:
+        ids = {token: index for index, token in enumerate(self._tokens)}
+        found = [ids[text] for text in ending_texts(ids)]
+        for role, texts in INFILL_ENDINGS.items():
+            if self.id_of(role) is None:
+                found += [ids[text] for text in texts if text in ids][:1]
+        return sorted(found)
+
     def ending_ids(self) -> list[int]:
-        stated = [self.id_of(role) for role in ("eos", "eot", "eom")]
-        known = [
-            index
-            for index, token in enumerate(self._tokens)
-            if token in _ENDINGS and self._types[index] in _MATCHED_WHOLE
-        ]
-        return [each for each in dict.fromkeys(stated + known) if each is not None]
+        stated = [self.id_of(role) for role in ("eos", "eot", "eom", *INFILL_ENDINGS)]
+        # Ollama's converter writes the list.
+        found = [*stated, *self.ids_in("eos_token_ids"), *self._known_endings]
+        return [each for each in dict.fromkeys(found) if each is not None]
+
+    def _check_nothing_is_left(self) -> None:
+        header = self._header
+        for key in sorted(header.unread):
+            is_ours = key.startswith(_KEY) and not _IDLE.fullmatch(key.removeprefix(_KEY))
+            if is_ours and header.values[key]:
+                cause = f"it sets {key!r} to {header.values[key]!r:.40}"
+                raise unsupported(header.path, cause, _REMEDY)
 
     def _splitting(self) -> _Splitting:
         name = self._header.get(_KEY + "pre", str, "default")
@@ -211,6 +229,7 @@ class Vocabulary:
             and special[f"{role}_token"] is not None
             for role, default in usual.items()
         }
+        self._check_nothing_is_left()
         return PreTrainedTokenizerFast(
             tokenizer_object=backend,
             chat_template=self._chat_template(),
