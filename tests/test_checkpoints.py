@@ -163,9 +163,6 @@ def test_a_flipped_bit_is_caught(saved):
     [
         (lambda c: c["quantization_config"].update(format_version=99), "version 99.*Upgrade"),
         (lambda c: c["quantization_config"].pop("hashes"), "damaged"),
-        (lambda c: c.update(intermediate_size=137), "gate_proj.*137"),
-        (lambda c: c.update(num_hidden_layers=3), "layers.2.*not saved"),
-        (lambda c: c.update(num_hidden_layers=1), "without model.layers.1"),
         (lambda c: c.pop("quantization_config"), "not written by save_low_bit"),
     ],
 )

@@ -20,6 +20,7 @@ from xpu_llm import AutoModelForCausalLM, internals
         (nn.Module, "_save_to_state_dict", ["destination", "prefix", "keep_vars"]),
         (nn.Module, "_load_from_state_dict", ["state_dict", "prefix"]),
         (transformers.PreTrainedModel, "_get_dtype_plan", ["dtype"]),
+        (transformers.PreTrainedModel, "_init_weights", ["module"]),
         (
             transformers.GenerationMixin,
             "_prefill",

@@ -6,7 +6,7 @@ from torch import nn
 from .loading import optimize_in_place
 from .loading.calibration import check_calibration, gather
 from .loading.filling import load_low_bit, low_memory_init
-from .quant.convert import packed_weights
+from .quant.convert import check_names, packed_weights
 from .quant.recipe import LowBit
 from .settings import Settings
 
@@ -35,7 +35,8 @@ def optimize_model(
             first name that matches counts, and "*" stands for all the other modules.
         optimize_llm: False only swaps the linear layers.
         modules_to_not_convert: names of modules that keep their weights, such as "lm_head" or
-            "mlp.gate". A name matches whole parts of a module's path, and may hold `*`.
+            "mlp.gate". A name matches whole parts of a module's path, and may hold `*`. One that
+            matches nothing is an error, unless ipex-llm's scripts commonly pass it.
         cpu_embedding: keep the token embedding in host memory when the model moves to a GPU.
         kv_cache: "normal", "int8", "fp8", "fp8_e5m2", or "auto": FP8 for 8 or more sequences on an
             Intel GPU.
@@ -54,6 +55,7 @@ def optimize_model(
     settings = Settings(
         low_bit, optimize_llm, keep, cpu_embedding, kv_cache, backend, mixed_precision
     )
+    check_names(model, settings.recipe, settings.modules_to_not_convert)
     calibration = check_calibration(calibration, settings, is_low_bit=any(packed_weights(model)))
     optimize_in_place(model, settings, None if calibration is None else gather(model, calibration))
     return model

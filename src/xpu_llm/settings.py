@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from .backends import BACKEND_NAMES
-from .errors import choose
+from .errors import check_switch, choose
 from .kv import CACHE_NAMES
 from .quant.recipe import LowBit, Recipe, checked
 
@@ -24,6 +24,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         self.low_bit = checked(self.low_bit)
+        for name in ("optimize_llm", "cpu_embedding", "mixed_precision"):
+            check_switch(name, getattr(self, name))
         self.kv_cache = choose("KV cache", self.kv_cache, CACHE_NAMES)
         self.backend = choose("backend", self.backend, BACKEND_NAMES)
         self.modules_to_not_convert = _names(self.modules_to_not_convert)
@@ -42,8 +44,9 @@ class Settings:
         return Recipe(self.low_bit, bool(self.mixed_precision))
 
 
-def _names(given: Iterable[str] | None) -> list[str]:
-    names = [given] if isinstance(given, str) else list(given or ())
+def _names(given: Any) -> list[str]:
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    names: list[Any] = [] if not given else [given] if is_one else list(given)
     if not all(isinstance(name, str) for name in names):
         raise TypeError('modules_to_not_convert takes module names, such as ["lm_head"].')
     return names

@@ -175,6 +175,11 @@ def from_config(cls: Any, config: Any, **options: Any) -> Any:
     return cls._from_config(config, **options)
 
 
+def initialize_module(model: Any, module: nn.Module) -> None:
+    """Give one of the model's modules the random values that training starts from."""
+    model._init_weights(module)
+
+
 def apply_to_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
     module._apply(change)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, check_spelling, check_switch
 from ..models import MODEL_TYPES
 from ..parallel import join
 from ..patches.generation.drafting import attach_draft
@@ -16,7 +16,6 @@ from ..quant.recipe import LowBit
 from ..settings import Settings
 from .calibration import Statistics, check_calibration, gather
 from .config import METHOD, LowBitConfig
-from .contradictions import keeps_layers
 from .importers import gguf, hub, ipex_llm
 from .importers.assembly import model_of
 from .importers.repository import Entries, Repository, local
@@ -32,6 +31,7 @@ _OPTIONS = (
     "backend",
     "mixed_precision",
 )
+_NAMED = ("load_in_low_bit", "load_in_4bit", "calibration", "speculative", "quantization_config")
 
 
 def _method(quantization: Entries | None) -> Any:
@@ -69,6 +69,9 @@ class LowBitAuto:
         a `distributed_config`, each process loads its share: see docs/parallelism.md. The options
         of `optimize_model` apply, and any other argument goes to Transformers.
         """
+        check_spelling(kwargs, _OPTIONS + _NAMED)
+        check_switch("load_in_4bit", load_in_4bit)
+        check_switch("speculative", speculative)
         given = {}
         if (config := kwargs.pop("quantization_config", None)) is not None:
             given = _options_of(config)
@@ -122,7 +125,6 @@ class LowBitAuto:
                 given,
                 gathered,
                 offload_folder=kwargs.get("offload_folder"),
-                checks_layers=keeps_layers(kwargs),
                 ranks=ranks,
             )
             with requesting(request):
@@ -158,5 +160,6 @@ class AutoModelForCausalLM(LowBitAuto):
         The options of `optimize_model` apply, and `dtype` and `device_map` go to Transformers.
         With `with_tokenizer=False`, the tokenizer is None.
         """
+        check_spelling(kwargs, _OPTIONS)
         given = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
         return gguf.load(cls.stock, Path(local(path)), Settings(None, **given), **kwargs)

@@ -1,71 +1,160 @@
 """Finds a config that contradicts its weights, where Transformers would go on."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
+from .. import internals
 from ..errors import CheckpointError
+from .heads import has_other_head, is_in_head
+from .json_files import read_object
+from .publishing import CONFIG
 
 LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
-_REMEDY = "Use the config that the weights were saved with."
+CONFIG_REMEDY = "Use the config.json that the weights were saved with."
 # Layers that draft later tokens are stored after the others, and go unused.
 _DRAFTING_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+# Inference reads none of these, and published checkpoints often lack them.
+_FOR_TRAINING = ("num_batches_tracked", "masked_spec_embed", "mask_token")
+# Any other stray tensor may be a mask or a table, which older code saved and newer code computes.
+_LEARNED = re.compile(r"\.weight(_scale\w*)?$")
 
 
-def _last_of(keys: Iterable[str], stack: str) -> int:
-    found = (re.match(rf"{re.escape(stack)}\.(\d+)\.", key) for key in keys)
-    return max((int(each[1]) for each in found if each), default=-1)
+def _layer_counts(config: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _layer_counts(value)
+        elif type(value) is int and re.search("layer|depth", str(key)):
+            yield key, value
 
 
-def keeps_layers(arguments: Mapping[str, Any]) -> bool:
-    """False if the caller of `from_pretrained` may be asking for other layers on purpose."""
-    return not any(
-        arguments.get(name) for name in ("config", "ignore_mismatched_sizes", *LAYER_COUNTS)
-    )
+class Expectations:
+    """What a model needs of a checkpoint. Make it while the model has all its layers."""
 
+    def __init__(self, model: Any, files: Sequence[Path]) -> None:
+        self._model = model
+        self.source = str(files[0].parent) if files else "The state dict"
+        file = files[0].with_name(CONFIG) if files else None
+        given, self._prefix, self._spare = {}, "", 0
+        if isinstance(model, PreTrainedModel):
+            given, self._prefix = model.config.to_dict(), f"{model.base_model_prefix}."
+            text = model.config.get_text_config()
+            self._spare = max(getattr(text, name, None) or 0 for name in _DRAFTING_LAYERS)
+        stored = read_object(file) if file is not None and file.is_file() else given
+        self._architectures = list(map(str, stored.get("architectures") or ()))
+        self._has_other_head = has_other_head(model, self._architectures)
+        self._is_other_class = bool(self._architectures) and (
+            type(model).__name__ not in self._architectures
+        )
+        counts = set(_layer_counts(stored))
+        self._was_shortened = any(
+            key in dict(counts) for key, _ in set(_layer_counts(given)) - counts
+        )
+        """The caller has replaced a layer count of config.json."""
+        self._modules = {
+            self.unprefixed(name): module
+            for name, module in model.named_modules(remove_duplicate=False)
+        }
 
-def layer_stacks(model: nn.Module) -> dict[str, nn.ModuleList]:
-    return {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
+    def unprefixed(self, name: str) -> str:
+        """The name that a tensor has both in a base model and in a model with a head."""
+        return name.removeprefix(self._prefix)
 
+    def _may_be_new(self, name: str) -> bool:
+        return self._has_other_head and is_in_head(self._model, name)
 
-def check_layers(model: Any, stacks: Mapping[str, nn.ModuleList], report: Any) -> None:
-    config, missing = model.config.get_text_config(), set(report.missing_keys)
-    spare = max(getattr(config, name, None) or 0 for name in _DRAFTING_LAYERS)
-    prefix = f"{model.base_model_prefix}."
-    unexpected = [key.removeprefix(prefix) for key in report.unexpected_keys]
-    for name, stack in stacks.items():
-        absent = [
-            bool(keys := layer.state_dict(prefix=f"{name}.{index}.").keys()) and keys <= missing
-            for index, layer in enumerate(stack)
-        ]
-        # All of them are absent in a new head.
-        if any(absent) and not all(absent):
+    def new_among(self, missing: Iterable[str]) -> set[str]:
+        """The tensors of a new head. If any other is missing, this raises."""
+        needed = {name for name in missing if not name.endswith(_FOR_TRAINING)}
+        needed -= set(internals.unsaved_keys(self._model))
+        if lacking := sorted(name for name in needed if not self._may_be_new(name)):
+            more = f" and {len(lacking) - 1} more" * (len(lacking) > 1)
+            cause = "Either its weights are incomplete, or its config.json is not theirs."
+            if self._is_other_class:
+                cause += f" They were saved from a {self._architectures[0]}."
             raise CheckpointError(
-                f"The config.json of {model.name_or_path} describes {name}.{absent.index(True)}, "
-                f"which has no weights. {_REMEDY}"
+                f"{self.source} lacks {lacking[0]}{more}, which a {type(self._model).__name__} "
+                f"needs. {cause} Only the head for a new task may be missing."
             )
-        if (last := _last_of(unexpected, name.removeprefix(prefix))) >= len(stack) + spare:
+        return needed
+
+    def _layer_of(self, name: str) -> tuple[str, int, int] | None:
+        """The innermost list of layers on the way to a tensor, its length, and the index in it."""
+        for found in reversed(list(re.finditer(r"\.(\d+)(?=\.)", name))):
+            path = name[: found.start()]
+            if isinstance(stack := self._modules.get(path), nn.ModuleList):
+                return path, len(stack), int(found[1])
+        return None
+
+    def check_unused(self, names: Iterable[str], are_ours: bool = False) -> None:
+        """Raise if the model would compute without a stored tensor that belongs to it.
+
+        Our own checkpoints hold no leftovers, so in the class that saved them every tensor counts.
+        """
+        is_exact = are_ours and not self._is_other_class
+        dropped, beyond = [], []
+        for name in map(self.unprefixed, names):
+            layer = self._layer_of(name)
+            if layer is not None and layer[2] >= layer[1]:
+                if layer[2] >= layer[1] + self._spare and not self._was_shortened:
+                    beyond.append(layer)
+                continue
+            path, _, attribute = name.rpartition(".")
+            module = self._modules.get(path)
+            is_switched_off = module is not None and attribute in internals.parameters_of(module)
+            if self._has_other_head and self._is_left_behind(name):
+                continue
+            if is_exact or is_switched_off or (layer is not None and _LEARNED.search(name)):
+                dropped.append(name)
+        if beyond:
+            path, count, last = max(beyond)
             raise CheckpointError(
-                f"The config.json of {model.name_or_path} gives {name} {len(stack)} entries, and "
-                f"the weights have {last + 1}. {_REMEDY}"
+                f"The config.json of {self.source} gives {path} {count} entries, and the weights "
+                f"have {last + 1}. {CONFIG_REMEDY} To run fewer layers, pass their number to "
+                "from_pretrained."
             )
+        if dropped:
+            raise CheckpointError(
+                f"The {type(self._model).__name__} that the config.json of {self.source} describes "
+                f"has no place for {min(dropped)}, and would compute without it. {CONFIG_REMEDY}"
+            )
+
+    def _is_left_behind(self, name: str) -> bool:
+        """Whether a stored tensor is of a head that this model has in another form, or not."""
+        first = name.partition(".")[0]
+        is_own = first in internals.children_of(self._model)
+        return (is_own or first == "pooler") and is_in_head(self._model, name)
+
+    def check_shape(self, name: str, found: Sequence[int], expected: Sequence[int]) -> None:
+        if list(found) != list(expected):
+            raise CheckpointError(
+                f"{name} is {list(found)} in {self.source}, but config.json makes it "
+                f"{list(expected)}. {CONFIG_REMEDY}"
+            )
+
+    def check_report(self, report: Any) -> Collection[str]:
+        """Check what `from_pretrained` has found, and return the tensors that it made up."""
+        resized = set()
+        for name, found, expected in sorted(report.mismatched_keys):
+            # For a head, Transformers raises unless it was given ignore_mismatched_sizes.
+            if not is_in_head(self._model, name):
+                # It would raise its own error over ours.
+                report.mismatched_keys.clear()
+                self.check_shape(name, found, expected)
+            resized.add(name)
+        new = self.new_among(report.missing_keys)
+        self.check_unused(report.unexpected_keys)
+        return new | resized
+
+    def check_shapes(self, expected: Mapping[str, Sequence[int]]) -> None:
+        """Transformers 5.17 checks none while a quantizer is at work."""
+        for name, shape in shapes_of(self._model).items():
+            self.check_shape(name, shape, expected.get(name, shape))
 
 
 def shapes_of(model: nn.Module) -> dict[str, Sequence[int]]:
     return {name: each.shape for name, each in model.named_parameters(remove_duplicate=False)}
-
-
-def check_shape(name: str, found: Sequence[int], expected: Sequence[int]) -> None:
-    if found != expected:
-        raise ValueError(
-            f"{name} is {list(found)} in the checkpoint, but config.json makes it "
-            f"{list(expected)}. {_REMEDY}"
-        )
-
-
-def check_shapes(model: nn.Module, expected: Mapping[str, Sequence[int]]) -> None:
-    """Transformers 5.17 checks none while a quantizer is at work."""
-    for name, shape in shapes_of(model).items():
-        check_shape(name, shape, expected.get(name, shape))

@@ -18,10 +18,19 @@ REMEDY = "Download or save the checkpoint again."
 def opened(path: Path) -> Iterator[Any]:
     try:
         file = safe_open(path, framework="pt")
+    except FileNotFoundError as error:
+        raise CheckpointError(f"{path} is missing. {REMEDY}") from error
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is truncated or damaged ({error}). {REMEDY}") from error
     with file:
         yield file
+
+
+def layouts_of(path: Path) -> dict[str, tuple[str, list[int]]]:
+    """Each tensor's dtype and shape, from the header alone."""
+    with opened(path) as file:
+        entries = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return {name: (each.get_dtype(), each.get_shape()) for name, each in entries.items()}
 
 
 def hashes_of(path: Path, skipped: Container[str] = ()) -> dict[str, str]:

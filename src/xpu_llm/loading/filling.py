@@ -20,22 +20,26 @@ from ..quant.modules import install
 from ..quant.weight import PackedWeight
 from ..settings import Record, Settings, set_record
 from .config import METHOD, LowBitConfig
+from .contradictions import Expectations
 from .files import opened
+from .heads import initialize
 from .importers import ipex_llm
 from .importers.assembly import Imported, check_against
 from .importers.hub import settle_ties
 from .importers.repository import HUB_ARGUMENTS, Repository, local
 from .in_place import optimize_in_place, undone_on_failure
 from .json_files import readable
-from .restoring import SavedCheckpoint
+from .restoring import SavedCheckpoint, tensors_of
 
 M = TypeVar("M", bound=nn.Module)
+_NOT_OF_THE_CONFIG = ("config", "dtype", "torch_dtype", "quantization_config")
 
 
 def _without_weights(cls: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
     hub = {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs}
     if not isinstance(config := kwargs.get("config"), PreTrainedConfig):
-        config = cls.config_class.from_pretrained(config or name, **hub)
+        entries = {key: each for key, each in kwargs.items() if key not in _NOT_OF_THE_CONFIG}
+        config = cls.config_class.from_pretrained(config or name, **entries)
     for entry in ("quantization_config", *ipex_llm.CONFIG_KEYS):
         vars(config).pop(entry, None)
     dtype = kwargs.get("dtype") or kwargs.get("torch_dtype")
@@ -90,28 +94,31 @@ def _put(model: nn.Module, name: str, value: Tensor | PackedMatrix, device: Any)
     setattr(module, attribute, nn.Parameter(value, old.requires_grad) if is_parameter else value)
 
 
-def _read_ours(model: nn.Module, repository: Repository) -> tuple[SavedCheckpoint, dict[str, Any]]:
+def _open_ours(repository: Repository) -> SavedCheckpoint:
     quantization = repository.quantization()
     if quantization is None or quantization.values["quant_method"] != METHOD:
         raise CheckpointError(
             f"{repository.config.file} is missing, or was not written by save_low_bit. Load float "
             "weights as usual, and call optimize_model."
         )
-    files = repository.own_weights()
-    saved = SavedCheckpoint(LowBitConfig(**quantization.values), files)
+    saved = SavedCheckpoint(LowBitConfig(**quantization.values), repository.own_weights())
     saved.verify()
-    saved.prepare(model, saved.settings.backend)
-    tensors: dict[str, Any] = {}
-    for path in files:
+    return saved
+
+
+def _read_ours(saved: SavedCheckpoint) -> dict[str, Any]:
+    tensors = {}
+    for path in saved.files:
         with opened(path) as file:
-            tensors |= {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    return saved, tensors
+            for name in saved.names.keys() & file.keys():
+                tensors[saved.names[name]] = file.get_tensor(name).clone()
+    return tensors
 
 
 def _fill(model: nn.Module, repository: Repository) -> None:
-    ties, saved = _ties(model), None
+    ties, saved, untrained = _ties(model), None, set[str]()
     devices: dict[str, Any] = {
-        name: "cpu" if each.is_meta else each.device for name, each in model.state_dict().items()
+        name: "cpu" if each.is_meta else each.device for name, each in tensors_of(model).items()
     }
     give_own_config(model)
     if ipex_llm.low_bit_of(repository):
@@ -121,7 +128,11 @@ def _fill(model: nn.Module, repository: Repository) -> None:
             settle_ties(model, tensors)
         check_against(model, Imported(str(repository.place), None, tensors))
     else:
-        saved, tensors = _read_ours(model, repository)
+        saved = _open_ours(repository)
+        untrained = saved.match(model, Expectations(model, saved.files))
+        initialize(model, untrained)
+        saved.prepare(model, saved.settings.backend)
+        tensors = _read_ours(saved)
         ties |= saved.tied
     for name, value in tensors.items():
         _put(model, name, value, devices[name])
@@ -134,7 +145,7 @@ def _fill(model: nn.Module, repository: Repository) -> None:
     if saved is not None:
         saved.finish(model)
     set_record(model, Record(settings, []))
-    optimize_in_place(model, settings, is_restored=True)
+    optimize_in_place(model, settings, is_restored=True, untrained=untrained)
 
 
 def load_low_bit(model: M, model_path: str | os.PathLike[str]) -> M:

@@ -1,6 +1,6 @@
 """Optimizes a model that is in memory: all of it, or on any failure none of it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,10 +17,10 @@ from ..patches.generation.drafting import DraftingModel
 from ..patches.model import PatchedModel
 from ..quant.convert import (
     left_alone,
+    module_names,
     pack,
     packed_weights,
     select,
-    stack_names,
     vocabulary_modules,
 )
 from ..quant.mixtures import stacks_of
@@ -29,6 +29,7 @@ from ..quant.recipe import matches
 from ..settings import Record, Settings, record_of, set_record
 from .adapting import AdaptableModel
 from .calibration import Statistics
+from .heads import untrained_note
 from .optimized_model import OptimizedModel, OptimizedModule
 
 
@@ -80,12 +81,17 @@ def _check_against_earlier(model: nn.Module, settings: Settings) -> Settings:
 
 
 def _quantize(
-    model: nn.Module, settings: Settings, statistics: Statistics, is_restored: bool
+    model: nn.Module,
+    settings: Settings,
+    statistics: Statistics,
+    is_restored: bool,
+    untrained: Collection[str],
 ) -> list[str]:
     if settings.low_bit is None:
         return []
     keep = settings.modules_to_not_convert
     targets, notes = select(model, settings.recipe, keep)
+    targets = [target for target in targets if not all(name in untrained for name in target.names)]
     if is_restored and targets:
         notes.append(left_alone("saved as floats", [target.name for target in targets]))
         targets = []
@@ -99,7 +105,7 @@ def _quantize(
         packed = pack(target, weight, settings.backend, target.input_squares(statistics))
         for module in target.modules.values():
             install(module, packed, target.attribute)
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)] + stack_names(model)
+    names = module_names(model)
     unused = [each for each in keep if not any(matches(name, [each]) for name in names)]
     return notes + [f"modules_to_not_convert: no module is called {each!r}" for each in unused]
 
@@ -138,10 +144,12 @@ def optimize_in_place(
     statistics: Statistics | None = None,
     is_restored: bool = False,
     is_share: bool = False,
+    untrained: Collection[str] = (),
 ) -> None:
     """A restored model keeps the weights that it was saved with, whatever we would convert now.
 
-    So does a rank's share, whose formats were chosen for the whole model.
+    So does a rank's share, whose formats were chosen for the whole model. The `untrained` tensors
+    of a new head stay floats, so that they can be trained.
     """
     settings = _check_against_earlier(model, settings)
     if settings.backend != "auto":
@@ -149,7 +157,9 @@ def optimize_in_place(
             if device.type != "meta" and not (device.type == "cpu" and settings.cpu_embedding):
                 get_backend(settings.backend, device)
     with undone_on_failure(model):
-        notes = [] if is_share else _quantize(model, settings, statistics or {}, is_restored)
+        notes = untrained_note(untrained)
+        if not is_share:
+            notes += _quantize(model, settings, statistics or {}, is_restored, untrained)
         _adopt_packed_weights(model, settings.backend)
         if settings.cpu_embedding:
             notes += _keep_embeddings_on_host(model)

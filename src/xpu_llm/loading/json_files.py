@@ -1,4 +1,4 @@
-"""Reads a checkpoint's JSON, also as a Windows editor saves it."""
+"""Reads a checkpoint's JSON, also with a byte order mark or as UTF-16."""
 
 import json
 import tempfile
@@ -11,24 +11,19 @@ from transformers import GenerationConfig
 
 from .. import internals
 from ..errors import CheckpointError
-from .files import REMEDY
 
-
-def _parse(data: bytes) -> Any:
-    try:
-        # From bytes, this knows UTF-16 and a byte order mark.
-        return json.loads(data)
-    except UnicodeDecodeError:
-        return json.loads(data.decode("cp1252"))
+_REMEDY = "Correct it, or put the original back."
 
 
 def read_object(path: Path) -> dict[str, Any]:
     try:
-        values = _parse(path.read_bytes())
+        values = json.loads(path.read_bytes())
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is truncated or damaged ({error}). {REMEDY}") from error
+        raise CheckpointError(f"{path} is not valid JSON ({error}). {_REMEDY}") from error
     if not isinstance(values, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object. {REMEDY}")
+        raise CheckpointError(f"{path} does not hold a JSON object. {_REMEDY}")
     return values
 
 
@@ -49,7 +44,7 @@ def readable(name: str, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The arguments of `from_pretrained`, with what Transformers needs to read a local folder."""
     folder, more = Path(name, arguments.get("subfolder") or ""), {}
     if _if_foreign(index := folder / "model.safetensors.index.json"):
-        raise CheckpointError(f"{index} is damaged, or not plain UTF-8. {REMEDY}")
+        raise CheckpointError(f"Transformers cannot read {index}. Save it as UTF-8 without a BOM.")
     # Transformers passes over one that it can't read, and generation then misses its end tokens.
     if arguments.get("generation_config") is None and (
         values := _if_foreign(folder / "generation_config.json")

@@ -2,9 +2,9 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,19 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from .. import internals
+from ..errors import CheckpointError
 from ..parallel import Ranks, Share, Sizes
 from ..quant import huge_pages
-from ..quant.convert import Target, pack, select
+from ..quant.convert import Target, check_names, pack, select
 from ..quant.formats import Format
 from ..quant.modules import install
+from ..quant.recipe import Recipe
 from ..quant.weight import PackedWeight
 from ..settings import Record, add_notes, set_record
 from .config import METHOD
-from .contradictions import check_layers, check_shape, check_shapes, layer_stacks, shapes_of
+from .contradictions import Expectations, shapes_of
 from .files import opened
+from .heads import is_in_head
 from .in_place import optimize_in_place
 from .mapped import MappedFiles
 from .offloading import Offload
@@ -50,6 +53,7 @@ class LowBitQuantizer(HfQuantizer):
         self._is_prepared = False
         self._share: Share | None = None
         self._notes: list[str] = []
+        self._untrained: Collection[str] = ()
         self._request = current_request() or Request()
 
     def is_serializable(self) -> bool:
@@ -78,13 +82,12 @@ class LowBitQuantizer(HfQuantizer):
                 "Transformers' own parallel plans cannot divide low-bit weights. Give the "
                 "distributed_config to xpu_llm.AutoModelForCausalLM.from_pretrained."
             )
+        self._expectations = Expectations(model, files)
+        internals.on_loading_report(model, self._check_report)
         if self.pre_quantized:
             self._prepare_for_saved(model, files)
         else:
             self._prepare_for_floats(model, files)
-            if self._request.checks_layers:
-                check = partial(check_layers, model, layer_stacks(model))
-                internals.on_loading_report(model, check)
         self._handled = set(self._formats)
         if self._request.ranks is not None:
             self._prepare_share(model, self._request.ranks)
@@ -100,28 +103,41 @@ class LowBitQuantizer(HfQuantizer):
         for name in share.names:
             self._shapes.pop(name, None)
 
-        def expect_other_stages(report: Any) -> None:
+    def _check_report(self, report: Any) -> None:
+        ranks, share = self._request.ranks, self._share
+        if share is not None:
             report.unexpected_keys = set(filterfalse(share.is_elsewhere, report.unexpected_keys))
-
-        internals.on_loading_report(model, expect_other_stages)
+        # A stage sees only its own layers.
+        with nullcontext() if ranks is None else ranks.failing_together(CheckpointError):
+            if self._error is not None:
+                # Transformers would raise its own error for these, over ours.
+                report.mismatched_keys.clear()
+                raise self._error
+            self._untrained = self._expectations.check_report(report)
 
     def _prepare_for_saved(self, model: Any, files: list[Path]) -> None:
         if not files:
             raise ValueError("A low-bit checkpoint is loaded from its folder, not a state_dict.")
         self._saved = saved = SavedCheckpoint(self.quantization_config, files)
         self._settings = replace(saved.settings, **self._request.overrides)
-        if saved.segments and self._settings.recipe != saved.settings.recipe:
+        if saved.is_packed and self._settings.recipe != saved.settings.recipe:
             raise ValueError(
                 f"{files[0].parent} holds {saved.settings.recipe} weights. Start from the float "
                 f"model to get {self._settings.recipe}."
             )
+        # The saved patterns were checked on the class that saved them, and this may be another.
+        recipe = Recipe(None) if saved.is_packed else self._settings.recipe
+        is_given = "modules_to_not_convert" in self._request.overrides
+        check_names(model, recipe, self._settings.modules_to_not_convert if is_given else ())
         saved.verify(self._request.ranks)
-        saved.prepare(model, self._settings.backend)
-        self._formats = {name: format for name, (format, _) in saved.segments.items()}
+        saved.match(model, self._expectations)
+        self._shapes = shapes_of(model)
+        self._formats = saved.prepare(model, self._settings.backend)
 
     def _prepare_for_floats(self, model: Any, files: list[Path]) -> None:
         self.quantization_config.check()
         self._settings = settings = self.quantization_config.settings()
+        check_names(model, settings.recipe, settings.modules_to_not_convert)
         self._shapes = shapes_of(model)
         for path in files:
             if path.suffix == ".safetensors":
@@ -172,10 +188,14 @@ class LowBitQuantizer(HfQuantizer):
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
         expected = getattr(module, attribute)
+        if tensor.shape != expected.shape and share is None and is_in_head(model, name):
+            # Transformers then refuses it, or with ignore_mismatched_sizes makes a new one.
+            self._handled.discard(name)
+            return tensor
         # Transformers would bury an error in a report, so keep the first and raise it afterwards.
         try:
             if self._error is None:
-                check_shape(name, tensor.shape, expected.shape)
+                self._expectations.check_shape(name, tensor.shape, expected.shape)
                 converted = self._converted(name, tensor, expected.dtype, share)
                 self._mapped.release(tensor)
                 if name not in self._targets:
@@ -217,9 +237,7 @@ class LowBitQuantizer(HfQuantizer):
                 self._mapped.release(data)
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
-        if self._error is not None:
-            raise self._error
-        check_shapes(model, self._shapes)
+        self._expectations.check_shapes(self._shapes)
         # From here on it is the same as a model that `optimize_model` converted.
         internals.forget_quantizer(model)
         if (share := self._share) is not None:
@@ -230,12 +248,12 @@ class LowBitQuantizer(HfQuantizer):
             set_record(model, Record(self._saved.settings, []))
         if share is not None:
             share.connect(model)
-            optimize_in_place(model, self._settings, is_share=True)
+            optimize_in_place(model, self._settings, is_share=True, untrained=self._untrained)
             add_notes(model, share.finish(model) + self._notes)
             return model
-        is_restored = self._saved is not None and bool(self._saved.segments)
+        is_restored = self._saved is not None and self._saved.is_packed
         notes = [] if self._offload is None else self._offload.dispatch(model)
-        optimize_in_place(model, self._settings, is_restored=is_restored)
+        optimize_in_place(model, self._settings, is_restored=is_restored, untrained=self._untrained)
         add_notes(model, notes)
         return model
 

@@ -24,7 +24,6 @@ class Request:
     files: Sequence[Path] = ()
     """Those that the state dict's tensors are mapped from."""
     offload_folder: Any = None
-    checks_layers: bool = False
     ranks: Ranks | None = None
 
 

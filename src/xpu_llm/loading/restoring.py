@@ -1,119 +1,150 @@
 """Checks a low-bit checkpoint, and readies an empty model to receive it."""
 
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from .. import internals
 from ..errors import CheckpointError
 from ..parallel import Ranks
 from ..quant.convert import empty_weight
-from ..quant.formats import get_format
+from ..quant.formats import Format
 from ..quant.modules import install
-from ..settings import Settings
-from .config import FORMAT_VERSION, LowBitConfig
-from .files import REMEDY, hashes_of
-from .publishing import is_staged
+from .config import LowBitConfig
+from .contradictions import CONFIG_REMEDY, Expectations, shapes_of
+from .description import Description, Segment, attention_heads_of
+from .files import REMEDY, hashes_of, layouts_of
+from .heads import is_in_head
+from .publishing import CONFIG, is_staged
 from .saving import segment_of
 
 _META = torch.device("meta")
+_STORED_DTYPES = {torch.uint8: "U8", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
-def _shape(entry: dict[str, Any]) -> list[int]:
-    experts = [entry["experts"]] if "experts" in entry else []
-    return [*experts, entry["rows"], entry["columns"]]
+def tensors_of(model: nn.Module) -> dict[str, Any]:
+    """The state dict's parameters and buffers, with their logical shapes."""
+    tensors = dict(model.named_buffers(remove_duplicate=False))
+    tensors |= model.named_parameters(remove_duplicate=False)
+    return {name: tensors[name] for name in model.state_dict() if name in tensors}
+
+
+def _names_in(model: Any, tensors: dict[str, Any], stored: Collection[str]) -> dict[str, str]:
+    """What `from_pretrained` calls each stored name, which another class may have saved."""
+    if not isinstance(model, PreTrainedModel):
+        return {name: name for name in stored}
+    renamings = [e for e in get_model_conversion_mapping(model) if isinstance(e, WeightRenaming)]
+    known = model.base_model_prefix, tensors
+    return {
+        name: name if name in tensors else rename_source_key(name, renamings, [], *known)[0]
+        for name in stored
+    }
+
+
+def _with_tied(names: Collection[str], tied: Mapping[str, str]) -> set[str]:
+    sources = {tied.get(name, name) for name in names}
+    return {*names, *sources, *(name for name, source in tied.items() if source in sources)}
 
 
 class SavedCheckpoint:
-    def __init__(self, config: LowBitConfig, files: list[Path]) -> None:
-        self._files = files
-        self._config_file = files[0].with_name("config.json")
-        version = getattr(config, "format_version", None)
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise CheckpointError(
-                f"{self._config_file} is of format version {version}, and this xpu_llm reads up to "
-                f"version {FORMAT_VERSION}. Upgrade xpu-llm."
-            )
-        try:
-            if version not in range(1, FORMAT_VERSION + 1):
-                raise ValueError(f"format_version is {version!r}")
-            self.settings: Settings = config.settings()
-            self._hashes = dict(config.hashes)
-            self.segments = {
-                name: (get_format(entry["format"]), _shape(entry))
-                for name, entry in config.segments.items()
-            }
-            self.tied: dict[str, str] = dict(getattr(config, "tied", {}))
-            self._extras = {
-                name: list(entry.get("extras", ())) for name, entry in config.segments.items()
-            }
-            self._rounded = {
-                name: {"float16": torch.float16, "bfloat16": torch.bfloat16}[dtype]
-                for name, dtype in config.rounded_buffers.items()
-            }
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise self._blame_config(f"has a damaged quantization_config ({error!r})") from error
+    """In this order: `verify`, `match`, `prepare`, and when the tensors are loaded, `finish`."""
 
-    def _blame_config(self, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self._config_file} {problem}. {REMEDY}")
+    def __init__(self, config: LowBitConfig, files: list[Path]) -> None:
+        self.files = files
+        self._described = described = Description(config, files[0].with_name(CONFIG))
+        self.settings, self.tied = described.settings, described.tied
+        self.is_packed = bool(described.segments)
+        self.names: dict[str, str] = {}
+        """For each stored name that the model has a place for, the model's own."""
 
     def verify(self, ranks: Ranks | None = None) -> None:
         """The ranks of a machine divide the reading among them, and all raise if one would."""
         if ranks is None:
             return self._verify_part(0, 1)
-        problem = None
-        try:
+        with ranks.failing_together(CheckpointError):
             self._verify_part(*ranks.on_this_machine)
-        except CheckpointError as error:
-            problem = str(error)
-        if problem := next(filter(None, ranks.everyones(problem)), None):
-            raise CheckpointError(problem)
 
     def _verify_part(self, part: int, parts: int) -> None:
-        missing = set(sorted(self._hashes)[part::parts])
-        skipped = self._hashes.keys() - missing
-        for path in self._files:
+        hashes = self._described.hashes
+        missing = set(sorted(hashes)[part::parts])
+        skipped = hashes.keys() - missing
+        for path in self.files:
             for name, digest in hashes_of(path, skipped).items():
-                if self._hashes.get(name) != digest:
+                if hashes.get(name) != digest:
                     raise CheckpointError(
                         f"{path} is damaged: {name} differs from its hash in config.json. {REMEDY}"
                     )
                 missing.discard(name)
         if missing:
-            raise self._blame_config(f"lists {min(missing)}, which no weights file holds")
+            raise CheckpointError(
+                f"{self.files[0].with_name(CONFIG)} lists {min(missing)}, which no weights file "
+                f"holds. {REMEDY}"
+            )
 
-    def prepare(self, model: Any, backend: str) -> None:
-        """Give the model's modules empty packed weights, for the loader to fill."""
-        expected = model.state_dict().keys()
-        tied = getattr(model, "all_tied_weights_keys", {}) | self.tied
-        optional = {*tied, *tied.values(), *internals.unsaved_keys(model)}
-        if missing := expected - self._hashes.keys() - optional:
-            raise self._blame_config(f"describes a model with {min(missing)}, which was not saved")
-        if extra := (self._hashes.keys() | self.segments.keys()) - expected:
-            raise self._blame_config(f"describes a {type(model).__name__} without {min(extra)}")
-        for name, (format, shape) in self.segments.items():
-            path, _, attribute = name.rpartition(".")
-            module, extras = model.get_submodule(path), self._extras[name]
+    def match(self, model: Any, expectations: Expectations) -> set[str]:
+        """Find each stored tensor's place, and return the names of a new head's tensors."""
+        self._expectations, described = expectations, self._described
+        saved, heads = described.attention_heads, attention_heads_of(model)
+        if saved and heads and saved != heads:
+            raise CheckpointError(
+                f"The config.json of {expectations.source} gives {heads} attention heads, and the "
+                f"weights are those of {saved}. {CONFIG_REMEDY}"
+            )
+        tensors = tensors_of(model)
+        names = _names_in(model, tensors, described.hashes.keys() | described.segments.keys())
+        stored = {names[name] for name in described.hashes}
+        covered = _with_tied(stored, getattr(model, "all_tied_weights_keys", {}) | self.tied)
+        new = expectations.new_among(tensors.keys() - covered)
+        expectations.check_unused(stored - model.state_dict().keys(), are_ours=True)
+        self.names = {name: own for name, own in names.items() if own in covered and own in tensors}
+        return new
+
+    def prepare(self, model: Any, backend: str) -> dict[str, Format]:
+        """Give the model's modules empty packed weights to fill, and return their formats."""
+        layouts = {name: each for path in self.files for name, each in layouts_of(path).items()}
+        shapes, formats = shapes_of(model), {}
+        for name, own in sorted(self.names.items()):
+            # A head of another size is for the loader to refuse, or to make anew.
+            is_fixed = not is_in_head(model, own)
+            if (segment := self._described.segments.get(name)) is None:
+                if is_fixed and own in shapes:
+                    self._expectations.check_shape(name, layouts[name][1], shapes[own])
+                continue
+            path, _, attribute = own.rpartition(".")
+            module, format = model.get_submodule(path), segment.format
             try:
-                weight: Any = empty_weight(module, attribute, format, backend, _META, extras)
+                weight: Any = empty_weight(
+                    module, attribute, format, backend, _META, segment.extras
+                )
             except ValueError as error:
-                raise self._blame_config(f"misdescribes {name} ({error})") from error
-            if _shape(segment_of(weight.matrix)) != shape:
-                raise self._blame_config(
-                    f"gives {name} the shape {list(weight.shape)}, but {shape} was saved"
+                raise self._described.blame(f"misdescribes {name} ({error})") from error
+            shape = Segment.of(segment_of(weight.matrix)).shape
+            if shape != segment.shape and not is_fixed:
+                continue
+            self._expectations.check_shape(name, segment.shape, shape)
+            layout = _STORED_DTYPES[weight.packed.dtype], list(weight.packed.shape)
+            if (found := layouts.get(name, layout)) != layout:
+                raise self._described.blame(
+                    f"was changed: {name} is stored as {found[0]} {found[1]}, which is not its "
+                    f"layout in {format.name}"
                 )
             install(module, weight, attribute)
+            formats[own] = format
+        return formats
 
     def finish(self, model: nn.Module) -> None:
         """Transformers computes rope frequencies anew, so round those that had been rounded."""
-        staged = self._files[0].with_name("generation_config.json")
+        staged = self.files[0].with_name("generation_config.json")
         if is_staged(staged) and staged.exists():
             # A save was cut short, perhaps before it had replaced the folder's own.
             model.generation_config = GenerationConfig.from_pretrained(staged.parent)
-        for name, buffer in list(model.named_buffers()):
-            if name in self._rounded:
-                parent, _, attribute = name.rpartition(".")
-                setattr(model.get_submodule(parent), attribute, buffer.to(self._rounded[name]))
+        rounded, buffers = self._described.rounded_buffers, dict(model.named_buffers())
+        for name, own in _names_in(model, buffers, rounded).items():
+            if own in buffers:
+                parent, _, attribute = own.rpartition(".")
+                setattr(model.get_submodule(parent), attribute, buffers[own].to(rounded[name]))

@@ -1,5 +1,6 @@
 """Writes a low-bit checkpoint."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -9,14 +10,17 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from .. import internals
+from ..errors import check_spelling
 from ..quant import PackedWeight
 from ..quant.convert import packed_weights
 from ..quant.matrix import PackedMatrix
 from ..quant.stack import ExpertStack
 from ..settings import settings_of
 from .config import FORMAT_VERSION, METHOD
+from .description import attention_heads_of, checksum_of
 from .files import hashes_of
 from .json_files import read_object
 from .publishing import CONFIG, OUR_WEIGHTS, WEIGHTS, matching, replacing, write_json
@@ -50,6 +54,7 @@ def _describe(model: nn.Module, hashes: dict[str, str]) -> dict[str, Any]:
         "quant_method": METHOD,
         "format_version": FORMAT_VERSION,
         **settings,
+        "attention_heads": attention_heads_of(model),
         "segments": segments,
         "rounded_buffers": rounded,
         "hashes": hashes,
@@ -93,7 +98,8 @@ def _save(model: nn.Module, folder: Any, write: Callable[[Path], dict[str, Any]]
             raise OSError(f"Could not write to {folder} ({error}). Is its disk full?") from error
         shards = sorted(staging.glob("*.safetensors"))
         hashes = {name: digest for shard in shards for name, digest in hashes_of(shard).items()}
-        described = {"quantization_config": _describe(model, hashes) | entries}
+        entries = _describe(model, hashes) | entries
+        described = {"quantization_config": entries | {"checksum": checksum_of(entries)}}
         write_json(staging / CONFIG, read_object(staging / CONFIG) | described)
 
 
@@ -101,6 +107,7 @@ def save(
     model: nn.Module, stock_save: Callable[..., Any], folder: Any, options: dict[str, Any]
 ) -> None:
     """Save a Transformers model. A failure leaves an earlier checkpoint as it was."""
+    check_spelling(options, inspect.signature(PreTrainedModel.save_pretrained).parameters)
     if unsupported := [name for name in _UNSUPPORTED if options.get(name)]:
         raise ValueError(f"A low-bit checkpoint is saved to a folder, without {unsupported[0]}.")
 

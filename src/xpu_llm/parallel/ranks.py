@@ -184,6 +184,17 @@ class Ranks:
             dist.all_gather_object(values, value, self._hosts)
         return values
 
+    @contextmanager
+    def failing_together(self, kind: type[Exception]) -> Iterator[None]:
+        """If any rank raises in here, the others raise a `kind` with its message."""
+        try:
+            yield
+        except Exception as error:
+            self.everyones(str(error) or repr(error))
+            raise
+        if problem := next(filter(None, self.everyones(None)), None):
+            raise kind(problem)
+
 
 def join(arguments: dict[str, Any], empty_model: Callable[[], Any]) -> Ranks | None:
     """Join the other ranks, if these arguments of `from_pretrained` ask for any.

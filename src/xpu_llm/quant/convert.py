@@ -17,7 +17,7 @@ from .levels import Floats
 from .matrix import PackedMatrix
 from .mixtures import routers, stacks_of, unknown_stacks
 from .modules import CONVERTIBLE
-from .recipe import Recipe, layer_index, matches
+from .recipe import Recipe, check_kept, layer_index, matches
 from .stack import ExpertStack, encode_stack
 from .tiles import TileFormat
 from .weight import PackedWeight
@@ -98,6 +98,21 @@ def _sharing_groups(model: nn.Module) -> list[tuple[str, dict[str, nn.Module]]]:
     return [(attribute, group) for (attribute, _), group in groups.items()]
 
 
+def _convertible_names(model: nn.Module) -> list[str]:
+    modules = model.named_modules(remove_duplicate=False)
+    return [name for name, each in modules if isinstance(each, CONVERTIBLE)] + stack_names(model)
+
+
+def module_names(model: nn.Module) -> list[str]:
+    return [name for name, _ in model.named_modules(remove_duplicate=False)] + stack_names(model)
+
+
+def check_names(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> None:
+    """Raise for a pattern that matches nothing."""
+    recipe.check_patterns(_convertible_names(model))
+    check_kept(keep, module_names(model))
+
+
 def select(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> tuple[list[Target], list[str]]:
     """The float weights to convert, and notes on those that are left alone."""
     vocabulary = {
@@ -105,11 +120,7 @@ def select(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> tuple[list[
         for getter in ("get_input_embeddings", "get_output_embeddings")
         for module in vocabulary_modules(model, getter)
     }
-    every = [
-        n for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, CONVERTIBLE)
-    ]
-    every += stack_names(model)
-    recipe.check_patterns(every)
+    every = _convertible_names(model)
     layers = 1 + max((layer_index(name) or 0 for name in every), default=0)
     routing = routers(model)
     targets, left = [], defaultdict(list)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from .formats import FORMATS, Format, get_format, vocabulary_format
@@ -12,12 +13,68 @@ EVERY_OTHER = "*"
 
 _VALUES = ("v_proj", "v", "value", "wv")
 _MLP_OUTPUTS = ("down_proj", "mlp.c_proj", "fc2", "dense_4h_to_h", "wo", "feed_forward.w2")
+# Scripts written for ipex-llm pass these whatever the model, so they may match nothing.
+_USUALLY_KEPT = (
+    "apm",
+    "c_fc",
+    "dt_proj",
+    "lm_head",
+    "mlp.gate",
+    "multi_modal_projector",
+    "out_proj",
+    "qkv",
+    "resampler",
+    "speech_decoder_postnet.feat_out",
+    "speech_decoder_postnet.prob_out",
+    "vision",
+    "vision_embed_tokens",
+    "vision_model",
+    "visual",
+    "vpm",
+    "wo",
+    "x_proj",
+)
 _LAYER_INDEX = re.compile(r"\.(\d+)\.")
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
     """Whether a pattern matches whole parts of a dotted name: "mlp.gate" is not "mlp.gate_proj"."""
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+
+
+def _runs_of(names: Collection[str], most: int) -> set[str]:
+    """The patterns of up to `most` parts, without wildcards, that match one of `names`."""
+    return {
+        ".".join(parts[start : start + count])
+        for parts in (name.split(".") for name in names if name)
+        for start in range(len(parts))
+        for count in range(1, most + 1)
+    }
+
+
+def _longer_names(pattern: str, names: Collection[str]) -> list[str]:
+    """The parts of which `pattern` is a word, as "qkv" is of "qkv_proj"."""
+    return sorted(part for part in _runs_of(names, 1) if f"_{pattern}_" in f"_{part}_")
+
+
+def _unmatched(option: str, pattern: str, what: str, names: Collection[str]) -> ValueError:
+    known = _runs_of(names, pattern.count(".") + 1)
+    wanted = pattern.removesuffix(".weight").lower()
+    near = _longer_names(pattern, names) or get_close_matches(wanted, known, 1, cutoff=0.4)
+    guess = f" Did you mean {near[0]!r}?" if near else ""
+    return ValueError(
+        f"{option} names {pattern!r}, and no {what} is called that.{guess} A pattern matches whole "
+        "parts of a name in model.named_modules(), or of the name of a parameter that stacks "
+        "experts."
+    )
+
+
+def check_kept(keep: Sequence[str], names: Collection[str]) -> None:
+    for pattern in keep:
+        # ipex-llm matches any substring, so there the longer name would have been kept.
+        is_harmless = pattern in _USUALLY_KEPT and not _longer_names(pattern, names)
+        if not is_harmless and not any(matches(name, [pattern]) for name in names):
+            raise _unmatched("modules_to_not_convert", pattern, "module", names)
 
 
 def checked(low_bit: object) -> LowBit:
@@ -52,11 +109,7 @@ class Recipe:
     def check_patterns(self, names: Collection[str]) -> None:
         for pattern in self._formats:
             if pattern != EVERY_OTHER and not any(matches(name, [pattern]) for name in names):
-                raise ValueError(
-                    f"low_bit names {pattern!r}, and no linear or embedding is called that. A "
-                    "pattern matches whole parts of a name in model.named_modules(), or of the "
-                    "name of a parameter that stacks experts."
-                )
+                raise _unmatched("low_bit", pattern, "linear or embedding", names)
 
     def format_for(self, names: Sequence[str], is_vocabulary: bool, layers: int) -> Format | None:
         """For the weight that the named modules share. None keeps it as it is."""
