@@ -64,6 +64,7 @@ def test_a_gguf_file_to_the_byte(tmp_path):
     "source",
     [
         *(f"imported/{each}" for each in ("autoawq", "gptqmodel_v2", "transformers_fp8")),
+        "imported/modelopt_fp8",
         *("imported/compressed_int4", "imported/compressed_int8", "ipex_llm_checkpoints/llama"),
     ],
 )

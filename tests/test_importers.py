@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from functools import reduce
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from support import EXACT, ROUNDED, dequantized, error, greedy, ids_of, same_ten
 from xpu_llm import CheckpointError, explain
 from xpu_llm.loading.importers import repacking
 from xpu_llm.quant import PackedWeight, matrix
+from xpu_llm.transformers import AutoModel
 
 SAMPLES = Path(__file__).parent / "imported"
 IDS = ids_of(2, 7) % 32
@@ -113,13 +115,18 @@ def test_weights_are_those_that_the_packer_unpacks(name, monkeypatch):
     with safe_open(SAMPLES / name / "unpacked.safetensors", "pt") as expected:
         assert matrices(model).keys() == expected.metadata().keys()
         for module, whole in expected.metadata().items():
-            assert torch.equal(values(model, module)[::ROW_STEP], expected.get_tensor(module))
-            assert digest(values(model, module)) == whole
+            ours, theirs = values(model, module), expected.get_tensor(module)
+            if name == "gptqmodel_fp8":
+                # It divides, and a product with the reciprocal is rounded twice.
+                torch.testing.assert_close(ours[::ROW_STEP], theirs, rtol=2**-22, atol=0)
+            else:
+                assert torch.equal(ours[::ROW_STEP], theirs)
+                assert digest(ours) == whole
     stored = load_file(next((SAMPLES / name).glob("*model*.safetensors")))
     for key, parameter in model.named_parameters():
         assert isinstance(parameter, PackedWeight) or torch.equal(parameter, stored[key])
     assert not has_note(model, "rounded")
-    drops_scales = name in ("compressed_int8", "compressed_fp8", "transformers_fp8")
+    drops_scales = name in ("compressed_int8", "compressed_fp8", "transformers_fp8", "modelopt_fp8")
     assert has_note(model, "activations and the KV cache") == drops_scales
 
 
@@ -225,6 +232,19 @@ def test_autogptq_zero_points_of_zero_wrap_and_get_a_note(sample):
     assert has_note(model, "zero points are 0")
 
 
+@pytest.mark.parametrize(
+    ("version", "zeros"),
+    [("0.12.3", [0, 5]), ("0.13.0.dev4+g1", [0, 6]), ("0.15.1", [0, 6]), (None, [0, 6])],
+)
+def test_autoround_borrows_from_the_next_zero_point_since_0_13(version, zeros, sample):
+    folder = sample("autoround_gptq")
+    folder.quantization["autoround_version"] = version
+    folder.tensors[f"{DOWN}.qzeros"].fill_(0x4F)
+    folder.tensors[f"{DOWN}.qweight"].zero_()
+    folder.tensors[f"{DOWN}.scales"].fill_(-1)
+    assert values(folder.load())[:2, 0].tolist() == zeros
+
+
 @pytest.mark.parametrize("exponent", [-30, -14, 30])
 def test_bfloat16_scales_beyond_float16_stay_exact(exponent, sample, backend):
     folder = sample("compressed_act_order")
@@ -274,6 +294,82 @@ def test_older_places_of_the_description(sample):
     described = {"w_bit": 4, "q_group_size": 32, "version": "GEMM", "zero_point": True}
     (folder.write() / "quant_config.json").write_text(json.dumps(described))
     assert torch.equal(values(load(folder.path)), values(load(SAMPLES / "autoawq")))
+
+
+@pytest.mark.parametrize("low_bit", [None, "sym_int4"])
+def test_modelopt_with_only_its_side_file(low_bit, sample):
+    folder = sample("modelopt_fp8")
+    del folder.config["quantization_config"]
+    side = Path(shutil.copy(SAMPLES / "modelopt_fp8" / "hf_quant_config.json", folder.write()))
+    model = load(folder.path, load_in_low_bit=low_bit)
+    assert torch.equal(values(model), values(load(SAMPLES / "modelopt_fp8")))
+    side.write_text(side.read_text().replace('"FP8"', '"NVFP4"'))
+    with pytest.raises(ValueError, match=r"hf_quant_config\.json asks for ModelOpt's NVFP4"):
+        load(folder.path, load_in_low_bit=low_bit)
+
+
+@pytest.mark.parametrize("low_bit", [None, "sym_int4"])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8, torch.uint32])
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_refuses_codes_that_no_config_describes(file, dtype, low_bit, tmp_path):
+    stock = tiny(num_hidden_layers=1)
+    stock.config.save_pretrained(tmp_path)
+    tensors = stock.state_dict() | {f"{DOWN}.weight": torch.ones(96, 136).to(dtype)}
+    (torch.save if file.endswith(".bin") else save_file)(tensors, tmp_path / file)
+    with pytest.raises(ValueError, match=rf"{DOWN}\.weight in .*{file} is .* codes"):
+        load(tmp_path, load_in_low_bit=low_bit)
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [("q_weight", "lacks"), ("pre_quant_scale", "no place for"), ("scales", "no place for")],
+)
+def test_refuses_other_tools_tensors_that_no_config_describes(part, message, tmp_path):
+    stock = tiny(num_hidden_layers=1)
+    stock.config.save_pretrained(tmp_path)
+    tensors = stock.state_dict() | {f"{DOWN}.{part}": torch.ones(136)}
+    if part == "q_weight":
+        del tensors[f"{DOWN}.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match=f"{message} .*down_proj"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("keys", [["quantization"], ["quantization", "quantization_config"]])
+def test_refuses_mlx_by_its_config(keys, tmp_path):
+    described = dict.fromkeys(keys, {"group_size": 64, "bits": 4, "mode": "affine"})  # noqa: RUF024
+    (tmp_path / "config.json").write_text(json.dumps(tiny().config.to_dict() | described))
+    with pytest.raises(ValueError, match="asks for the mlx method"):
+        load(tmp_path)
+
+
+def test_a_side_file_completes_the_config(sample):
+    folder = sample("gptqmodel_v2")
+    side, whole = folder.write() / "quantize_config.json", dict(folder.quantization)
+    side.write_text(json.dumps(whole))
+    del folder.quantization["format"], folder.quantization["checkpoint_format"]
+    assert torch.equal(values(folder.load()), values(load(SAMPLES / "gptqmodel_v2")))
+    folder.quantization["checkpoint_format"] = "gptq"
+    with pytest.raises(CheckpointError, match=r"quantize_config\.json .*gptq_v2.* config\.json"):
+        folder.load()
+    side.write_text(json.dumps({"rotation": "hadamard"}))
+    with pytest.raises(ValueError, match=r"quantize_config\.json sets rotation"):
+        folder.load()
+
+
+def test_refuses_an_adapter_beside_the_weights(sample):
+    folder = sample("autoawq")
+    (folder.write() / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(ValueError, match=r"adapter_config\.json .*PeftModel"):
+        load(folder.path)
+
+
+def test_reads_the_file_that_the_config_names(sample):
+    folder = sample("autoawq")
+    (folder.write() / "model.safetensors").rename(folder.path / "named.safetensors")
+    folder.config["transformers_weights"] = "named.safetensors"
+    folder.tensors[f"{DOWN}.scales"] *= 2
+    assert torch.equal(values(folder.load()), values(load(SAMPLES / "autoawq")))
 
 
 def test_load_in_low_bit_takes_the_float_weights_alone(tmp_path):
@@ -354,6 +450,41 @@ def test_a_separate_part_goes_unused_with_a_warning(sample):
         assert has_note(folder.load(), "mtp.head.weight")
 
 
+@pytest.mark.parametrize(
+    ("key", "shape"),
+    [
+        ("model.rotation.weight", (64, 64)),
+        ("logit_scale", (1,)),
+        (f"{DOWN}.input_scale", (96,)),
+    ],
+)
+def test_refuses_an_unused_tensor_that_may_change_the_result(key, shape, sample):
+    folder = sample("autoawq")
+    folder.tensors[key] = torch.ones(shape)
+    with pytest.raises(CheckpointError, match=f"{key} in .* has no place"):
+        folder.load()
+
+
+def test_layers_go_unused_on_request_or_if_they_only_draft(tmp_path):
+    folder = packed(tiny(), tmp_path, "awq")
+    with pytest.warns(UserWarning, match="no place for"):
+        assert len(folder.load(num_hidden_layers=1).model.layers) == 1
+    folder.config["num_hidden_layers"] = 1
+    with pytest.raises(CheckpointError, match="1 entries, and the weights have 2"):
+        folder.load()
+    folder.config["num_nextn_predict_layers"] = 1
+    with pytest.warns(UserWarning, match="no place for"):
+        assert len(folder.load().model.layers) == 1
+
+
+def test_the_head_goes_unused_in_a_base_model():
+    with pytest.warns(UserWarning, match="no place for 4 tensors, such as lm_head"):
+        model = AutoModel.from_pretrained(SAMPLES / "gptqmodel_v1")
+    assert torch.equal(
+        values(model, DOWN.removeprefix("model.")), values(load(SAMPLES / "gptqmodel_v1"))
+    )
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("low_bit", "vocabulary"), [(None, 32), ("sym_int4", 2048)])
 def test_the_files_pages_are_given_back(low_bit, vocabulary, tmp_path):
@@ -384,9 +515,10 @@ def weights_of(folder):
         ("gptqmodel_v1", {"checkpoint_format": "bitblas"}, "bitblas layout"),
         ("gptqmodel_v1", {"is_marlin_format": True}, "marlin layout"),
         ("gptqmodel_v1", {"pack_dtype": "int16"}, "packed into int16"),
-        ("gptqmodel_v1", {"rotation": "hadamard"}, "rotation"),
+        ("gptqmodel_fp8", {"weight_scale_semantics": "log"}, "log scales"),
+        ("gptqmodel_fp8", {"weight_scale_method": "column"}, "column scales"),
+        ("modelopt_fp8", {"quant_algo": "W4A16_AWQ"}, "ModelOpt's W4A16_AWQ"),
         ("compressed_int4", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
-        ("compressed_int4", {"transform_config": {"config_groups": {}}}, "transform_config"),
         ("compressed_int4", {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
         ("compressed_int4", {"num_bits": 3}, "3-bit int"),
         ("compressed_int4", {"type": "float"}, "4-bit float"),
@@ -400,6 +532,58 @@ def test_refuses_an_unsupported_configuration(name, change, message, sample):
     (weights_of(folder) if is_of_weights else folder.quantization).update(change)
     with pytest.raises(ValueError, match=rf"config\.json asks for .*{message}.* Use "):
         folder.load()
+
+
+@pytest.mark.parametrize(
+    ("name", "within", "key"),
+    [
+        ("gptqmodel_v1", [], "rotation"),
+        ("gptqmodel_v2", ["dynamic", r".*\.up_proj"], "adapter"),
+        ("autoround_gptq", [], "spinquant_config"),
+        ("autoawq", [], "rotation"),
+        ("transformers_fp8", [], "scale_layout"),
+        ("modelopt_fp8", [], "pre_quant_scale"),
+        ("compressed_int4", [], "transform_config"),
+        ("compressed_int4", ["config_groups", "group_0"], "codebook"),
+        ("compressed_int4", ["config_groups", "group_0", "weights"], "sub_block_structure"),
+    ],
+)
+def test_refuses_an_unknown_key_unless_it_is_off(name, within, key, sample):
+    folder = sample(name)
+    entries = reduce(dict.get, within, folder.quantization)
+    entries[key] = {"size": 32}
+    with pytest.raises(ValueError, match=rf"config\.json sets {key} to .* may change"):
+        folder.load()
+    entries[key] = None
+    assert torch.equal(values(folder.load()), values(load(SAMPLES / name)))
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        (
+            "autogptq_act_order",
+            "batch_size block_name_to_quantize cache_block_outputs damp_auto_increment "
+            "damp_percent dataset disable_exllama exllama_config max_input_length "
+            "model_name_or_path model_seqlen module_name_preceding_first_block "
+            "modules_in_block_to_quantize pad_token_id static_groups tokenizer true_sequential "
+            "use_cuda_fp16 use_exllama pack_impl",
+        ),
+        (
+            "autoround_gptq",
+            "amp enable_minmax_tuning enable_quanted_input gradient_accumulate_steps lr "
+            "low_gpu_mem_usage minmax_lr nsamples scale_dtype seqlen train_bs",
+        ),
+        ("autoawq", "do_fuse exllama_config fuse_max_seq_len modules_to_fuse provider"),
+        ("transformers_fp8", "act_per_tensor fmt ignored_layers kv_cache_scheme weight_per_tensor"),
+        ("compressed_int4", "global_compression_ratio provider run_compressed"),
+    ],
+    ids=lambda each: each.split()[0],
+)
+def test_the_writers_bookkeeping_changes_nothing(name, keys, sample):
+    folder = sample(name)
+    folder.quantization.update(dict.fromkeys(keys.split(), 1))
+    assert torch.equal(values(folder.load()), values(load(SAMPLES / name)))
 
 
 def test_refuses_weights_that_no_format_holds(sample):
@@ -513,7 +697,7 @@ def test_refuses_missing_and_truncated_files(sample):
         (lambda: part.write_bytes(part.read_bytes()[:-9]), r"part-1\.safetensors is truncated"),
         (part.unlink, r"lists part-1\.safetensors, which is missing"),
         (lambda: index.write_text('{"weight_map": {"a": "../b"}}'), "not a file beside it"),
-        (lambda: index.write_text('{"weight'), r"index\.json is truncated"),
+        (lambda: index.write_text('{"weight'), r"index\.json is not valid JSON"),
         (index.unlink, r"neither .*model\.safetensors"),
     ]:
         damage()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 HERE = Path(__file__).parent
 # Coprime with the eight codes of a word, so that the kept rows take every place in one.
@@ -131,6 +131,58 @@ def gptqmodel(folder, model, **options):
     return values
 
 
+def gptqmodel_fp8(folder, model, **options):
+    from gptqmodel.nn_modules.qlinear.fp8 import TorchFP8Linear
+    from gptqmodel.quantization.config import FP8Config
+
+    config = FP8Config(offload_to_disk=False, **options)
+    values = {}
+    for name, linear in linears(model).items():
+        own = config.quant_linear_init_kwargs() | (config.dynamic_get(name) or {})
+        packed = TorchFP8Linear(8, -1, True, False, *linear.weight.shape[::-1], **own)
+        packed.pack_original(linear, None, None)
+        values[name] = packed.dequantize_weight().T
+        model.set_submodule(name, packed)
+    save(model, folder, config.to_dict())
+    return values
+
+
+def autoround(folder, model, group):
+    """The values are those that it was given: its own reader does not undo the borrowing."""
+    from auto_round import __version__
+    from auto_round.export.export_to_autogptq.export import save_quantized_as_autogptq
+
+    entries = {"bits": 4, "group_size": group, "sym": False, "data_type": "int"}
+    values, layers = {}, {}
+    for name, linear in linears(model).items():
+        scale, zp, _ = round_to_groups(linear, 4, group, False)
+        vars(linear).update(entries, scale=scale, zp=zp)
+        values[name], layers[name] = linear.weight.data.clone(), entries | {"in_blocks": True}
+    entries |= {"iters": 0, "autoround_version": __version__}
+    save_quantized_as_autogptq(str(folder), model, layer_config=layers, serialization_dict=entries)
+    (folder / "generation_config.json").unlink()
+    return values
+
+
+def modelopt(folder, model):
+    from modelopt.torch import quantization
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.quant_utils import from_quantized_weight
+
+    model.config.architectures = [type(model).__name__]
+    names = list(linears(model))
+    quantization.quantize(model, quantization.FP8_DEFAULT_CFG, lambda m: m(torch.arange(32)[None]))
+    export_hf_checkpoint(model, export_dir=folder)
+    (folder / "generation_config.json").unlink()
+    stored = load_file(folder / "model.safetensors")
+    return {
+        name: from_quantized_weight(
+            stored[f"{name}.weight"], stored[f"{name}.weight_scale"], "fp8", torch.float32
+        )
+        for name in names
+    }
+
+
 def autoawq(folder, model, group, symmetric=False):
     unpack = import_alone("awq.utils.packing_utils").dequantize_gemm
     packer = import_alone("awq.modules.linear.gemm").WQLinear_GEMM
@@ -241,6 +293,16 @@ RECIPES = {
             r".*\.up_proj": {"group_size": -1},
         },
     ),
+    "gptqmodel_fp8": lambda to: gptqmodel_fp8(
+        to,
+        llama(),
+        dynamic={
+            r".*\.k_proj": {"weight_scale_method": "tensor"},
+            r".*\.down_proj": {"weight_scale_method": "block", "weight_block_size": [16, 96]},
+        },
+    ),
+    "autoround_gptq": lambda to: autoround(to, llama(), 32),
+    "modelopt_fp8": lambda to: modelopt(to, llama()),
     "autoawq": lambda to: autoawq(to, llama(), 32),
     "compressed_int4": lambda to: compressed_tensors(
         to,

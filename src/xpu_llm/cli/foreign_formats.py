@@ -7,6 +7,7 @@ from torch import nn
 
 from ..loading.importers.awq import Awq
 from ..loading.importers.compressed_tensors import CompressedTensors
+from ..loading.importers.fp8 import Fp8, ModelOpt
 from ..loading.importers.gptq import Gptq
 from ..loading.importers.repository import Entries
 from ..quant.convert import Target
@@ -67,7 +68,8 @@ def foreign_format(entries: Entries | None, model: Any, target: Target) -> str |
         case "awq":
             Awq(entries)
             return None if is_head else "zp_int4"
-        case "fp8":
+        case "fp8" | "modelopt":
+            (Fp8 if method == "fp8" else ModelOpt)(entries)
             return None if is_head else "fp8_e4m3"
         case "compressed-tensors":
             CompressedTensors(entries)

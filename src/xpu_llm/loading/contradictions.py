@@ -21,7 +21,7 @@ _DRAFTING_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidde
 # Inference reads none of these, and published checkpoints often lack them.
 _FOR_TRAINING = ("num_batches_tracked", "masked_spec_embed", "mask_token")
 # Any other stray tensor may be a mask or a table, which older code saved and newer code computes.
-_LEARNED = re.compile(r"\.weight(_scale\w*)?$")
+_LEARNED = re.compile(r"\.(weight(_scale\w*)?|pre_quant_scale|scales)$")
 
 
 def _layer_counts(config: Mapping[str, Any]) -> Iterator[tuple[str, int]]:

@@ -26,8 +26,8 @@ from ..quant.weight import PackedWeight
 from ..settings import Record, add_notes, set_record
 from .config import METHOD
 from .contradictions import Expectations, shapes_of
-from .files import opened
 from .heads import is_in_head
+from .importers.undescribed import check_holds_floats
 from .in_place import optimize_in_place
 from .mapped import MappedFiles
 from .offloading import Offload
@@ -139,10 +139,7 @@ class LowBitQuantizer(HfQuantizer):
         self._settings = settings = self.quantization_config.settings()
         check_names(model, settings.recipe, settings.modules_to_not_convert)
         self._shapes = shapes_of(model)
-        for path in files:
-            if path.suffix == ".safetensors":
-                with opened(path):
-                    pass
+        check_holds_floats(model, files)
         if settings.low_bit is not None:
             targets, self._notes = select(model, settings.recipe, settings.modules_to_not_convert)
             self._targets = {name: each for each in targets for name in each.names}

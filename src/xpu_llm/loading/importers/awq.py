@@ -33,8 +33,19 @@ def _activation_scales(layer: Layer) -> Tensor | None:
     return None
 
 
+def _group(entries: Entries) -> int | None:
+    if (bits := entries.need(int, "bits", "w_bit")) != 4:
+        raise entries.unsupported(f"{bits}-bit AWQ", "a 4-bit checkpoint")
+    return group_size(entries, "group_size", "q_group_size")
+
+
 class Awq(Layout):
     markers = ("qweight",)
+    # The zero points are stored in any case, and reordered columns would need a `g_idx`.
+    keys = """
+        bits w_bit group_size q_group_size version format checkpoint_format dynamic pack_dtype
+        zero_point sym desc_act
+        """
 
     def __init__(self, entries: Entries) -> None:
         super().__init__(entries)
@@ -43,15 +54,13 @@ class Awq(Layout):
             layout = "llm-awq"
         if layout != "gemm":
             raise entries.unsupported(f"AWQ's {layout} layout", "the gemm layout")
-        if (bits := entries.need(int, "bits", "w_bit")) != 4:
-            raise entries.unsupported(f"{bits}-bit AWQ", "a 4-bit checkpoint")
-        self._group = group_size(entries, "group_size", "q_group_size")
+        _group(entries)
 
     def read(self, layer: Layer) -> Quantized:
         rows, columns = layer.shape
         if isinstance(layer.module, nn.Embedding):
             raise layer.unsupported("is an embedding in AWQ's layout")
-        group = self._group or columns
+        group = _group(self.entries_for(layer)) or columns
         groups, width = count(columns, group), count(rows, 8)
         words = layer.take("qweight", WORDS, (columns, width))
         zero_words = layer.take("qzeros", WORDS, (groups, width))

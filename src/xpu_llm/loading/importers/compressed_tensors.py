@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from .known_keys import check_keys
 from .layout import (
     FLOATS_ONLY,
     INDICES,
@@ -30,6 +31,11 @@ _FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantiz
 # These leave the format to each group, or quantize no weight.
 _OTHER_FORMATS = ("mixed-precision", "dense")
 _SMALL_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2)
+_GROUP_KEYS = "targets weights input_activations output_activations format"
+_WEIGHT_KEYS = """
+    num_bits type symmetric strategy group_size block_structure actorder dynamic zp_dtype observer
+    observer_kwargs
+    """
 
 
 @dataclass(frozen=True)
@@ -72,8 +78,10 @@ def _scheme(weights: Entries) -> _Scheme:
             f"{'' if is_symmetric else 'a'}symmetric {bits}-bit {kind} weights",
             "4-bit integers, or symmetric 8-bit integers or floats",
         )
+    block = _block(weights)
+    check_keys(weights, _WEIGHT_KEYS)
     is_reordered = weights.values.get("actorder") in (True, "group", "dynamic")
-    return _Scheme(kind == "float", bits, is_symmetric, _block(weights), is_reordered)
+    return _Scheme(kind == "float", bits, is_symmetric, block, is_reordered)
 
 
 def _unsigned(layer: Layer, part: str, values: Tensor, bits: int) -> Tensor:
@@ -124,13 +132,14 @@ def _order(layer: Layer, scheme: _Scheme, group: int) -> Tensor | None:
 
 class CompressedTensors(Layout):
     markers = ("weight_packed", "weight_scale")
+    keys = """
+        config_groups format sparsity_config quantization_status global_compression_ratio version
+        fp8_dtype_flavor
+        """
 
     def __init__(self, entries: Entries) -> None:
         super().__init__(entries)
         _check_format(entries)
-        for key in ("transform_config", "moe_sparsity_config"):
-            if entries.values.get(key):
-                raise entries.unsupported(f"a {key}", "a checkpoint without one")
         # In the dense format, pruned weights are ordinary zeros.
         sparsity = entries.child("sparsity_config").get(str, "format", default="dense")
         if sparsity != "dense":
@@ -141,6 +150,7 @@ class CompressedTensors(Layout):
         groups = entries.child("config_groups")
         for group in map(groups.child, groups.values):
             _check_format(group)
+            check_keys(group, _GROUP_KEYS)
             if group.values.get("input_activations") or group.values.get("output_activations"):
                 self.notes.append(FLOATS_ONLY)
             if (weights := group.child("weights")).values:

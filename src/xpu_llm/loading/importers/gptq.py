@@ -1,16 +1,16 @@
 """GPTQ, as AutoGPTQ, GPTQModel and AutoRound write it: each word holds codes of one output."""
 
+import re
+
 from torch import Tensor, nn
 
 from .layout import (
-    FLOATS_ONLY,
     WORDS,
     Layout,
     Quantized,
     column_order,
     count,
     group_size,
-    matches,
     unpacked,
 )
 from .repository import Entries
@@ -25,6 +25,9 @@ _LOST_ZEROS = (
 
 class Gptq(Layout):
     markers = ("qweight",)
+    keys = """
+        bits group_size sym desc_act dynamic format checkpoint_format is_marlin_format pack_dtype
+        """
 
     def __init__(self, entries: Entries) -> None:
         super().__init__(entries)
@@ -35,13 +38,8 @@ class Gptq(Layout):
             raise entries.unsupported(f"GPTQ's {layout} layout", "the gptq or gptq_v2 layout")
         if (words := entries.get(str, "pack_dtype", default="int32")) != "int32":
             raise entries.unsupported(f"codes packed into {words}", "pack_dtype int32")
-        for key in ("rotation", "adapter"):
-            if entries.values.get(key):
-                raise entries.unsupported(f"GPTQ with its {key} option", "a checkpoint without")
-        if entries.values.get("activation"):
-            self.notes.append(FLOATS_ONLY)
         self._is_v1 = layout == "gptq"
-        self._borrows = "gptqmodel" in str(entries.child("meta").values.get("quantizer")).lower()
+        self._borrows = _borrows(entries)
         if not entries.child("dynamic").values:
             _bits(entries)
 
@@ -50,22 +48,11 @@ class Gptq(Layout):
         named = self.entries.get(str, "model_file_base_name")
         return ["model", *([named] if named else []), f"gptq_model-{bits}bit-{group}g"]
 
-    def _entries_for(self, layer: Layer) -> Entries:
-        """The first `dynamic` pattern that matches overrides the model's settings."""
-        dynamic = self.entries.child("dynamic")
-        for pattern in dynamic.values:
-            if matches(dynamic, pattern.removeprefix("+:").removeprefix("-:"), layer):
-                if pattern.startswith("-:"):
-                    raise dynamic.damaged(f"excludes {layer.name}, which is stored quantized")
-                return Entries(self.entries.values | dynamic.child(pattern).values, dynamic.file)
-        return self.entries
-
     def _zeros(self, words: Tensor, bits: int, rows: int) -> Tensor:
         """Version 1 stores one less than each zero point, and its writers differ at 0."""
         if not self._is_v1:
             return unpacked(words, bits, rows)
         if self._borrows:
-            # GPTQModel subtracts from whole words, so a 0 borrows from its neighbour.
             return unpacked(words + _ONE_IN_EACH_CODE[bits], bits, rows)
         zeros = unpacked(words, bits, rows) + 1 & 2**bits - 1
         if not zeros.all():
@@ -75,7 +62,7 @@ class Gptq(Layout):
     def read(self, layer: Layer) -> Quantized:
         if isinstance(layer.module, nn.Embedding):
             raise layer.unsupported("is an embedding in GPTQ's layout")
-        entries, (rows, columns) = self._entries_for(layer), layer.shape
+        entries, (rows, columns) = self.entries_for(layer), layer.shape
         bits, group = _bits(entries), group_size(entries, "group_size") or columns
         groups, per_word = count(columns, group), 32 // bits
         words = layer.take("qweight", WORDS, (count(columns, per_word), rows))
@@ -104,6 +91,15 @@ class Gptq(Layout):
             zeros,
             column_order(layer, "g_idx", group) if is_ordered else None,
         )
+
+
+def _borrows(entries: Entries) -> bool:
+    """Whether the writer subtracted from whole words, so that a 0 borrowed from its neighbour."""
+    version = str(entries.values.get("autoround_version") or "")
+    if version or entries.values.get("provider") == "auto-round":
+        # Until 0.13, AutoRound packed as AutoGPTQ does.
+        return not re.match(r"0\.(\d|1[0-2])\b", version)
+    return "gptqmodel" in str(entries.child("meta").values.get("quantizer")).lower()
 
 
 def _bits(entries: Entries) -> int:

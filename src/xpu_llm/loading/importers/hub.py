@@ -10,6 +10,7 @@ from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ...settings import Settings
 from ..contradictions import LAYER_COUNTS
@@ -17,12 +18,12 @@ from . import ipex_llm
 from .assembly import Imported, assemble, check_against, model_of, skeleton
 from .awq import Awq
 from .compressed_tensors import CompressedTensors
-from .fp8 import Fp8
+from .fp8 import Fp8, ModelOpt
 from .gptq import Gptq
 from .layout import Layout
 from .matching import Matcher
 from .repacking import Repacker, outline, tables_of
-from .repository import CONFIG_KEYS, HUB_ARGUMENTS, Entries, Repository
+from .repository import CONFIG_KEYS, HUB_ARGUMENTS, SIDE_FILES, Entries, Repository
 from .stored import StoredTensors
 
 _LAYOUTS: dict[str, type[Layout]] = {
@@ -30,6 +31,7 @@ _LAYOUTS: dict[str, type[Layout]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "modelopt": ModelOpt,
 }
 # Masks and position tables are computed from the configuration alone.
 _MOST_BUFFER_BYTES = 4 << 30
@@ -45,6 +47,31 @@ def _layout(quantization: Entries) -> Layout:
     if method not in _LAYOUTS:
         raise quantization.unsupported(f"the {method} method", f"one of {', '.join(_LAYOUTS)}")
     return _LAYOUTS[method](quantization)
+
+
+def _completed(repository: Repository, quantization: Entries) -> Entries:
+    """With what only the writer's side file says, which its own loader would go by."""
+    method = quantization.need(str, "quant_method").lower()
+    for file in SIDE_FILES:
+        # GPTQModel uses AutoGPTQ's file for its other methods too.
+        is_shared = file == "quantize_config.json" and method in ("awq", "fp8")
+        if (SIDE_FILES[file] == method or is_shared) and (side := repository.entries(file)):
+            _layout(Entries(quantization.values | side.values, side.file))
+            ours, theirs = (each.get(str, "checkpoint_format") for each in (quantization, side))
+            if ours and theirs and ours.lower() != theirs.lower():
+                raise side.damaged(f"has the {theirs} layout, and config.json the {ours} layout")
+            given = {key: each for key, each in quantization.values.items() if each is not None}
+            quantization = Entries(side.values | given, quantization.file)
+    return quantization
+
+
+def _check_no_adapter(repository: Repository) -> None:
+    """Transformers would apply one that lies beside the weights."""
+    if adapter := repository.find(ADAPTER_CONFIG_NAME):
+        raise ValueError(
+            f"{adapter} describes an adapter, which importing would leave out. Move the adapter's "
+            "files to a folder of their own, and add it with peft.PeftModel.from_pretrained."
+        )
 
 
 def check_layer_counts(config: Entries, tensors: int) -> None:
@@ -177,14 +204,15 @@ def load(
     """Without a `quantization`, it is ipex-llm's. `kwargs` are those of `from_pretrained`."""
     code, options = _sorted(kwargs)
     generation_config, stored = options.pop("generation_config", None), None
+    _check_no_adapter(repository)
     if quantization is None:
         empty = _empty_model(stock, repository, code, options)
         tensors = ipex_llm.read(empty, repository)
         settle_ties(empty, tensors)
         imported = Imported(str(repository.place), empty.config, tensors, model_class=type(empty))
     else:
-        layout = _layout(quantization)
-        paths = repository.weights(layout.file_stems(), options.pop("variant", None))
+        layout = _layout(_completed(repository, quantization))
+        paths = repository.foreign_weights(layout.file_stems(), options.pop("variant", None))
         stored = StoredTensors(repository.place, paths)
         check_layer_counts(repository.config, len(stored.left))
         empty = _empty_model(stock, repository, code, options)

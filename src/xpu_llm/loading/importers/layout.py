@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from .known_keys import check_keys
 from .repository import Entries
 from .stored import FLOATS, Layer
 
@@ -46,10 +47,29 @@ class Layout(ABC):
 
     markers: ClassVar[tuple[str, ...]]
     """A module that has one of these parts is quantized. Any other is stored as floats."""
+    keys: ClassVar[str]
+    """Those of the config that the reader acts on, or can do without, with spaces between."""
 
     def __init__(self, entries: Entries) -> None:
         self.entries = entries
         self.notes: list[str] = []
+        check_keys(entries, self.keys)
+        # GPTQModel's and AutoRound's settings for single modules.
+        for overrides in map(entries.child, ("dynamic", "extra_config")):
+            for pattern in overrides.values:
+                check_keys(overrides.child(pattern), self.keys)
+        if entries.values.get("activation") or entries.get(int, "act_bits", default=16) < 16:
+            self.notes.append(FLOATS_ONLY)
+
+    def entries_for(self, layer: Layer) -> Entries:
+        """The first `dynamic` pattern that matches overrides the model's settings."""
+        dynamic = self.entries.child("dynamic")
+        for pattern in dynamic.values:
+            if matches(dynamic, pattern.removeprefix("+:").removeprefix("-:"), layer):
+                if pattern.startswith("-:"):
+                    raise dynamic.damaged(f"excludes {layer.name}, which is stored quantized")
+                return Entries(self.entries.values | dynamic.child(pattern).values, dynamic.file)
+        return self.entries
 
     def file_stems(self) -> list[str]:
         return ["model"]

@@ -11,11 +11,15 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from ...quant.mixtures import stacks_of
 from ...quant.modules import CONVERTIBLE
+from ..contradictions import Expectations
 from .layout import FLOATS_ONLY
 from .stored import Layer, StoredTensors
 
-_ACTIVATION_SCALES = re.compile(
-    r"\.(input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point)$"
+_ATTENTION_SCALES = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")
+_ACTIVATION_SCALES = re.compile(r"\.(input|input_global|output|activation)_(scale|zero_point)$")
+# The parts of a model without which the rest computes the same.
+_SEPARATE = re.compile(
+    r"(^|\.)(mtp\w*|\w+_heads?|score|classifier|pooler|visual|(vision|audio)_\w+|\w+_projector)\."
 )
 # Buffers that earlier versions of Transformers saved, and that models now compute.
 _OLD_BUFFERS = re.compile(
@@ -72,7 +76,10 @@ class Matcher:
 
     def _drop(self, key: str, name: str, tensor: Tensor) -> bool:
         """Whether the model computes the same without this tensor."""
-        if _ACTIVATION_SCALES.search(key):
+        # A scale for each channel may be one that smoothing has moved out of the weight.
+        if _ATTENTION_SCALES.search(key) or (
+            _ACTIVATION_SCALES.search(key) and tensor.numel() == 1
+        ):
             self.notes.append(FLOATS_ONLY)
             return True
         # AutoGPTQ gave every layer a bias.
@@ -82,7 +89,7 @@ class Matcher:
     def floats(self) -> dict[str, Tensor]:
         """What the quantized modules left, by name in the model."""
         found: dict[str, Tensor] = {}
-        unused = []
+        unused: dict[str, str] = {}
         for key, tensor in self._stored.left.items():
             name = self._in_model(key, key)
             if name in found:
@@ -96,9 +103,10 @@ class Matcher:
                 found[name] = tensor
             elif not self._drop(key, name, tensor):
                 self._check_unused(key, self._owner(name))
-                unused.append(key)
+                unused[key] = name
         if unused:
-            note = f"a {self._kind} has no place for {len(unused)} tensors, such as {unused[0]}"
+            Expectations(self._model, self._stored.paths).check_unused(unused.values())
+            note = f"a {self._kind} has no place for {len(unused)} tensors, such as {min(unused)}"
             self.notes.append(note)
             warnings.warn(f"xpu_llm: {self._stored.place}: {note}", stacklevel=2)
         return found
@@ -109,7 +117,12 @@ class Matcher:
             raise self._stored.unsupported(key, problem)
 
     def _check_unused(self, key: str, owner: nn.Module) -> None:
-        """A vision tower or a further layer may go unused. Part of a layer in use may not."""
+        """A vision tower, a head or a further layer may go unused. Part of a layer may not."""
         self._refuse_experts(key, owner)
-        if not isinstance(owner, PreTrainedModel | nn.ModuleList):
+        # Another class has parts that this one lacks, under any name.
+        saved_from = self._model.config.architectures or [self._kind]
+        is_separate = _SEPARATE.search(key) is not None or self._kind not in saved_from
+        if not isinstance(owner, nn.ModuleList) and not (
+            isinstance(owner, PreTrainedModel) and is_separate
+        ):
             raise self._stored.damaged(key, f"has no place in a {type(owner).__name__}")

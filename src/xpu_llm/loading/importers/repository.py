@@ -25,8 +25,12 @@ HUB_ARGUMENTS = (
 )
 # compressed-tensors used the second until late 2024.
 CONFIG_KEYS = ("quantization_config", "compression_config")
-# AutoGPTQ and AutoAWQ first described their weights in these alone.
-_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# AutoGPTQ, AutoAWQ and ModelOpt first described their weights in these alone.
+SIDE_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 
 
 @dataclass(frozen=True)
@@ -90,21 +94,28 @@ class Repository:
             return None
         return Path(found) if found else None
 
+    def entries(self, file: str) -> Entries | None:
+        return _read_json(path) if (path := self.find(file)) else None
+
     def local_entries(self, file: str) -> dict[str, Any]:
         """Those of a JSON file that only a folder would have, which saves asking the Hub."""
         return read_object(self.place / file) if (self.place / file).is_file() else {}
 
     def quantization(self) -> Entries | None:
         """How the weights are quantized, with a `quant_method`. None if they are floats."""
-        text = self.config.values.get("text_config")
+        text, mlx = self.config.values.get("text_config"), self.config.values.get("quantization")
+        is_mlx = isinstance(mlx, dict) and "bits" in mlx
         for values in (self.config.values, text if isinstance(text, dict) else {}):
             for key in CONFIG_KEYS:
                 if isinstance(found := values.get(key), dict):
-                    method = "compressed-tensors" if key == "compression_config" else "unknown"
+                    unnamed = "mlx" if is_mlx else "unknown"
+                    method = "compressed-tensors" if key == "compression_config" else unnamed
                     return Entries({"quant_method": method} | found, self.config.file)
-        for file, method in _SIDE_FILES.items() if self.config.values else ():
-            if path := self.find(file):
-                return Entries({"quant_method": method} | _read_json(path).values, path)
+        if is_mlx:
+            return Entries({"quant_method": "mlx"}, self.config.file)
+        for file, method in SIDE_FILES.items() if self.config.values else ():
+            if side := self.entries(file):
+                return Entries({"quant_method": method} | side.values, side.file)
         return None
 
     def weights(self, stems: list[str], variant: str | None) -> list[Path]:
@@ -120,6 +131,14 @@ class Repository:
             f"Found neither {self.place / first} nor an index of shards. Quantized weights are "
             f"read from safetensors files alone, so convert any .bin or .pt file. {REMEDY}"
         ) from self._failures.get(first)
+
+    def foreign_weights(self, stems: list[str], variant: str | None) -> list[Path]:
+        """As in Transformers, a file that the config names goes before the usual ones."""
+        if (named := self.config.get(str, POINTER)) is None:
+            return self.weights(stems, variant)
+        if Path(named).name != named:
+            raise self.config.damaged(f"has a {POINTER} that is not a file beside it")
+        return self.weights([named.partition(".safetensors")[0]], None)
 
     def own_weights(self) -> list[Path]:
         """Those of our checkpoint, which are still staged if its save was cut short."""

@@ -19,7 +19,7 @@ class StoredTensors:
     """The tensors are views of the mapped files, and take no memory until they are read."""
 
     def __init__(self, place: Path, paths: list[Path]) -> None:
-        self.place = place
+        self.place, self.paths = place, paths
         self.left: dict[str, Tensor] = {}
         """Those that nothing has taken yet."""
         self._files: dict[str, Path] = {}
