@@ -1,9 +1,10 @@
 """Reads the layers that PEFT puts in a model. PEFT itself is not imported: it may be absent."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..mixins import original_class
 from .spec import NotFusable
@@ -41,6 +42,16 @@ def parts_of(embedding: nn.Module, modules: Iterable[nn.Module]) -> set[nn.Modul
     layers = [embedding] * is_from_peft(embedding) + list(filter(is_lora, modules))
     wrapped = {getattr(layer, "base_layer", None) for layer in layers}
     return {part for layer in layers for part in layer.modules()} - wrapped
+
+
+def scale_tensors(modules: Iterable[Any]) -> list[list[Tensor]]:
+    """The scales that hotswapping fills in place, in a list for each device."""
+    by_device = defaultdict(list)
+    for layer in filter(is_lora, modules):
+        for scale in layer.scaling.values():
+            if isinstance(scale, Tensor) and not scale.is_meta:
+                by_device[scale.device].append(scale)
+    return list(by_device.values())
 
 
 def low_rank_terms(layer: Any) -> list[LowRankTerm]:

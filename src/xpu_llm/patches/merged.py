@@ -20,10 +20,8 @@ class MergedLinear(nn.Module):
     def __init__(self, parent: nn.Module, names: tuple[str, ...]) -> None:
         super().__init__()
         self.names = names
-        self.training = parent.training
         # A strong reference would be a cycle, which keeps weights alive after `del model`.
         self._parent = weakref.ref(parent)
-        internals.mark_initialized(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_parent": self._parent()}
@@ -55,4 +53,5 @@ def merge_linears(model: nn.Module) -> None:
         children = internals.children_of(parent)
         for merged, names in _MERGES.items():
             if merged not in children and all(name in children for name in names):
-                parent.add_module(merged, MergedLinear(parent, names))
+                # Not a child, so that PEFT's patterns and other walks find what stock has.
+                vars(parent)[merged] = MergedLinear(parent, names)

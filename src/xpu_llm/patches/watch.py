@@ -6,6 +6,7 @@ from copy import copy
 from itertools import chain
 from typing import Any
 
+import torch
 from accelerate.hooks import AlignDevicesHook
 from torch import Tensor, nn
 
@@ -43,6 +44,8 @@ class Watch:
         self._plain = [tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter)]
         self._classes = [*{*map(type, modules), *map(original_class, modules)}, *classes]
         self._facts = self._read_facts()
+        self._scales = adapters.scale_tensors(modules)
+        self._scale_values = self._read_scales()
 
         children = filter(None, map(internals.children_of, [*modules, *parents]))
         self._dicts = [*map(vars, modules), *children]
@@ -69,12 +72,17 @@ class Watch:
             list(map(_forward, self._classes)),
         )
 
+    def _read_scales(self) -> list[Any]:
+        # Stacked, so that a GPU is waited for once.
+        return [torch.stack(each).tolist() for each in self._scales]
+
     def unchanged(self) -> bool:
         try:
             return (
                 self._dicts == self._copies
                 and all(map(operator.is_, map(dict.get, self._holders, self._names), self._tensors))
                 and self._read_facts() == self._facts
+                and (not self._scales or self._read_scales() == self._scale_values)
             )
         except (RuntimeError, ValueError):
             # An attribute was replaced by an array, which has no single truth value.
