@@ -29,6 +29,22 @@ def test_a_pipeline_that_loads_by_name(pipeline, runs):
     assert (told.low_bit, told.kv_cache) == ("sym_int4", "int8") and len(runs.fused) >= 8
 
 
+def test_the_memory_footprint_of_a_real_model(pipeline):
+    assert pipeline.model.get_memory_footprint() == pytest.approx(90e6, rel=0.02)
+    assert pipeline.model.num_parameters() == 134_515_008
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_sizes_count_packed_bytes(family):
+    model = optimize_model(tiny(family, tie_word_embeddings=True))
+    size, buffers = explain(model).weight_bytes, sum(each.nbytes for each in model.buffers())
+    assert model.get_memory_footprint() == size + buffers
+    assert model.get_memory_footprint(return_buffers=False) == size
+    assert model.model.get_memory_footprint(return_buffers=False) == size
+    assert sum(each.nbytes for each in model.parameters()) == size
+    assert model.num_parameters() == tiny(family, tie_word_embeddings=True).num_parameters()
+
+
 def test_a_pipeline_around_a_model_and_in_batches(pipeline, runs):
     own = transformers.pipeline("text-generation", pipeline.model, tokenizer=pipeline.tokenizer)
     prompts = ["The capital of France is", "One, two, three, four, five, six,"]

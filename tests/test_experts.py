@@ -210,7 +210,8 @@ def test_calibration_reaches_the_first_projection(kind):
 def test_copies_casts_and_state_dicts(kind):
     model = optimize_model(moe(kind), optimize_llm=False)
     expected, state = logits(model), copy.deepcopy(model.state_dict())
-    assert explain(model).weight_bytes == sum(each.nbytes for each in state.values())
+    names = dict(model.named_parameters())
+    assert explain(model).weight_bytes == sum(state[name].nbytes for name in names)
     emptied = copy.deepcopy(model)
     for weight in stacks(emptied).values():
         weight.zero_()

@@ -1,13 +1,27 @@
 """PEFT's adapters on an optimized model, against the same adapters on a stock one."""
 
 import copy
+import json
 
 import peft
 import pytest
 import torch
 import transformers
+from peft.utils import hotswap
+from safetensors.torch import load_file
 
-from support import EXACT, ROUNDED, dequantized, error, greedy, ids_of, in_steps, pair, tiny
+from support import (
+    EXACT,
+    ROUNDED,
+    dequantized,
+    error,
+    greedy,
+    ids_of,
+    in_steps,
+    pair,
+    same_tensors,
+    tiny,
+)
 from xpu_llm import AutoModelForCausalLM, SlowPathWarning, explain, optimize_model
 from xpu_llm.quant import PackedWeight
 
@@ -259,3 +273,157 @@ def test_saving_with_an_adapter_in_place_is_refused(tmp_path):
     with pytest.raises(ValueError, match="merge_and_unload"):
         model.save_low_bit(tmp_path / "model")
     assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize("rank", [None, 8])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_hotswapping_to_another_alpha(prepared, rank, tmp_path, runs):
+    """Preparing for it makes each scale a tensor, which the swap then fills in place."""
+    targets = [*QV, "lm_head"]
+    adapted(tiny(), targets, lora_alpha=16).save_pretrained(tmp_path, save_embedding_layers=False)
+    models = adapted_pair(tiny(), FP8, targets, lora_alpha=4)
+    for model in models:
+        if prepared:
+            hotswap.prepare_model_for_compiled_hotswap(model, target_rank=rank)
+        before = logits(model.eval())
+        hotswap.hotswap_adapter(model, str(tmp_path), "default")
+    runs.clear()
+    actual, expected = map(logits, models)
+    assert error(actual, expected) < EXACT and error(before, expected) > ROUNDED
+    assert runs.fused[-3:] == ["cpu"] * 3
+
+
+@pytest.mark.parametrize("targets", [r".*_proj", r".*mlp\..*up_proj", r".*v_proj", "all-linear"])
+def test_patterns_find_what_they_find_on_stock(targets, runs):
+    models = pair(tiny(), FP8)
+    assert len({tuple(dict(each.named_modules())) for each in models}) == 1
+    ours, stock = (adapted(each, targets) for each in models)
+    assert ours.targeted_module_names == stock.targeted_module_names
+    assert error(logits(ours), logits(stock)) < EXACT
+    assert runs.fused[-3:] == ["cpu"] * 3
+
+
+VOCABULARY_ADAPTERS = {
+    "head": (["lm_head"], {}, {}),
+    "embedding": (["embed_tokens", "q_proj"], {}, {}),
+    "asked for": (QV, {}, {"save_embedding_layers": True}),
+    "torch.save": (["lm_head"], {}, {"safe_serialization": False}),
+    "modules_to_save": (QV, {"modules_to_save": ["lm_head"]}, {"save_embedding_layers": True}),
+    "tied copies": (QV, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, {}),
+    "tokens": (QV, {"trainable_token_indices": [1, 2]}, {"save_embedding_layers": True}),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("case", VOCABULARY_ADAPTERS.values(), ids=VOCABULARY_ADAPTERS)
+def test_a_saved_adapter_holds_floats(case, tied, tmp_path):
+    targets, options, saving = case
+    base = tiny(tie_word_embeddings=tied)
+    ours, stock = adapted_pair(base, FP8, targets, **options)
+    trained = [[n for n, p in m.named_parameters() if p.requires_grad] for m in (ours, stock)]
+    assert trained[0] == trained[1]
+    ours.save_pretrained(tmp_path / "ours", **saving)
+    stock.save_pretrained(tmp_path / "stock", **saving)
+    actual, expected = (peft.load_peft_weights(str(tmp_path / each)) for each in ("ours", "stock"))
+    assert same_tensors(actual, expected)
+    assert {type(each) for each in actual.values()} == {torch.Tensor}
+    for model in pair(base, FP8):
+        model = peft.PeftModel.from_pretrained(model, tmp_path / "ours")
+        assert error(logits(model), logits(stock)) < EXACT
+
+
+@pytest.mark.filterwarnings("ignore:.*save_embedding_layers")
+def test_transformers_own_adapter_on_the_head_holds_floats(tmp_path):
+    ours, stock = pair(tiny(), FP8)
+    ours.add_adapter(config(["lm_head"]))
+    ours.save_pretrained(tmp_path)
+    saved = load_file(tmp_path / "adapter_model.safetensors")
+    assert torch.equal(saved["base_model.model.lm_head.base_layer.weight"], stock.lm_head.weight)
+
+
+def test_an_adapter_with_added_tokens_opens_on_the_float_model(tmp_path):
+    models = pair(tiny(tie_word_embeddings=True), FP8)
+    for model in models:
+        model.resize_token_embeddings(220, mean_resizing=False)
+    ours = adapted(models[0])
+    ours.save_pretrained(tmp_path, save_embedding_layers=True)
+    assert error(logits(peft.PeftModel.from_pretrained(models[1], tmp_path)), logits(ours)) < EXACT
+
+
+def test_a_state_dict_with_adapters_dequantizes_nothing(monkeypatch):
+    source, target = (adapted(optimize_model(tiny()), ["lm_head"]) for _ in range(2))
+    target.get_input_embeddings().weight.zero_()
+    monkeypatch.setattr(PackedWeight, "dequantize", lambda self: pytest.fail("dequantized"))
+    target.load_state_dict(source.state_dict())
+    assert torch.equal(logits(target), logits(source))
+
+
+@pytest.mark.parametrize(
+    ("targets", "expected"),
+    [
+        ("all-linear", "sym_int8"),
+        (QV, {"q_proj": "sym_int8", "v_proj": "sym_int8", "*": "nf4"}),
+        (r".*1.mlp.up_proj", {"1.mlp.up_proj": "sym_int8", "*": "nf4"}),
+        (["lm_head"], {"lm_head": "fp16", "*": "nf4"}),
+    ],
+)
+def test_a_merged_model_reports_the_formats_that_it_has(targets, expected, tmp_path):
+    model = adapted(optimize_model(tiny(), "nf4"), targets)
+    with pytest.warns(SlowPathWarning, match="widens"):
+        model.merge_adapter()
+        assert explain(model).low_bit == expected
+        model.unmerge_adapter()
+        assert explain(model).low_bit == "nf4"
+        model = model.merge_and_unload()
+    model.save_low_bit(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    loaded = AutoModelForCausalLM.load_low_bit(tmp_path)
+    assert explain(model).low_bit == saved["low_bit"] == explain(loaded).low_bit == expected
+    assert explain(optimize_model(tiny(), expected)).formats.keys() == explain(model).formats.keys()
+    assert torch.equal(logits(loaded), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:.*widens:xpu_llm.SlowPathWarning")
+def test_unmerging_what_was_merged_as_floats():
+    model = adapted(tiny(), lora_alpha=0.3)
+    layer = model.base_model.model.model.layers[0].self_attn.q_proj
+    model.merge_adapter()
+    optimize_model(model)
+    before, meant = layer.weight + 0, -layer.get_delta_weight("default")
+    model.unmerge_adapter()
+    made = layer.weight - before
+    assert (made * meant).sum() / meant.square().sum() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::xpu_llm.SlowPathWarning")
+def test_unmerging_two_adapters_of_a_tied_weight():
+    model = optimize_model(tiny(tie_word_embeddings=True))
+    model = adapted(model, ["embed_tokens", "lm_head"], lora_alpha=0.2)
+    before = model.get_input_embeddings().weight + 0
+    model.merge_adapter()
+    model.unmerge_adapter()
+    assert error(model.get_input_embeddings().weight + 0, before) < HALF
+
+
+@pytest.mark.filterwarnings("ignore:.*widens:xpu_llm.SlowPathWarning")
+def test_unmerging_keeps_an_edit_made_meanwhile():
+    model = adapted(optimize_model(tiny()))
+    layer = model.base_model.model.model.layers[0].self_attn.q_proj
+    before = layer.weight + 0
+    model.merge_adapter()
+    layer.weight[0] += 1
+    model.unmerge_adapter()
+    before[0] += 1
+    assert error(layer.weight + 0, before) < 0.02
+
+
+def test_merging_into_a_module_that_is_no_transformers_model():
+    model = optimize_model(torch.nn.Sequential(torch.nn.Linear(64, 64)))
+    options = peft.LoraConfig(target_modules=["0"], lora_alpha=0.1, init_lora_weights=False)
+    model = peft.get_peft_model(model, options)
+    layer = model.base_model.model[0]
+    expected = layer.weight + layer.get_delta_weight("default")
+    with pytest.warns(SlowPathWarning, match="widens"):
+        model = model.merge_and_unload()
+    assert error(model[0].weight + 0, expected) < 0.01 and explain(model).low_bit == "sym_int8"

@@ -117,7 +117,7 @@ def test_a_state_dict_with_other_extras_loads_exactly(backend):
     permuted = torch.cat([scaled, torch.randperm(70).int().view(torch.uint8)])
     for data in (format.encode(torch.randn(20, 70)), permuted, scaled):
         module(x)
-        module.load_state_dict({"weight": data, "bias": module.bias})
+        module.load_state_dict(module.state_dict() | {"weight": data})
         assert torch.equal(module.state_dict()["weight"], data)
         assert error(module(x), through_floats(module, x)) < 0.01
 

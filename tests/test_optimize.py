@@ -208,6 +208,7 @@ def test_explain(backend):
     told = explain(model)
     assert (told.backend, told.fused, told.notes) == (backend, True, [])
     assert (told.low_bit, told.kv_cache) == ("sym_int8", "fp8")
-    assert told.weight_bytes == sum(tensor.nbytes for tensor in model.state_dict().values())
+    stored = model.state_dict(keep_vars=True).values()
+    assert told.weight_bytes == sum(tensor.nbytes for tensor in stored)
     assert "sym_int8" in str(told) and "<td" in told._repr_html_()
     assert "not among the fused families" in str(explain(optimize_model(tiny("biogpt"))))

@@ -1,7 +1,7 @@
 """Tensors that hold codes, and give floats to the ops that don't know them."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ class EncodedTensor(Tensor):
     __torch_function__ = internals.NO_TORCH_FUNCTION
     handlers: ClassVar[dict[Any, Callable[..., Any]]] = {}
     """The ops that need no floats. A handler may return NotImplemented."""
+    last_write: ClassVar[object] = None
+    """Replaced by each write. Aliases share their codes, so it is one for all tensors."""
 
     def dequantize(self) -> Tensor:
         """The values, as a plain tensor."""
@@ -27,6 +29,13 @@ class EncodedTensor(Tensor):
         """Take the result of an op that writes in place."""
         raise NotImplementedError
 
+    def write(self, values: Tensor) -> None:
+        """`assign`, after which views read their values again. A refused op changed those too."""
+        try:
+            self.assign(values)
+        finally:
+            EncodedTensor.last_write = object()
+
     def report_float_product(self) -> None:
         """Called when a matrix product has had to dequantize this tensor, or a view of it."""
 
@@ -34,7 +43,16 @@ class EncodedTensor(Tensor):
         return self.dequantize().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.dequantize().numpy(force=force)
+        array = self.dequantize().numpy(force=force)
+        # It is a copy, so a write to it would be lost.
+        array.flags.writeable = False
+        return array
+
+    def _needs_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError("Low-bit data has no floats in memory. Call .dequantize() first.")
+
+    # These go past the dispatcher, and would follow a null pointer.
+    apply_ = map_ = map2_ = share_memory_ = __dlpack__ = _needs_memory
 
     @classmethod
     # After a graph break, the compiler would try to trace into this.
@@ -70,7 +88,7 @@ class EncodedTensor(Tensor):
         result = func(*plain_args, **plain_kwargs)
         for written in internals.written_tensors(func, args, kwargs):
             if isinstance(written, EncodedTensor):
-                written.assign(decode(written))
+                written.write(decode(written))
         return internals.map_only(Tensor, tie_to_source, result)
 
 
@@ -79,27 +97,33 @@ class _View(EncodedTensor):
 
     part: Tensor
     root: EncodedTensor
+    read_after: object
 
     def __new__(cls, part: Tensor, root: EncodedTensor) -> "_View":
         self = internals.make_wrapper(cls, part.shape, part.stride(), part.dtype, part.device)
-        self.part, self.root = part, root
+        self.part, self.root, self.read_after = part, root, cls.last_write
         return self
 
+    def _part_of(self, whole: Tensor) -> Tensor:
+        part = self.part
+        memory = part.new_empty(0).set_(whole.untyped_storage())
+        return memory.as_strided(part.shape, part.stride(), part.storage_offset())
+
     def dequantize(self) -> Tensor:
+        if self.read_after is not self.last_write:
+            self.read_after, self.part = self.last_write, self._part_of(self.root.dequantize())
         return self.part
 
     def assign(self, values: Tensor) -> None:
-        whole, part = self.root.dequantize(), self.part
-        target = part.new_empty(0)
-        target.set_(whole.untyped_storage(), part.storage_offset(), part.shape, part.stride())
-        target.copy_(values)
+        whole = self.root.dequantize()
+        self._part_of(whole).copy_(values)
         self.root.assign(whole)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.part)
+        return repr(self.dequantize())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.part.clone().__reduce_ex__(protocol)
+        return self.dequantize().clone().__reduce_ex__(protocol)
 
 
 def _root_of(tensor: EncodedTensor) -> EncodedTensor:

@@ -13,6 +13,7 @@ from .backends import get_backend
 from .kv import cache_name
 from .patches import fused_decoders
 from .quant import PackedWeight
+from .quant.held_formats import held_recipe
 from .quant.recipe import LowBit
 from .settings import record_of
 
@@ -24,7 +25,7 @@ class Explanation:
     fused: bool
     """Whether inference runs on the fused tier."""
     low_bit: LowBit
-    """As it was given. For imported weights, the format that holds the most of them."""
+    """As it was given, with any changes since. For imported weights, their commonest format."""
     kv_cache: str | None
     """The cache that a single sequence gets. None if it is Transformers' own."""
     weight_bytes: int
@@ -56,10 +57,7 @@ class Explanation:
 
 
 def _weight_bytes(model: nn.Module) -> int:
-    stored = (
-        each.packed if isinstance(each, PackedWeight) else each for each in model.parameters()
-    )
-    return sum(tensor.nbytes for tensor in stored)
+    return sum(each.nbytes for each in model.parameters())
 
 
 def _formats(model: nn.Module) -> dict[str, int]:
@@ -105,7 +103,7 @@ def explain(model: nn.Module) -> Explanation:
     backend = get_backend(settings.backend, device)
     kv_cache = cache_name(settings.kv_cache, device, 1) if settings.optimize_llm else None
     formats, size = _formats(model), _weight_bytes(model)
-    low_bit = settings.low_bit or next(iter(formats), None)
+    low_bit = held_recipe(model, settings.recipe).low_bit or next(iter(formats), None)
     return Explanation(
         backend.name, fused, low_bit, kv_cache, size, notes, backend.detail, formats, fused_layers
     )

@@ -1,29 +1,52 @@
 """Keeps PEFT from writing small changes into low-bit weights, where rounding would erase them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+import xxhash
+from torch import Tensor, nn
 
 from .. import internals
 from ..errors import warn_slow_path
 from ..mixins import Mixin, extend
 from ..patches.adapters import is_from_peft
 from ..quant import PackedWeight
-from ..quant.convert import Target, pack
+from ..quant.convert import Target, pack, packed_weights
+from ..quant.dequantized import DequantizedWeight
 from ..quant.formats import FORMATS, Format
+from ..quant.held_formats import held_recipe, vocabulary_weights
 from ..quant.modules import own_packed_weights
+from ..quant.state_dicts import LABEL
+from ..settings import Settings, settings_of
+
+_WIDENED = "_xpu_llm_widened"
 
 
-class AdaptableModel(Mixin, nn.Module):
+class AdaptableModule(Mixin, nn.Module):
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         # PEFT tells a model nothing, but walks through it after adding layers and before merging.
         for name, module in super().named_modules(*args, **kwargs):
             if not torch.compiler.is_compiling() and is_from_peft(module):
                 _adopt(module)
             yield name, module
+
+
+class AdaptableModel(AdaptableModule):
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """PEFT copies the embedding and the head from here into adapters, so they are floats."""
+        state = super().state_dict(*args, **kwargs)
+        if any(map(is_from_peft, self.modules())):
+            prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
+            vocabulary = vocabulary_weights(self)
+            for name, weight in packed_weights(self):
+                if id(weight) in vocabulary and prefix + name in state and not weight.is_meta:
+                    state[prefix + name] = DequantizedWeight(weight)
+                    state.pop(prefix + name + LABEL, None)
+        return state
 
     def save_low_bit(self, *args: Any, **kwargs: Any) -> None:
         if any(map(is_from_peft, self.modules())):
@@ -70,40 +93,80 @@ def _unpacked(module: nn.Module) -> Iterator[dict[str, nn.Parameter]]:
         internals.parameters_of(module).update(packed)
 
 
+def _digest(weight: PackedWeight) -> int:
+    return xxhash.xxh3_64_intdigest(weight.packed.cpu().view(torch.uint8).numpy().data)
+
+
+class _Merge(NamedTuple):
+    before: PackedWeight | None
+    """None if it is unknown, as for an adapter that was merged before optimizing."""
+    digest: int
+    """Of what the merge left. Another adapter of a tied weight, or an edit, may change that."""
+
+
+def _changed_floats(base: nn.Module, change: Callable[[], None]) -> dict[str, Tensor]:
+    """What `change` makes of the packed weights, which stay as they are."""
+    with _unpacked(base) as floats:
+        change()
+        # A merge may also assign new parameters.
+        changed = {name: getattr(base, name).detach() for name in floats}
+    return {
+        name: values
+        for name, values in changed.items()
+        if not torch.equal(values, getattr(base, name).dequantize())
+    }
+
+
+def _store(base: nn.Module, name: str, values: Tensor, format: Format) -> None:
+    weight = getattr(base, name)
+    if format != weight.matrix.format:
+        warn_slow_path(
+            f"merging an adapter widens its layers to {format.name}, since fewer bits would round "
+            "it away. Leave it unmerged, or merge it into the float model and then optimize that."
+        )
+        vars(base)[_WIDENED] = True
+    weight.data = pack(Target({"": base}, format, name), values, weight.matrix.backend)
+
+
+def settings_to_save(model: nn.Module) -> Settings:
+    """The model's options, with the formats that merging adapters has given it."""
+    settings = settings_of(model)
+    if not any(_WIDENED in vars(module) for module in model.modules()):
+        return settings
+    held = held_recipe(model, settings.recipe)
+    return replace(settings, low_bit=held.low_bit, mixed_precision=held.mixed_precision)
+
+
 class MergingLayer(Mixin):
     """Merges into a wider format, and unmerges to the very weights that there were before."""
 
     get_base_layer: Any
+    merged: bool
+
+    def _unmerged(self, name: str) -> PackedWeight | None:
+        """The weight without this layer's adapters, if that is known."""
+        weight, merge = getattr(self.get_base_layer(), name), vars(self).get("merges", {}).get(name)
+        if not self.merged:
+            return weight.detach()
+        return merge.before if merge and merge.digest == _digest(weight) else None
 
     def merge(self, *args: Any, **kwargs: Any) -> None:
         base = self.get_base_layer()
-        with _unpacked(base) as floats:
-            super().merge(*args, **kwargs)  # type: ignore[misc]
-            # A merge may also assign new parameters.
-            merged = {name: getattr(base, name).detach() for name in floats}
-        for name, weight in own_packed_weights(base).items():
-            if torch.equal(merged[name], weight.dequantize()):
-                continue
-            unmerged = vars(self).setdefault("unmerged", {}).setdefault(name, weight.detach())
-            format = _wider(unmerged)
-            if format != unmerged.matrix.format:
-                warn_slow_path(
-                    f"merging an adapter widens its layers to {format.name}, since fewer bits "
-                    "would round it away. Leave it unmerged, or merge it into the float model and "
-                    "then optimize that."
-                )
-            weight.data = pack(
-                Target({"": base}, format, name), merged[name], weight.matrix.backend
-            )
+        unmerged = {name: self._unmerged(name) for name in own_packed_weights(base)}
+        merge = partial(super().merge, *args, **kwargs)  # type: ignore[misc]
+        for name, values in _changed_floats(base, merge).items():
+            weight, before = getattr(base, name), unmerged[name]
+            _store(base, name, values, _wider(weight if before is None else before))
+            vars(self).setdefault("merges", {})[name] = _Merge(before, _digest(weight))
 
     def unmerge(self) -> None:
         base = self.get_base_layer()
-        unmerged = vars(self).pop("unmerged", None)
-        if unmerged is None:
-            # It was merged as floats.
-            return super().unmerge()  # type: ignore[misc]
-        with _unpacked(base):
-            super().unmerge()  # type: ignore[misc]
+        unmerged = {name: self._unmerged(name) for name in own_packed_weights(base)}
+        changed = _changed_floats(base, super().unmerge)  # type: ignore[misc]
+        merges = vars(self).pop("merges", {})
         for name, before in unmerged.items():
             weight = getattr(base, name)
-            weight.data = before.with_data(before.packed.to(weight.device), weight.dtype)
+            if before is not None and name in merges:
+                weight.data = before.with_data(before.packed.to(weight.device), weight.dtype)
+            elif name in changed:
+                _store(base, name, changed[name], _wider(weight))

@@ -30,7 +30,7 @@ from ..settings import Record, Settings, record_of, set_record
 from .adapting import AdaptableModel
 from .calibration import Statistics
 from .heads import untrained_note
-from .optimized_model import OptimizedModel, OptimizedModule
+from .optimized_model import MeasuredModel, OptimizedModel, OptimizedModule
 
 
 @contextmanager
@@ -167,6 +167,9 @@ def optimize_in_place(
             give_own_config(inner)
             extend(inner, OptimizedModel)
             extend(inner, AdaptableModel)
+            for part in inner.modules():
+                if isinstance(part, PreTrainedModel):
+                    extend(part, MeasuredModel)
             set_record(inner, Record(settings, notes))
             if settings.optimize_llm:
                 notes += patch(inner, settings)

@@ -9,21 +9,40 @@ from torch import Tensor, nn
 
 from .. import internals
 from ..mixins import Mixin
+from ..quant import state_dicts
 from ..quant.convert import packed_weights
+from .adapting import AdaptableModule
 from .saving import rope_buffers, save, save_module
 
 
-class OptimizedModule(Mixin, nn.Module):
+class _LoadsWhole(Mixin, nn.Module):
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        state_dicts.check_all(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class MeasuredModel(Mixin, nn.Module):
+    def get_memory_footprint(self, return_buffers: bool = True) -> int:
+        """In bytes, with packed weights at their packed size."""
+        buffers = self.buffers() if return_buffers else ()
+        return sum(each.nbytes for each in (*self.parameters(), *buffers))
+
+
+class OptimizedModule(AdaptableModule, _LoadsWhole):
     def save_low_bit(self, folder: str | os.PathLike[str]) -> None:
         """Write a checkpoint for `xpu_llm.optimize.load_low_bit`."""
         save_module(self, folder)
 
 
-class OptimizedModel(Mixin, nn.Module):
+class OptimizedModel(MeasuredModel, _LoadsWhole):
     def save_low_bit(self, folder: str | os.PathLike[str], **options: Any) -> None:
         """Write a checkpoint for `load_low_bit`. The options are those of `save_pretrained`."""
         if internals.has_own_adapters(self):
             raise ValueError("This model has adapters. Save those with save_pretrained().")
+        if state := options.get("state_dict"):
+            # The checkpoint's config describes this model, whatever the tensors are.
+            state_dicts.check_all(self, state)
+            options["state_dict"] = state_dicts.without_labels(state)
         save(self, super().save_pretrained, folder, options)  # type: ignore[misc]
 
     def save_pretrained(self, save_directory: Any, *args: Any, **options: Any) -> Any:

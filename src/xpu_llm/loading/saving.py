@@ -18,7 +18,7 @@ from ..quant import PackedWeight
 from ..quant.convert import packed_weights
 from ..quant.matrix import PackedMatrix
 from ..quant.stack import ExpertStack
-from ..settings import settings_of
+from .adapting import settings_to_save
 from .config import FORMAT_VERSION, METHOD
 from .description import attention_heads_of, checksum_of
 from .files import hashes_of
@@ -41,7 +41,7 @@ def segment_of(matrix: PackedMatrix | ExpertStack) -> dict[str, Any]:
 
 
 def _describe(model: nn.Module, hashes: dict[str, str]) -> dict[str, Any]:
-    settings = asdict(settings_of(model))
+    settings = asdict(settings_to_save(model))
     # The machine that loads the checkpoint chooses its own.
     del settings["backend"]
     segments = {name: segment_of(weight.matrix) for name, weight in packed_weights(model)}

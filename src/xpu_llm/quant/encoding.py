@@ -1,6 +1,6 @@
 """Turns float weights into a `PackedMatrix`, a slab of rows at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,7 +9,6 @@ from ..backends.ops import TILE_ROWS
 from .columns import Measures, for_8_bits, for_few_bits, sums_of
 from .formats import Format
 from .matrix import PackedMatrix
-from .tiles import TileFormat
 
 # Columns are measured this many rows at a time, on any device, and for 8 bits in this many places.
 _MEASURED_ROWS = 128
@@ -88,13 +87,14 @@ def fill(
             scale, importance = measures.scale, measures.importance
             matrix.extra("column_scale").copy_(scale)
         largest = torch.zeros((), device=weight.device)
-        for slab, source in _slabs_with_rows(matrix, weight):
+        for rows, slab in matrix.slabs():
+            source = weight[rows]
             values = _floats(source, dtype) if scale is None else _floats(source, dtype) / scale
             largest = torch.maximum(largest, values.abs().amax())
             slab.copy_(format.encode(values, importance))
             if consumed is not None:
                 consumed(source)
-    _check_range(name, float(largest), format)
+    check_range(name, float(largest), format)
 
 
 def encode_like(old: PackedMatrix, weight: Tensor) -> PackedMatrix:
@@ -102,36 +102,7 @@ def encode_like(old: PackedMatrix, weight: Tensor) -> PackedMatrix:
     return encode(name, weight, old.format, old.backend, scales_columns=scaled)
 
 
-def overwrite(matrix: PackedMatrix, weight: Tensor) -> None:
-    """Store `weight`. Unchanged rows keep their codes, as rounding again would move them."""
-    format, changed = matrix.format, (matrix.decode(weight.dtype) != weight).any(1)
-    if not isinstance(format, TileFormat) or bool(changed.all()):
-        return matrix.take(encode_like(matrix, weight))
-    segment = matrix.segment()
-    weight = weight.float()
-    if segment.permutation is not None:
-        weight = weight[:, segment.permutation]
-    if segment.column_scale is not None:
-        weight = weight / segment.column_scale
-    _check_range("The new weight", float(weight.abs().amax()), format)
-    pairs = zip(_slabs_with_rows(matrix, weight), _slabs_with_rows(matrix, changed), strict=True)
-    for (slab, values), (_, is_new) in pairs:
-        codes, fields = format.unpack(slab, matrix.columns)
-        new_codes, new_fields = format.quantize(values)
-
-        def merged(new: Tensor, old: Tensor, is_new: Tensor = is_new) -> Tensor:
-            return torch.where(is_new[:, None], new, old[: len(new), : new.shape[1]])
-
-        fields = {key: merged(new_fields[key], old) for key, old in fields.items()}
-        slab.copy_(format.pack(merged(new_codes, codes), fields))
-
-
-def _slabs_with_rows(matrix: PackedMatrix, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    for where, slab in matrix.slabs():
-        yield slab, rows[where]
-
-
-def _check_range(name: str, largest: float, format: Format) -> None:
+def check_range(name: str, largest: float, format: Format) -> None:
     if largest != largest or largest == float("inf"):
         raise ValueError(
             f"{name} holds NaN or infinity, so it cannot be converted. The weights are damaged, "

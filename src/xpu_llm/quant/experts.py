@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import internals
 from ..encoded_tensor import EncodedTensor
 from .stack import ExpertStack, encode_stack
-from .weight import COMMON_HANDLERS, PackedWeight, parameter_like
+from .weight import COMMON_HANDLERS, PackedWeight, Requantize, parameter_like
 
 aten = torch.ops.aten
 
@@ -54,12 +54,17 @@ class PackedExperts(PackedWeight):
         values = self.matrix.decode(self.dtype)
         return (values.mT.contiguous() if self.transposed else values).view(self.shape)
 
-    def assign(self, values: Tensor) -> None:
-        if isinstance(values, PackedExperts) and self.has_layout_of(values):
-            return self.matrix.take(values.matrix)
-        values = values.dequantize() if isinstance(values, EncodedTensor) else values
-        for index, each in enumerate(self._by_expert(values.expand(self.shape))):
-            self.expert(index).assign(each)
+    def _matrix_of(self, values: Tensor, quantize: Requantize) -> ExpertStack:
+        old, weights = self.matrix, self._by_expert(values)
+        new = ExpertStack.empty(
+            old.format, old.count, old.rows, old.columns, old.backend, self.device, old.extras
+        )
+        for index, each in enumerate(weights.mT if self.transposed else weights):
+            new.expert(index).take(quantize(old.expert(index), each))
+        return new
+
+    def resized_to(self, values: Tensor) -> "PackedExperts":
+        return self.encode_like(values)
 
     def encode_like(self, values: Tensor) -> "PackedExperts":
         old, weights = self.matrix, self._by_expert(values.detach())

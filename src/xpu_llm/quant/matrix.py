@@ -60,8 +60,8 @@ class PackedMatrix(PackedData["PackedMatrix"]):
     def sizes(self) -> tuple[int, ...]:
         return self.rows, self.columns
 
-    def _shapes(self) -> Shapes:
-        return data_shapes(self.format, self.rows, self.columns)
+    def _shapes(self, format: Format) -> Shapes:
+        return data_shapes(format, self.rows, self.columns)
 
     def _kind(self) -> type["PackedMatrix"]:
         return PackedMatrix

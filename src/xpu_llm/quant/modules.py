@@ -12,6 +12,7 @@ from .. import internals
 from ..mixins import ForwardMixin, Mixin, extend, set_class
 from .experts import PackedExperts
 from .offloaded import PackedWeightsMap
+from .state_dicts import label_for, make_loadable
 from .weight import PackedWeight
 
 CONVERTIBLE = (nn.Linear, nn.Embedding, Conv1D)
@@ -72,13 +73,17 @@ class PackedModule(Mixin, nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in own_packed_weights(self).items():
             destination[prefix + name] = weight.packed
+            # With `keep_vars`, savers and tracers ask for the model's own tensors.
+            if not keep_vars:
+                destination.update(label_for(prefix + name, weight))
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: dict[str, Any], *args: Any
+    ) -> None:
+        assigns = local_metadata.get("assign_to_params_buffers", False)
         for name, weight in own_packed_weights(self).items():
-            given = state_dict.get(prefix + name)
-            if type(given) is Tensor and weight.matrix.extras_of(given) is not None:
-                state_dict[prefix + name] = weight.with_data(given)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+            make_loadable(prefix + name, weight, state_dict, assigns)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
     def extra_repr(self) -> str:
         parts = [super().extra_repr()]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
+from .dequantized import DequantizedWeight
 from .weight import PackedWeight
 
 
@@ -15,9 +16,12 @@ class PackedWeightsMap(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         value, outline = self._stored[name], self._outlines.get(name)
+        if isinstance(value, DequantizedWeight):
+            return value.weight
         if outline is None or isinstance(value, PackedWeight):
             return value
-        return outline.with_data(value)
+        is_floats = value.shape == outline.shape and outline.matrix.extras_of(value) is None
+        return value if is_floats else outline.with_data(value)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._stored)

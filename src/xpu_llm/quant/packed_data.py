@@ -30,7 +30,7 @@ class PackedData(ABC, Generic[P]):
         """What the constructor takes between the format and the backend."""
 
     @abstractmethod
-    def _shapes(self) -> Shapes: ...
+    def _shapes(self, format: Format) -> Shapes: ...
 
     @abstractmethod
     def _kind(self) -> type[P]:
@@ -47,8 +47,13 @@ class PackedData(ABC, Generic[P]):
 
     def extras_of(self, data: Tensor) -> tuple[str, ...] | None:
         """None if `data` cannot be ours."""
-        fitting = (extras for extras, shape in self._shapes().items() if data.shape == shape)
+        shapes = self._shapes(self.format)
+        fitting = (extras for extras, shape in shapes.items() if data.shape == shape)
         return next(fitting, None) if data.dtype == self.format.stored_dtype else None
+
+    def could_be(self, data: Tensor, format: Format) -> bool:
+        """Whether `format` stores these sizes in a tensor like `data`."""
+        return data.dtype == format.stored_dtype and data.shape in self._shapes(format).values()
 
     @property
     def extras(self) -> tuple[str, ...]:

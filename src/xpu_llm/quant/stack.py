@@ -37,8 +37,8 @@ class ExpertStack(PackedData["ExpertStack"]):
     def sizes(self) -> tuple[int, ...]:
         return self.count, self.rows, self.columns
 
-    def _shapes(self) -> Shapes:
-        return _stack_shapes(self.format, *self.sizes)
+    def _shapes(self, format: Format) -> Shapes:
+        return _stack_shapes(format, *self.sizes)
 
     def _kind(self) -> type["ExpertStack"]:
         return ExpertStack

@@ -10,19 +10,21 @@ from torch import Tensor
 from .. import internals
 from ..encoded_tensor import EncodedTensor
 from ..errors import warn_slow_path
-from . import encoding, traced
+from . import editing, encoding, traced
 from .matrix import PackedMatrix
 from .repeated import repeated
 
 aten = torch.ops.aten
 _FIXED_FACTS = ("__class__", "shape", "dtype", "device")
+Requantize = Callable[[PackedMatrix, Tensor], PackedMatrix]
 
 
 class PackedWeight(EncodedTensor):
     """Has the logical shape and a float dtype.
 
     Products with a layer's inputs, and lookups, run on the kernels. Any other op gets the
-    dequantized values, and one that writes in place quantizes its result again.
+    dequantized values. One that writes in place quantizes its result again, or raises if rounding
+    would undo it.
     """
 
     matrix: PackedMatrix
@@ -55,6 +57,19 @@ class PackedWeight(EncodedTensor):
     def packed(self) -> Tensor:
         return self.matrix.data
 
+    @property
+    def format(self) -> str:
+        """`torch.distributed.checkpoint` looks a state dict's keys up as attributes."""
+        return self.matrix.format.name
+
+    def share_memory_(self) -> "PackedWeight":  # type: ignore[override]
+        self.packed.share_memory_()
+        return self
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self.packed.nbytes
+
     def dequantize(self) -> Tensor:
         values = traced.decode(self.matrix, self.dtype)
         return values.T if self.transposed else values
@@ -74,9 +89,17 @@ class PackedWeight(EncodedTensor):
                 "Low-bit weights cannot be trained, since rounding would erase each step. Leave "
                 "them frozen, and train a LoRA adapter."
             )
-        values = values.dequantize() if isinstance(values, EncodedTensor) else values
-        rows = values.expand(self.shape).to(self.device, self.dtype)
-        encoding.overwrite(self.matrix, rows.T if self.transposed else rows)
+        if (new := self.holding(values).matrix) is not self.matrix:
+            self.matrix.take(new)
+
+    def holding(self, values: Tensor, is_edit: bool = True) -> "PackedWeight":
+        """A weight like this one with other values. An edit that rounding would undo raises."""
+        values = values.dequantize() if isinstance(values, EncodedTensor) else values.detach()
+        values = values.expand(self.shape).to(self.device, self.dtype)
+        return self.over(self._matrix_of(values, editing.edited if is_edit else editing.loaded))
+
+    def _matrix_of(self, values: Tensor, quantize: Requantize) -> Any:
+        return quantize(self.matrix, values.T if self.transposed else values)
 
     @property
     def data(self) -> Tensor:
@@ -84,22 +107,27 @@ class PackedWeight(EncodedTensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        if isinstance(values, PackedWeight):
-            new = values.detach()
-        elif self._is_cast_to(values):
-            # `weight.data = weight.data.float()`, which must not round everything a second time.
-            new = self.over(self.matrix, values.dtype)
-        else:
-            new = self.encode_like(values)
+        new = values.detach() if isinstance(values, PackedWeight) else self._replaced_by(values)
         assert isinstance(new, PackedWeight)
         if all(getattr(new, fact) == getattr(self, fact) for fact in _FIXED_FACTS):
             self.matrix, self.transposed = new.matrix, new.transposed
         else:
             torch.utils.swap_tensors(self, new.as_parameter() if self.is_parameter else new)
 
-    def _is_cast_to(self, values: Tensor) -> bool:
-        is_alike = (values.shape, values.device) == (self.shape, self.device) and not self.is_meta
-        return is_alike and torch.equal(self.dequantize().to(values.dtype), values)
+    def _replaced_by(self, values: Tensor) -> "PackedWeight":
+        values = values.dequantize() if isinstance(values, EncodedTensor) else values.detach()
+        if self.is_meta or values.is_meta:
+            return self.encode_like(values)
+        old = self.with_data(self.packed.to(values.device))
+        cast = old.over(old.matrix, values.dtype)
+        if values.shape != self.shape:
+            return cast.resized_to(values)
+        # `weight.data = weight.data.float()` must not round everything a second time.
+        is_cast = torch.equal(old.dequantize().to(values.dtype), values)
+        return cast if is_cast else cast.holding(values)
+
+    def resized_to(self, values: Tensor) -> "PackedWeight":
+        return self.over(self._matrix_of(values, editing.resized))
 
     @property
     def is_parameter(self) -> bool:
@@ -168,7 +196,7 @@ def _move(weight: PackedWeight, dtype: Any = None, device: Any = None, **options
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if not isinstance(target, PackedWeight):
         return NotImplemented
-    target.assign(source)
+    target.write(source)
     return target
 
 

@@ -16,6 +16,7 @@ from ...parallel import join
 from ...quant.convert import packed_weights
 from ...quant.matrix import PackedMatrix
 from ...quant.modules import CONVERTIBLE
+from ...quant.state_dicts import without_labels
 from ...settings import Settings, add_notes
 from ..config import LowBitConfig
 from ..files import REMEDY
@@ -47,7 +48,7 @@ def skeleton(stock: Any, config: Any, model_class: Any = None, **options: Any) -
 
 def check_against(model: Any, imported: Imported) -> None:
     """Transformers would fill a missing weight with random numbers, and only warn."""
-    expected, tensors = model.state_dict(), imported.tensors
+    expected, tensors = without_labels(model.state_dict()), imported.tensors
     expected |= dict(packed_weights(model))
     kind, tied = type(model).__name__, getattr(model, "all_tied_weights_keys", {})
     covered = {a for pair in tied.items() for a, b in (pair, pair[::-1]) if b in tensors}
