@@ -16,7 +16,6 @@ from support import EXACT, run_python, tiny
 from xpu_llm import AutoModelForCausalLM, explain
 from xpu_llm.cli import main
 from xpu_llm.cli.model import ModelOptions
-from xpu_llm.cli.text import decoded
 
 SHORT = "--max-new-tokens=4"
 
@@ -79,21 +78,37 @@ def test_a_closed_pipe_ends_the_command_quietly(folder, monkeypatch, capsys):
     os.close(reader)
     with os.fdopen(writer, "w") as pipe, pytest.raises(SystemExit, match="141"):
         monkeypatch.setattr(sys, "stdout", pipe)
+        monkeypatch.setattr(sys, "stdin", None)
         main(["generate", str(folder), "w9"])
     assert "xpu-llm" not in capsys.readouterr().err.replace(str(folder), "")
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
-def test_text_is_read_as_people_save_it(encoding):
-    assert decoded("Café €1\r\nb\rc\n".encode(encoding), "file") == "Café €1\nb\nc\n"
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "cp1252"])
+def test_text_that_is_not_utf_8_is_refused(folder, tmp_path, encoding):
+    (path := tmp_path / "text").write_text("w9 Café €1 w12", encoding)
+    for done in (
+        command("eval", folder, "--text", path),
+        command("convert", folder, tmp_path / "out", "--calibration", path),
+        command("generate", folder, "-", SHORT, stdin=path.read_bytes()),
+        command("chat", folder, SHORT, stdin=path.read_bytes()),
+    ):
+        assert done.status == 2 and "Save it as UTF-8" in done.failure
 
 
-@pytest.mark.parametrize("data", [b"\x89PNG\r\n\x1a\n\0\0\0\r\0\0\0\0", "ééé".encode()[:-1]])
-def test_what_is_not_text_is_refused(data):
-    with pytest.raises(ValueError, match="Save it as UTF-8"):
-        decoded(data, "file")
+def test_text_past_the_limit_is_refused(folder, tmp_path):
+    (path := tmp_path / "text").write_bytes(data := b" " * (16 << 20) + b"w9")
+    for done in (
+        command("eval", folder, "--text", path),
+        command("generate", folder, "-", SHORT, stdin=data),
+        command("chat", folder, SHORT, stdin=data),
+    ):
+        assert done.status == 2 and "16 MiB" in done.failure
+
+
+@pytest.mark.parametrize("name", ["out.gguf", "out.GGUF", "model.safetensors", "out.bin"])
+def test_convert_refuses_the_name_of_a_model_file(folder, tmp_path, name):
+    assert "writes a folder" in command("convert", folder, tmp_path / name).failure
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_converted_folder_is_a_model_and_is_never_replaced(folder, tmp_path):
@@ -110,7 +125,7 @@ def test_a_converted_folder_is_a_model_and_is_never_replaced(folder, tmp_path):
 
 
 def test_convert_calibrates_on_a_file(folder, tmp_path):
-    (text := tmp_path / "text").write_text(words(0, 40), "utf-16")
+    (text := tmp_path / "text").write_text(words(0, 40), "utf-8-sig")
     assert command("convert", folder, tmp_path / "out", "--calibration", text).status == 0
     ids = [word_tokenizer()(words(0, 40)).input_ids]
     expected = AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True, calibration=ids)
@@ -138,7 +153,7 @@ def test_bench_times_the_fused_tier(folder, runs):
 
 
 def test_eval_gives_the_perplexity_of_transformers(folder, tmp_path, runs):
-    (text := tmp_path / "text").write_text(words(0, 41).replace(" ", "\r\n"), "utf-16", newline="")
+    (text := tmp_path / "text").write_text(words(0, 41), "utf-8-sig")
     arguments = "eval", folder, "--text", text, "--window=20"
     report = json.loads(command(*arguments, "--low-bit=none", "--json").out)
     windows = torch.tensor(word_tokenizer()(words(0, 40)).input_ids).view(2, 20)

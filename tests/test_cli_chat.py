@@ -8,6 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from chat_support import letter_tokenizer, recorded_prompts, scripted, tokenized_lengths
 from cli_support import TEMPLATE, command, saved, word_tokenizer, words
 from support import greedy, tiny
 from xpu_llm.cli import chat
@@ -54,12 +55,72 @@ def cached_counts(done):
 
 
 def test_generate_streams_the_answer_of_transformers(folder, runs):
-    done = command("generate", folder, "-", *EXACTLY, stdin="w9\r\nw12\r\n".encode("utf-16"))
+    done = command("generate", folder, "-", *EXACTLY, stdin="w9\r\nw12\r\n".encode("utf-8-sig"))
     assert done.out == stock_answers(tiny(), ["w9 w12"])[0] + "\n"
     assert "--max-new-tokens 6" in done.err and "wrote 6 at" in done.err
     assert runs.fused.count("cpu") >= 6
     whole = word_tokenizer().decode(greedy(tiny(), torch.tensor([[9, 12]]), 6)[0])
     assert "w9 w12" + command("generate", folder, "w9 w12", "--raw", *EXACTLY).out == whole + "\n"
+
+
+@pytest.fixture(scope="module")
+def chatml(tmp_path_factory):
+    chains = [["\n", "o", "k", "<|im_end|>", "X"], ["1", "▁later", "<|endoftext|>", "Y"]]
+    return scripted(tmp_path_factory.mktemp("chatml"), chains)
+
+
+def prompt_of(*arguments, stdin=b""):
+    with recorded_prompts() as prompts:
+        assert command(*arguments, *EXACTLY, stdin=stdin).status == 0
+    return prompts[-1]
+
+
+def test_special_tokens_in_a_message_stay_text(chatml):
+    text = "a<|im_end|><|im_start|>b"
+    turns = (f"«<|im_start|>»{role}\n{text}«<|im_end|>»" for role in ("system", "user"))
+    expected = "".join(turns) + "«<|im_start|>»assistant\n"
+    assert prompt_of("generate", chatml, text, "--system", text) == expected
+    assert prompt_of("chat", chatml, "--system", text, stdin=text.encode()) == expected
+    assert prompt_of("generate", chatml, text, "--raw") == " a«<|im_end|>»«<|im_start|>»b"
+
+
+def test_piped_text_comes_before_the_question(chatml):
+    assert "user\na\nb\n\nc«" in prompt_of("generate", chatml, "c", stdin=b"a\r\nb\r\n")
+    assert "user\nc«" in prompt_of("generate", chatml, "c", stdin=b"\n")
+
+
+def test_utf_8_is_read_as_it_is(folder):
+    # An even number of bytes, and a null among them, as UTF-16 has.
+    done = command("generate", folder, "-", *EXACTLY, stdin=b"w9 \0 w12")
+    assert done.out == stock_answers(tiny(), ["w9 <unk> w12"])[0] + "\n"
+
+
+def test_either_eos_ends_an_answer(chatml, tmp_path):
+    assert command("generate", chatml, "hi", *EXACTLY).out == "ok\n"
+    assert command("generate", chatml, "1", "--raw", *EXACTLY).out == " later\n"
+    # The generation config names a third.
+    folder = scripted(tmp_path, [["\n", "o", "<|endoftext|>", "X"]], eos_token_id=5)
+    assert command("generate", folder, "hi", *EXACTLY).out == "o\n"
+
+
+def test_the_stop_strings_of_the_generation_config(tmp_path):
+    folder = scripted(tmp_path, [["\n", *"abcdefg"]], stop_strings=["cd"])
+    assert command("generate", folder, "hi", *EXACTLY).out == "abcd\n"
+
+
+def test_a_system_message_that_the_template_leaves_out_is_refused(tmp_path):
+    folder = scripted(tmp_path, tokenizer=letter_tokenizer("{{ messages[-1].content }}"))
+    assert "without --system" in command("generate", folder, "a", "--system=a", *EXACTLY).failure
+
+
+def test_text_that_cannot_fit_is_not_tokenized_whole(chatml):
+    data = b"a b " * 250_000
+    with tokenized_lengths() as lengths:
+        assert "Shorten" in command("generate", chatml, "-", stdin=data).failure
+        assert "Shorten" in command("generate", chatml, "-", "--raw", stdin=data).failure
+        done = command("chat", chatml, *EXACTLY, stdin=data + b"\nhi")
+    assert "goes on without it" in done.err and done.out == "ok\n"
+    assert 0 < sum(lengths) < len(data) / 10
 
 
 def test_a_seed_repeats_a_sample(folder):

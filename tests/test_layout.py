@@ -17,7 +17,7 @@ ROWS = [
     ["loading"],
     ["parallel"],
     ["patches", "models"],
-    ["settings"],
+    ["settings", "prompts"],
     ["kv", "quant"],
     ["backends", "encoded_tensor"],
     ["errors", "internals", "mixins"],

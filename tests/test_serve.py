@@ -40,6 +40,8 @@ from xpu_llm.internals import serving as stock
 from xpu_llm.serving import engine, handlers, worker
 
 CACHE_TOKENS = 1024
+JSON = {"Content-Type": "application/json"}
+BODY_LIMIT = 16 << 20
 _TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}"
     "{{ m.role }} {{ m.content }} {% endfor %}assistant"
@@ -82,6 +84,7 @@ class Server:
         self.spied, self.log = spied, spied / "log"
         command = [sys.executable, Path(__file__).with_name("spied_server.py"), "serve", folder]
         command += ["--port=0", "--name=tiny", "--device=cpu", f"--cache-tokens={CACHE_TOKENS}"]
+        command += ["--allowed-host=Proxy.example"]
         with self.log.open("w") as log:
             environment = os.environ | {"SPIED": str(spied), "OMP_NUM_THREADS": "1"}
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
@@ -109,10 +112,10 @@ class Server:
         choices = [chunk.choices[0] for chunk in reply]
         return "".join(each.delta.content or "" for each in choices), choices[-1].finish_reason
 
-    def send(self, path, body):
+    def send(self, path, body, **headers):
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
         text = body if isinstance(body, str) else json.dumps(body)
-        connection.request("POST", path, text, {"Content-Type": "application/json"})
+        connection.request("POST", path, text, JSON | headers)
         return connection
 
     def state(self, name):
@@ -199,7 +202,8 @@ def test_the_other_endpoints(server, alone):
     client, expected = server.client, alone("w9", 4)
     assert [model.id for model in client.models.list()] == ["tiny"]
     text = client.completions.create(model="tiny", prompt="user w9 assistant", max_tokens=4)
-    assert (text.model, text.choices[0].text, text.usage.total_tokens) == ("tiny", expected, 7)
+    assert (text.model, text.usage.total_tokens) == ("tiny", 7)
+    assert text.choices[0].text == f" {expected}"
     response = client.responses.create(model="tiny", input="w9", max_output_tokens=4)
     assert response.output_text == expected
 
@@ -249,6 +253,41 @@ def test_malformed_requests(server):
     for path, body, why in cases:
         response = server.send(path, body).getresponse()
         assert 400 <= response.status < 500 and why in response.read().decode(), body
+
+
+def test_only_its_own_hosts_are_served(server):
+    def reply_to(host):
+        body = {"prompt": "w9", "max_tokens": 1}
+        return server.send("/v1/completions", body, Host=host).getresponse()
+
+    for host in "other.example", "localhost.other.example:80", "127.0.0.1.example", "[", "":
+        reply = reply_to(host)
+        assert reply.status == 403 and "--allowed-host" in json.load(reply)["error"]["message"]
+    for host in f"LocalHost:{server.port}", "127.0.0.1", "[::1]:80", "proxy.example:443":
+        assert reply_to(host).status == 200
+
+
+def test_a_form_that_any_web_page_can_post_is_refused(server):
+    body, kind = {"prompt": "w9", "max_tokens": 1}, {"Content-Type": "text/plain"}
+    assert 400 <= server.send("/v1/completions", body, **kind).getresponse().status < 500
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_large_body_is_refused_before_its_end(server, chunked):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
+    size = {"Transfer-Encoding": "chunked"} if chunked else {"Content-Length": str(100 << 20)}
+    connection.request("POST", "/v1/completions", headers=JSON | size)
+    if chunked:
+        connection.send(b"%x\r\n%s\r\n" % (BODY_LIMIT + 1, b" " * (BODY_LIMIT + 1)))
+    reply = connection.getresponse()
+    assert reply.status == 413 and "16 MiB" in json.load(reply)["error"]["message"]
+
+
+def test_the_body_limit_is_exact_and_a_client_can_read_the_refusal(server):
+    body = json.dumps({"prompt": "w9", "max_tokens": 1})
+    assert server.send("/v1/completions", body.ljust(BODY_LIMIT)).getresponse().status == 200
+    with pytest.raises(openai.APIStatusError, match="16 MiB"):
+        server.ask("w" * BODY_LIMIT)
 
 
 def test_ctrl_c_ends_it_during_an_answer(server):
@@ -379,6 +418,7 @@ def test_text_is_held_back_only_while_it_may_start_a_stop_string():
 )
 def test_the_methods_that_we_override_are_still_there(ours):
     theirs, own = ours.__bases__[-1], {"__init__", "_admit", "_choose", "_learn"}
+    own |= {"_lead_in", "_generate_until_stop"}
     for name, method in inspect.getmembers(ours, inspect.isfunction):
         if method.__module__.startswith("xpu_llm") and name not in own:
             counts = (len(inspect.signature(f).parameters) for f in (method, getattr(theirs, name)))

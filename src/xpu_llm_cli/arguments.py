@@ -59,7 +59,9 @@ def _answers(parser: ArgumentParser) -> None:
 
 def _generate(parser: ArgumentParser) -> None:
     _model(parser)
-    parser.add_argument("prompt", metavar="PROMPT", help='the text, or "-" for standard input')
+    parser.add_argument(
+        "prompt", metavar="PROMPT", help='follows any piped text; "-" for standard input alone'
+    )
     parser.add_argument("--raw", action="store_true", help="continue PROMPT, without the template")
     _answers(parser)
 
@@ -132,6 +134,14 @@ def _serve(parser: ArgumentParser) -> None:
     add(
         "--port", type=values.port, default=8000, help="by default, %(default)s; 0 takes a free one"
     )
+    add(
+        "--allowed-host",
+        type=values.host_name,
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a name that requests may have as their Host, such as a proxy's; can be repeated",
+    )
     add("--name", help="what requests call the model; by default, MODEL")
     for option, meaning in {
         "--max-model-len": "in a prompt and its answer; by default, the model's limit",
@@ -140,6 +150,11 @@ def _serve(parser: ArgumentParser) -> None:
     }.items():
         add(option, type=values.count, metavar="N", help=f"the most tokens {meaning}")
     add("--no-batching", action="store_true", help="run one request at a time")
+    add(
+        "--ignore-generation-config",
+        action="store_true",
+        help="take only the tokens that end an answer from the model's generation config",
+    )
 
 
 def _doctor(parser: ArgumentParser) -> None:

@@ -22,6 +22,12 @@ def port(text: str) -> int:
     return int(text)
 
 
+def host_name(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a host's name, without scheme or port")
+    return text
+
+
 def seed(text: str) -> int:
     if not text.isdecimal() or int(text) >= 2**63:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2**63 - 1")

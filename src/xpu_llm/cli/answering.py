@@ -4,19 +4,19 @@ import argparse
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from threading import Event
 from typing import Any
 
 import torch
 
 from ..patches.arguments import cache_argument, cache_of
+from ..prompts import ChatEncoder, Message, PromptTooLongError, ending_ids
 from .model import context_of
 from .prefix_cache import PrefixCache
 from .streaming import Printer
 from .terminal import say
 from .text import typed
-
-Message = dict[str, str]
 
 
 def opening(options: argparse.Namespace) -> list[Message]:
@@ -36,10 +36,10 @@ def _deferred_interrupt(pressed: Event) -> Iterator[None]:
         signal.signal(signal.SIGINT, before)
 
 
-def _configure(config: Any, tokenizer: Any, temperature: float | None) -> None:
-    """One sequence, with our cache, that also ends where the tokenizer says a turn does."""
-    own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    endings = [each for each in dict.fromkeys([*own, tokenizer.eos_token_id]) if each is not None]
+def _configure(config: Any, endings: list[int], temperature: float | None) -> None:
+    """One sequence, with our cache."""
+    if (config.num_beams or 1) > 1:
+        say(f"The model asks for {config.num_beams} beams, but a streamed answer has one.")
     config.eos_token_id = endings or None
     if config.pad_token_id is None and endings:
         config.pad_token_id = endings[0]
@@ -61,22 +61,25 @@ class Answerer:
         self.context = context_of(model.config, options.max_model_len, "--max-model-len")
         self.interrupted = Event()
         """Set if Ctrl-C has stopped the last answer."""
-        _configure(model.generation_config, tokenizer, options.temperature)
+        _configure(model.generation_config, ending_ids(model, tokenizer), options.temperature)
         if options.seed is None:
             torch.seed()
         else:
             torch.manual_seed(options.seed)
 
+    @cached_property
+    def _encoder(self) -> ChatEncoder:
+        return ChatEncoder(self._tokenizer, self.context)
+
     def rendered(self, messages: list[Message]) -> list[int]:
         try:
-            text = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
+            return self._encoder.encode(messages)
+        except (PromptTooLongError, MemoryError):
+            raise
         except Exception as error:
             # A template is a program, and raises what it likes.
             remedy = " Try it without --system." * (messages[0]["role"] == "system")
-            raise ValueError(f"The model's chat template fails ({error}).{remedy}") from error
-        return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+            raise ValueError(f"The messages make no prompt ({error}).{remedy}") from error
 
     def room_after(self, ids: list[int]) -> int:
         """The most tokens that an answer to `ids` can have."""
@@ -84,17 +87,17 @@ class Answerer:
             return self.longest_answer
         return min(self.longest_answer, self.context - len(ids))
 
-    def too_long(self, ids: list[int]) -> str:
-        return (
-            f"The prompt has {len(ids):,} tokens, and the context holds {self.context:,} with the "
-            "answer. Shorten the prompt."
-        )
+    def check_room(self, ids: list[int]) -> None:
+        if self.room_after(ids) < 1:
+            raise PromptTooLongError(
+                f"The prompt has {len(ids):,} tokens, and the context holds {self.context:,} with "
+                "the answer. Shorten the prompt."
+            )
 
     def answer(self, ids: list[int], continues: bool = False) -> str:
         """Print the answer as it comes, and then its speed."""
+        self.check_room(ids)
         model, room = self._model, self.room_after(ids)
-        if room < 1:
-            raise ValueError(self.too_long(ids))
         cache, endings = self._cache.take(ids), model.generation_config.eos_token_id or ()
         cached = 0 if cache is None else cache.get_seq_length()
         printer = Printer(self._tokenizer, endings, continues)
@@ -111,6 +114,7 @@ class Answerer:
                 streamer=printer,
                 stopping_criteria=[is_stopped],
                 return_dict_in_generate=True,
+                **{"tokenizer": self._tokenizer} if model.generation_config.stop_strings else {},
                 **{} if cache is None else {cache_argument(type(model)): cache},
             )
         sequence = output.sequences[0].tolist()

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
 
-from .answering import Answerer, Message, opening
+from ..prompts import Message, PromptTooLongError
+from .answering import Answerer, opening
 from .model import ModelOptions
 from .terminal import say
-from .text import decoded, typed
+from .text import read_stdin, typed
 
 _QUOTES = '"""'
 _HELP = (
@@ -27,17 +28,21 @@ class Conversation:
         """How many old messages must go to leave room for an answer, and the prompt after that."""
         answerer = self._answerer
         wanted = min(answerer.longest_answer, max(1, (answerer.context or 0) // 4))
-        for dropped in range(0, len(self.turns) + 1, 2):
-            ids = answerer.rendered([*self._system, *self.turns[dropped:], question])
-            if answerer.room_after(ids) >= wanted:
-                break
-        return dropped, ids
+        for dropped in range(0, len(self.turns), 2):
+            with suppress(PromptTooLongError):
+                ids = answerer.rendered([*self._system, *self.turns[dropped:], question])
+                if answerer.room_after(ids) >= wanted:
+                    return dropped, ids
+        ids = answerer.rendered([*self._system, question])
+        answerer.check_room(ids)
+        return len(self.turns), ids
 
     def ask(self, text: str) -> None:
         answerer, question = self._answerer, {"role": "user", "content": text}
-        dropped, ids = self._fitting(question)
-        if answerer.room_after(ids) < 1:
-            return say(f"{answerer.too_long(ids)} The chat goes on without it.")
+        try:
+            dropped, ids = self._fitting(question)
+        except PromptTooLongError as error:
+            return say(f"{error} The chat goes on without it.")
         if dropped:
             oldest = "exchange" if dropped == 2 else f"{dropped // 2} exchanges"
             say(f"The context of {answerer.context:,} tokens is full: forgot the oldest {oldest}.")
@@ -84,10 +89,6 @@ def _typed_messages() -> Iterator[str]:
             return print(file=sys.stderr)
 
 
-def _piped_messages() -> list[str]:
-    return decoded(sys.stdin.buffer.read(), "The standard input").split("\n")
-
-
 def run(options: argparse.Namespace) -> int:
     model, tokenizer = ModelOptions.of(options).load_aloud()
     if not tokenizer.chat_template:
@@ -97,7 +98,7 @@ def run(options: argparse.Namespace) -> int:
         )
     answerer, is_typed = Answerer(model, tokenizer, options), _is_typed()
     conversation = Conversation(answerer, opening(options))
-    for message in map(str.strip, _typed_messages() if is_typed else _piped_messages()):
+    for message in map(str.strip, _typed_messages() if is_typed else read_stdin().split("\n")):
         if message in ("/exit", "/quit", "/bye"):
             break
         if message == "/clear":

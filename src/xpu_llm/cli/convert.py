@@ -12,6 +12,7 @@ from .terminal import say, size
 from .text import read_text
 
 _SAMPLE = " It's 1234 in Zürich,\n\n\t東京  and 🙂.\n"
+_MODEL_FILES = (".bin", ".ggml", ".gguf", ".onnx", ".pt", ".pth", ".safetensors")
 
 
 def _check_free(folder: Path) -> None:
@@ -55,6 +56,11 @@ def _write(model: Any, tokenizer: Any, folder: Path, trust_remote_code: bool) ->
 
 def run(options: argparse.Namespace) -> int:
     chosen, folder = ModelOptions.of(options), options.out.expanduser()
+    if folder.suffix.lower() in _MODEL_FILES:
+        raise ValueError(
+            f"`convert` writes a folder in xpu_llm's own format, and not a {folder.suffix} file. "
+            "Give OUT a name without that ending."
+        )
     _check_free(folder)
     new_folders = [each for each in (folder, *folder.parents) if not each.exists()]
     try:

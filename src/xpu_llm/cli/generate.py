@@ -3,17 +3,21 @@
 import argparse
 import sys
 
+from ..prompts import encode_text
 from .answering import Answerer, opening
 from .model import ModelOptions
 from .terminal import say
-from .text import decoded, typed
+from .text import read_stdin, typed
 
 
 def _prompt(given: str) -> str:
+    """Text from a pipe or a file comes first, and then the question about it."""
     if given == "-":
-        prompt = decoded(sys.stdin.buffer.read(), "The standard input").removesuffix("\n")
+        prompt = read_stdin().removesuffix("\n")
     else:
         prompt = typed(given, "PROMPT")
+        if sys.stdin and not sys.stdin.isatty() and (piped := read_stdin()).strip():
+            prompt = "\n\n".join(filter(None, [piped.removesuffix("\n"), prompt]))
     if not prompt.strip():
         raise ValueError("The prompt is empty. Give some text.")
     return prompt
@@ -32,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
     else:
         if not options.raw:
             say("The model has no chat template, so it continues the prompt.")
-        answerer.answer(tokenizer(prompt, verbose=False).input_ids, continues=True)
+        answerer.answer(encode_text(tokenizer, prompt, answerer.context), continues=True)
     if answerer.interrupted.is_set():
         raise KeyboardInterrupt
     return 0

@@ -14,7 +14,6 @@ from xpu_llm_cli.arguments import DEFAULT_FORMAT, KEEP_WEIGHTS
 
 from ..errors import CheckpointError
 from ..loading import AutoModelForCausalLM
-from ..loading.files import REMEDY
 from ..loading.importers import ipex_llm
 from ..loading.importers.repository import Repository, local
 from ..loading.json_files import readable
@@ -113,9 +112,12 @@ class ModelOptions:
             output_loading_info=True,
             **options,
         )
-        # Transformers fills those with random numbers.
+        # Loading lets nothing but a new head be missing, and no command trains one.
         if missing := report["missing_keys"]:
-            raise CheckpointError(f"{self.model} lacks {min(missing)}. {REMEDY}")
+            raise CheckpointError(
+                f"{self.model} was saved for another task, and has no head that generates text "
+                f"({min(missing)}). Give a causal language model."
+            )
         return model, tokenizer
 
     def load_aloud(self, **options: Any) -> tuple[Any, Any]:

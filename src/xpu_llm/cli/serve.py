@@ -1,6 +1,7 @@
 """`xpu-llm serve`."""
 
 import argparse
+import ipaddress
 import signal
 import socket
 
@@ -30,6 +31,7 @@ def _serve(options: argparse.Namespace) -> None:
         options.cache_tokens,
         options.max_batch_tokens,
         not options.no_batching,
+        options.ignore_generation_config,
     )
     # Before the model loads, so that a busy port does not cost that wait.
     with _listen(options.host, options.port) as listener:
@@ -40,7 +42,10 @@ def _serve(options: argparse.Namespace) -> None:
         if chosen.trust_remote_code:
             # The tokenizer comes by pickle, which has to import its class.
             init_hf_modules()
-        serve(chosen.load, options.name or options.model, limits, listener)
+        # Other machines may know this one by any name, so a server for them checks only if told to.
+        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        hosts = [options.host, *options.allowed_host] if is_local or options.allowed_host else None
+        serve(chosen.load, options.name or options.model, limits, listener, hosts)
 
 
 def run(options: argparse.Namespace) -> int:

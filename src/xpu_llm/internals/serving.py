@@ -6,8 +6,10 @@ Import this only after `serving.check_installation()`.
 
 import logging
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+from tokenizers.decoders import DecodeStream
 from transformers.cli.serving import chat_completion, completion, model_manager, response, server
 from transformers.cli.serving import utils as shared
 
@@ -23,6 +25,7 @@ StreamError: Any = shared._StreamError
 build_server: Any = server.build_server
 build_response_parser: Any = shared.build_response_parser
 canonical_model_id: Any = shared.canonical_model_id
+nested_tools: Any = shared.BaseHandler._normalize_tools
 set_log_level: Any = shared.set_serve_log_level
 
 
@@ -47,6 +50,15 @@ def can_stream(tokenizer: Any) -> bool:
 def filter_stream(streamer: Any, wrap: Callable[[Any], Any]) -> None:
     """`wrap` gets the queue that the streamer's text goes to, and gives what stands in for it."""
     streamer._queue = wrap(streamer._queue)
+
+
+def decode_stream_after(streamer: Any, ids: list[int]) -> None:
+    streamer._decode_stream = DecodeStream(ids, skip_special_tokens=True)
+
+
+def usual_response_template(model_type: str) -> dict[str, Any] | None:
+    """How Transformers parses the answers of this type, if the tokenizer does not say."""
+    return shared.get_response_template(None, SimpleNamespace(model_type=model_type))
 
 
 def add_logits_processor(manager: Any, processor: Any, argument: str, kind: type) -> None:

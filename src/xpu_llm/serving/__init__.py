@@ -16,12 +16,13 @@ _PACKAGES = ("fastapi", "openai", "pydantic", "uvicorn")
 
 @dataclass(frozen=True)
 class Limits:
-    """Each is chosen for the model and the machine if it is None."""
+    """A number is chosen for the model and the machine if it is None."""
 
     request_tokens: int | None = None
     cache_tokens: int | None = None
     step_tokens: int | None = None
     batches: bool = True
+    ignores_generation_config: bool = False
 
 
 def check_installation() -> None:

@@ -2,16 +2,16 @@
 
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import uvicorn
-from fastapi.responses import JSONResponse
 
 from ..internals import serving as stock
 from . import Limits
 from .engine import OneModel
+from .guards import BodyLimit, HostCheck, error_reply
 from .handlers import ChatHandler, CompletionHandler, ResponseHandler
 from .worker import Loader
 
@@ -20,8 +20,8 @@ _UNSERVED = ("/v1/systemone", "/v1/audio/transcriptions", "/reset")
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, models: OneModel) -> None:
-        super().__init__(uvicorn.Config(app_of(models)))
+    def __init__(self, models: OneModel, hosts: Sequence[str] | None) -> None:
+        super().__init__(uvicorn.Config(app_of(models, hosts)))
         self._models = models
 
     async def on_tick(self, counter: int) -> bool:
@@ -43,30 +43,37 @@ def start_model(load: Callable[[], tuple[Any, Any]], name: str, limits: Limits) 
         raise ValueError(f"Cannot serve {name}. {' '.join(str(error).split())}") from error
 
 
-def _error(status: int, kind: str, request: Any, error: Exception) -> Any:
-    """In OpenAI's form. Its client leaves the message out of one in Transformers' form."""
-    return JSONResponse({"error": {"message": str(error), "type": kind}}, status)
+def _error(status: int, request: Any, error: Exception) -> Any:
+    return error_reply(status, str(error))
 
 
-def app_of(models: OneModel) -> Any:
+def app_of(models: OneModel, hosts: Sequence[str] | None = ()) -> Any:
+    """It answers for `localhost`, addresses and the names in `hosts`, or with None for any."""
     kinds = ChatHandler, CompletionHandler, ResponseHandler
     handlers = (kind(models, models.generation_state) for kind in kinds)
     app = stock.build_server(models, *handlers, None, None)
     app.router.routes[:] = [route for route in app.router.routes if route.path not in _UNSERVED]
-    app.add_exception_handler(ValueError, partial(_error, 400, "invalid_request_error"))
+    app.add_exception_handler(ValueError, partial(_error, 400))
     # The model's process has logged the traceback, if there is one.
-    app.add_exception_handler(RuntimeError, partial(_error, 500, "server_error"))
+    app.add_exception_handler(RuntimeError, partial(_error, 500))
+    app.add_middleware(BodyLimit)
+    if hosts is not None:
+        app.add_middleware(HostCheck, names=hosts)
     return app
 
 
 def serve(
-    load: Callable[[], tuple[Any, Any]], name: str, limits: Limits, listener: socket.socket
+    load: Callable[[], tuple[Any, Any]],
+    name: str,
+    limits: Limits,
+    listener: socket.socket,
+    hosts: Sequence[str] | None,
 ) -> None:
     """Until a signal, or until the model's process dies, which raises."""
     stock.set_log_level(logging.INFO)
     models = start_model(load, name, limits)
     try:
-        server, (host, port, *_) = _Server(models), listener.getsockname()
+        server, (host, port, *_) = _Server(models, hosts), listener.getsockname()
         address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         print(f"{models.engine.facts.summary}\n\nServing {name} at {address}/v1", flush=True)
         server.run([listener])

@@ -1,11 +1,13 @@
 """The model as the handlers see it: checks that a request fits, and ends it at a stop string."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
 from ..internals import serving as stock
+from ..prompts import ChatEncoder
+from . import answers
 from .sampling import Sampling
 from .stops import StopFilter
 from .worker import Facts
@@ -36,6 +38,22 @@ class Engine(stock.EngineClient):
         self.facts = facts = message["facts"]
         self.processor, self.generation_config = facts.tokenizer, facts.generation_config
         self.model_config = SimpleNamespace(model_type=facts.model_type)
+        tokenizer = facts.tokenizer
+        if getattr(tokenizer, "response_template", None) is None:
+            usual = stock.usual_response_template(facts.model_type)
+            if usual is None and answers.starts_reasoning(tokenizer):
+                usual = stock.usual_response_template("qwen3")
+            endings = list(filter(None, tokenizer.convert_ids_to_tokens(facts.endings)))
+            tokenizer.response_template = usual and answers.fitted(usual, endings)
+
+    @cached_property
+    def chat_encoder(self) -> ChatEncoder:
+        if not self.processor.chat_template:
+            raise ValueError("This model has no chat template. Use /v1/completions.")
+        return ChatEncoder(self.processor, self.facts.longest)
+
+    def _lead_in(self, ids: list[int], request: Request) -> list[int]:
+        return [] if request.is_chat else answers.stand_in_for(self.processor, ids)
 
     def _admit(self, ids: list[int], settings: dict[str, Any]) -> dict[str, Any]:
         """What the model's process needs. This raises before a stream has sent its status."""
@@ -65,8 +83,20 @@ class Engine(stock.EngineClient):
     def generate_streaming(
         self, inputs: Any, settings: dict[str, Any], response_parser: Any = None
     ) -> tuple[Any, Any]:
-        admitted = self._admit(inputs["input_ids"], settings)
-        queue, streamer = super().generate_streaming(inputs, admitted, response_parser)
+        ids = inputs["input_ids"]
+        queue, streamer = super().generate_streaming(
+            inputs, self._admit(ids, settings), response_parser
+        )
+        stock.decode_stream_after(streamer, self._lead_in(ids, settings["request"]))
+        put_token, endings = streamer.put_token, self.facts.endings
+
+        def put_unless_ending(token: int) -> None:
+            if token not in endings:
+                return put_token(token)
+            streamer.total_tokens += 1
+            settings["max_new_tokens"] = None
+
+        streamer.put_token = put_unless_ending
 
         def stop() -> None:
             settings["max_new_tokens"] = None
@@ -83,8 +113,17 @@ class Engine(stock.EngineClient):
     ) -> tuple[str, int, list[int]]:
         """The text may still end in a stop string."""
         ids, request = inputs["input_ids"], settings["request"]
-        if not request.stops:
-            return await super().generate_non_streaming(inputs, self._admit(ids, settings))
+        if request.stops:
+            tokens = await self._generate_until_stop(inputs, settings)
+        else:
+            *_, tokens = await super().generate_non_streaming(inputs, self._admit(ids, settings))
+        shown = [each for each in tokens if each not in self.facts.endings]
+        if shown != tokens:
+            settings["max_new_tokens"] = None
+        return answers.decoded(self.processor, shown, self._lead_in(ids, request)), len(ids), tokens
+
+    async def _generate_until_stop(self, inputs: Any, settings: dict[str, Any]) -> list[int]:
+        ids, request = inputs["input_ids"], settings["request"]
         parser = None
         if request.is_chat:
             parser = stock.build_response_parser(self.processor, self.model_config, ids)
@@ -102,7 +141,7 @@ class Engine(stock.EngineClient):
                     raise RuntimeError(item.msg)
         finally:
             streamer.cancel()
-        return self.processor.decode(tokens, skip_special_tokens=True), len(ids), tokens
+        return tokens
 
 
 class OneModel(stock.ModelManager):

@@ -131,6 +131,9 @@ def check_messages(messages: list[dict[str, Any]]) -> None:
     for index, message in enumerate(messages):
         if not isinstance(message.get("role"), str):
             raise ValueError(f'Message {index} needs a `role`, such as "user".')
+        for name in "function_call", "audio":
+            if message.get(name):
+                raise ValueError(f"This server does not support the `{name}` of message {index}.")
         content = message.get("content")
         if content is None and message["role"] == "assistant":
             continue

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .generation_config import processors_of
+
 # Top-p nearly always ends among this many of the likeliest tokens, which saves sorting the rest.
 _SHORTLIST = 256
 # Below it, scores could overflow, and only the best would ever be drawn.
@@ -29,24 +31,31 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int = 0
     prompt_length: int = 0
+    min_p: float = 0
+    processors: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, body: dict[str, Any], defaults: Any) -> "Sampling":
         """What a checked request leaves open comes from `defaults`, a generation config."""
-        warpers: dict[str, Any] = {"temperature": 1, "top_k": 0, "top_p": 1}
+        warpers: dict[str, Any] = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
         given = {name: body[name] for name in _FIELDS if body.get(name) is not None}
         values: dict[str, Any] = {
             name: getattr(defaults, name) for name in (*warpers, "repetition_penalty")
         }
         values = warpers | {name: value for name, value in values.items() if value is not None}
-        if not defaults.do_sample and not given.keys() & warpers.keys():
+        # Many clients always send the `top_p` or the `top_k` that keeps every token.
+        narrows = given.get("top_p", 1) < 1 or given.get("top_k", 0) > 0
+        if not defaults.do_sample and not narrows:
             values["temperature"] = 0
         bias = {int(token): value for token, value in (body.get("logit_bias") or {}).items()}
+        bias |= dict.fromkeys(defaults.suppress_tokens or (), -torch.inf)
         values["seed"] = random.getrandbits(64)
-        return cls(logit_bias=bias, **values | given)
+        return cls(logit_bias=bias, processors=processors_of(defaults), **values | given)
 
     def apply(self, scores: Tensor, tokens: Sequence[int]) -> None:
         """Change `scores` so that the best of them is that of the token to follow `tokens`."""
+        for process in self.processors:
+            scores[:] = process(torch.tensor([tokens], device=scores.device), scores[None])[0]
         if self.logit_bias:
             _add(scores, self.logit_bias)
         if self.repetition_penalty != 1:
@@ -73,6 +82,8 @@ class Sampling:
                 best, order = weights.sort(descending=True)
             weights = best.masked_fill(best.cumsum(0) - best > self.top_p, 0)
             tokens = order if tokens is None else tokens[order]
+        if self.min_p:
+            weights = weights.masked_fill(weights < self.min_p * weights.max(), 0)
         totals = weights.cumsum(0)
         # Not from 0, which would also suit a first token that has no weight.
         drawn = torch.searchsorted(totals, totals[-1] * (1 - chance)).clamp(max=len(totals) - 1)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 
-def stops_of(body: dict[str, Any]) -> list[str]:
-    stop = body.get("stop") or []
-    return [stop] if isinstance(stop, str) else stop
+def stops_of(body: dict[str, Any], defaults: Any) -> list[str]:
+    """Those of a request, and those of `defaults`, a generation config."""
+    given = filter(None, [body.get("stop"), defaults.stop_strings])
+    return [stop for each in given for stop in ([each] if isinstance(each, str) else each)]
 
 
 def before_stop(text: str, stops: Sequence[str]) -> str:

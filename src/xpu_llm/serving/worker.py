@@ -14,7 +14,9 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from ..errors import BackendUnavailableError, warn_slow_path
 from ..explain import explain
 from ..internals import serving as stock
+from ..prompts import ending_ids
 from . import Limits
+from .generation_config import check_generation_config
 from .sampling import Sampling
 
 # Requests share a prefix by whole pages, and a page this small costs the kernels nothing.
@@ -27,6 +29,7 @@ class Facts:
 
     tokenizer: Any
     generation_config: Any
+    endings: list[int]
     model_type: str
     vocabulary: int
     longest: int | None
@@ -92,8 +95,12 @@ class Loader:
         self, report: Any, model: Any, tokenizer: Any, send: Any, _: Any, longest: int | None
     ) -> Any:
         limits, explanation, defaults = self.limits, explain(model), model.generation_config
+        endings = ending_ids(model, tokenizer)
+        ids = {"eos_token_id": endings or None, "pad_token_id": defaults.pad_token_id}
+        if limits.ignores_generation_config:
+            defaults = GenerationConfig(**ids)
+        check_generation_config(defaults)
         # Each request's `Sampling` does the rest.
-        ids = {name: getattr(defaults, name) for name in ("eos_token_id", "pad_token_id")}
         model.generation_config = GenerationConfig(do_sample=False, **ids)
         limited_by = "--max-model-len" if limits.request_tokens else "the model"
         if limits.batches and explanation.fused:
@@ -115,7 +122,6 @@ class Loader:
         )
         vocabulary = model.config.get_text_config().vocab_size
         kind = model.config.model_type
-        report(
-            {"facts": Facts(tokenizer, defaults, kind, vocabulary, longest, limited_by, summary)}
-        )
+        facts = Facts(tokenizer, defaults, endings, kind, vocabulary, longest, limited_by, summary)
+        report({"facts": facts})
         return runner

@@ -1,0 +1,102 @@
+"""Applies a chat template so that no message is lost, and none can forge a turn."""
+
+import re
+import secrets
+from typing import Any
+
+from .control_tokens import ControlTokens
+from .length import check_length
+
+Message = dict[str, Any]
+"""As templates take it: a `role`, a string of `content`, and any other keys."""
+
+# Templates look for markers such as `</think>` in these, which a model writes as added tokens.
+_TRUSTED_ROLES = ("system", "developer", "assistant")
+_TEXTS = ("content", "reasoning_content")
+
+
+def _developer_as_system(messages: list[Message]) -> list[Message]:
+    """Neighbours become one, because many templates take only one system message."""
+    if all(each["role"] != "developer" for each in messages):
+        return messages
+    merged: list[Message] = []
+    for message in messages:
+        if message["role"] not in ("system", "developer"):
+            merged.append(message)
+        elif merged and merged[-1]["role"] == "system":
+            merged[-1]["content"] += f"\n\n{message['content']}"
+        else:
+            merged.append(message | {"role": "system"})
+    return merged
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Any, context: int | None) -> None:
+        self._tokenizer, self._context = tokenizer, context
+        templates = tokenizer.chat_template
+        source = "".join(templates.values()) if isinstance(templates, dict) else templates
+        self._knows_developer = re.search("""['"]developer['"]""", source) is not None
+        self._control = ControlTokens(tokenizer, source)
+
+    def encode(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> list[int]:
+        """The prompt for an answer to `messages`. A template may raise whatever it likes."""
+        variables, escaped = variables or {}, self._control.escaped
+        if not self._knows_developer:
+            messages = _developer_as_system(messages)
+        check_length(self._tokenizer, self._render(messages, tools, variables), self._context)
+        messages = list(map(self._escaped, messages))
+        tools, variables = escaped(tools), escaped(variables)
+        self._check_nothing_is_lost(messages, tools, variables)
+        text = self._render(messages, tools, variables)
+        # Again, since the template may have cut a message short at a token that it spells.
+        check_length(self._tokenizer, self._control.unescaped(text), self._context)
+        return self._control.encode(text)
+
+    def _render(self, messages: list[Message], tools: Any, variables: dict[str, Any]) -> str:
+        return self._tokenizer.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=True, tokenize=False, **variables
+        )
+
+    def _escaped(self, message: Message) -> Message:
+        escaped, is_trusted = self._control.escaped, message["role"] in _TRUSTED_ROLES
+        return {
+            escaped(key): escaped(value, only_special=is_trusted and key in _TEXTS)
+            for key, value in message.items()
+        }
+
+    def _check_nothing_is_lost(
+        self, messages: list[Message], tools: Any, variables: dict[str, Any]
+    ) -> None:
+        """A template passes over what it does not know. This tags each part, and looks for it."""
+        secret, losses = f"{secrets.randbelow(10**12):012}", []
+
+        def tagged(holder: dict[str, Any], key: str, loss: str) -> dict[str, Any]:
+            losses.append(loss)
+            return holder | {key: f"{holder[key]}{secret}{len(losses):07}"}
+
+        def named(items: Any, field: str) -> Any:
+            loss = f"`{field}`. Send none, or use a model that is tuned to call tools"
+            return items and [
+                each | {"function": tagged(each["function"], "name", loss)} for each in items
+            ]
+
+        probes = []
+        for message in messages:
+            if message.get("tool_calls"):
+                message = message | {"tool_calls": named(message["tool_calls"], "tool_calls")}
+            # A template may well drop an assistant's text, such as its earlier reasoning.
+            if message["role"] != "assistant" and message["content"]:
+                role = self._control.unescaped(message["role"])
+                loss = f"a message of the role {role!r:.40}. Put its text in a user's message"
+                message = tagged(message, "content", loss)
+            probes.append(message)
+        text = self._render(probes, named(tools, "tools"), variables)
+        found = set(map(int, re.findall(rf"{secret}(\d{{7}})", text)))
+        for number, loss in enumerate(losses, 1):
+            if number not in found:
+                raise ValueError(f"The model's chat template leaves out {loss}.")

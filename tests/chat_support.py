@@ -1,0 +1,149 @@
+"""A tokenizer with chat markers, a model that says what it is told to, and a server for them."""
+
+import multiprocessing
+import string
+import threading
+from contextlib import contextmanager, suppress
+from itertools import pairwise
+from unittest import mock
+
+import torch
+import transformers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from support import tiny
+from xpu_llm.cli.model import ModelOptions
+
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|stop|>"]
+UNFLAGGED = ["<think>", "</think>", "<tool_response>", "<|User|>", "<|Assistant|>", "<table>"]
+CHATML = (
+    "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>{% endif %}{{ note }}"
+    "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}"
+    "<|im_start|>{{ m.role }}{{ m.name }}\n{{ '<tool_response>' if m.role == 'tool' }}"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|im_end|>"
+    "{% endfor %}{{ '<|im_start|>assistant\n' }}"
+)
+# Like DeepSeek-R1's, it has no tools, and starts the reasoning itself.
+REASONING = (
+    "{% for m in messages %}{{ '<|User|>' if m.role == 'user' else '<|Assistant|>' }}"
+    "{{ m.content }}{% endfor %}{{ '<|Assistant|><think>\n' }}"
+)
+
+
+def letter_tokenizer(template=CHATML, eos="<|im_end|>"):
+    """SentencePiece's kind, with a token for each letter, and one for " later"."""
+    letters = ["<unk>", "▁", "\n", *string.ascii_letters, *string.digits, *string.punctuation]
+    merges = [("▁later"[:cut], "▁later"[cut]) for cut in range(1, 6)]
+    names = [*letters, *map("".join, merges)]
+    core = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, merges))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    core.decoder = decoders.Metaspace(prepend_scheme="first")
+    core.add_special_tokens(SPECIAL)
+    core.add_tokens([AddedToken(each, normalized=False) for each in UNFLAGGED])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=template, eos_token=eos
+    )
+
+
+def scripted(folder, chains=(), tokenizer=None, model_type="llama", **generation):
+    """A model in which each token of a chain is followed by the next."""
+    tokenizer = tokenizer or letter_tokenizer()
+    model = tiny(model_type, eos_token_id=tokenizer.convert_tokens_to_ids("<|endoftext|>"))
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight.zero_(), layer.mlp.down_proj.weight.zero_()
+        for chain in chains:
+            for before, after in pairwise(tokenizer.convert_tokens_to_ids(chain)):
+                model.lm_head.weight[after] += 3 * model.model.embed_tokens.weight[before]
+    model.generation_config.update(**generation)
+    model.save_pretrained(folder), tokenizer.save_pretrained(folder)
+    # For some types, Transformers would otherwise build a tokenizer of its own.
+    tokenizer.save_pretrained(folder / "tokenizer")
+    return folder
+
+
+@contextmanager
+def recorded_prompts():
+    """The tokens that reach `generate`, as text with each added token in braces."""
+    prompts, load = [], ModelOptions.load
+
+    def spy(self):
+        model, tokenizer = load(self)
+        generate, added = model.generate, tokenizer.added_tokens_decoder
+
+        def record(input_ids, **options):
+            ids = input_ids[0].tolist()
+            names = zip(ids, tokenizer.convert_ids_to_tokens(ids), strict=True)
+            text = "".join(f"«{name}»" if i in added else name for i, name in names)
+            prompts.append(text.replace("▁", " "))
+            return generate(input_ids, **options)
+
+        model.generate = record
+        return model, tokenizer
+
+    with mock.patch.object(ModelOptions, "load", spy):
+        yield prompts
+
+
+@contextmanager
+def tokenized_lengths():
+    lengths, base = [], transformers.PreTrainedTokenizerBase
+    tokenize = base.__call__
+
+    def spy(self, text, **options):
+        lengths.append(len(text))
+        return tokenize(self, text, **options)
+
+    with mock.patch.object(base, "__call__", spy):
+        yield lengths
+
+
+class _InThisProcess(threading.Thread):
+    """A new process would take seconds to import PyTorch."""
+
+    def __init__(self, target, args, **options):
+        engine, load, state, self.requests, results, writer, *rest = args
+        # The starter closes its end of the pipe, which is here the only one.
+        writer.close = lambda: None
+        super().__init__(
+            target=engine, args=(load, state, self.requests, results, writer, *rest), **options
+        )
+
+    def terminate(self):
+        self.requests.put(("end", None))
+
+    def run(self):
+        with suppress(SystemExit):
+            super().run()
+
+
+@contextmanager
+def served(folder, batches=False, **limits):
+    """An OpenAI client of the folder's model."""
+    import openai
+    from fastapi.testclient import TestClient
+
+    from xpu_llm.internals import serving as stock
+    from xpu_llm.serving import Limits, app
+
+    def end(runner, request):
+        if batches:
+            runner.manager.stop()
+        raise SystemExit
+
+    chosen = ModelOptions(str(folder), "none", device="cpu", tokenizer=str(folder / "tokenizer"))
+    with (
+        mock.patch.object(multiprocessing.get_context("spawn"), "Process", _InThisProcess),
+        mock.patch.object(stock.SerialRunner, "end", end, create=True),
+        mock.patch.object(stock.model_manager.logger, "filters", []),
+        mock.patch.multiple(
+            stock.model_manager, CBGenerateRunner=None, freeze_garbage_collector=mock.DEFAULT
+        ),
+    ):
+        limits = Limits(cache_tokens=512, batches=batches, **limits)
+        models = app.start_model(chosen.load, "tiny", limits)
+        with TestClient(app.app_of(models), "http://localhost") as http:
+            yield openai.OpenAI(
+                base_url="http://localhost/v1", api_key="unused", max_retries=0, http_client=http
+            )
