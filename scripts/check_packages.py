@@ -27,7 +27,7 @@ DISPATCHED = r"isa/(avx2|avx_vnni|avx512_vnni|neon_dot)\.cpp"
 
 
 def output_of(*command: str | Path, folder: Path = ROOT, **variables: str) -> str:
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     done = subprocess.run(command, cwd=folder, env=os.environ | variables, text=True, **pipes)
     if done.returncode:
         sys.exit(f"{done.stdout}\nThis failed: {' '.join(map(str, command))}")

@@ -76,7 +76,7 @@ class ControlTokens:
         return f"\ufdd0{self._ids[token]}\ufdd1{self._secret}\ufdd0"
 
     @cached_property
-    def _aliased(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _aliased(self) -> tuple[Tokenizer, dict[Any, int]]:
         """The tokenizer with its control tokens renamed, and the true id of each added token."""
         if not isinstance(own := getattr(self._tokenizer, "backend_tokenizer", None), Tokenizer):
             raise ValueError(

@@ -6,7 +6,7 @@ import transformers
 from transformers import GenerationConfig
 
 # Those that would change an answer, each with its value that does not. `Sampling` has the others.
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, Any] = {
     "begin_suppress_tokens": [],
     "constraints": [],
     "dola_layers": None,
