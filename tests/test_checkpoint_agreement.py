@@ -19,11 +19,12 @@ from xpu_llm import (
     explain,
     optimize_model,
 )
+from xpu_llm.cli.model import ModelOptions
 from xpu_llm.optimize import load_low_bit, low_memory_init
 from xpu_llm.quant import PackedWeight
 
 IDS = ids_of(2, 6)
-RELEASED = Path(__file__).parent / "checkpoints"
+TESTS = Path(__file__).parent
 STOCK = transformers.AutoModelForCausalLM
 
 
@@ -162,6 +163,12 @@ def test_what_published_checkpoints_lack_or_have_over(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tmp_path, load_in_low_bit="fp16")
     assert error(model(IDS).logits, stock(IDS).logits) < ROUNDED
 
+    stock = tiny()
+    stock.save_pretrained(tmp_path)
+    zeros = {"model.layers.0.self_attn.o_proj.bias": torch.zeros(96)}
+    edit_weights(tmp_path, lambda tensors: tensors.update(zeros))
+    assert error(FLOAT_ROUTES["floats"](tmp_path)(IDS).logits, stock(IDS).logits) < ROUNDED
+
     stock = tiny("bert", transformers.AutoModel)
     stock.pooler = None
     stock.save_pretrained(tmp_path)
@@ -195,6 +202,7 @@ def test_a_new_head_can_be_trained(source, resized, tmp_path):
         ("llama", {"tie_word_embeddings": True}, "", "ForCausalLM"),
         ("llama", {}, "ForSequenceClassification", "ForCausalLM"),
         ("llama", {}, "ForTokenClassification", "ForSequenceClassification"),
+        ("laguna", {"num_experts": 4, "num_experts_per_tok": 2}, "ForCausalLM", ""),
         ("bert", {}, "ForMaskedLM", "ForSequenceClassification"),
         ("bert", {}, "", "ForMaskedLM"),
     ],
@@ -215,6 +223,40 @@ def test_a_saved_model_opens_for_another_task(
         assert model.lm_head.weight is model.model.embed_tokens.weight
     model.save_low_bit(tmp_path / "second")
     assert torch.equal(auto.load_low_bit(tmp_path / "second")(IDS)[0], model(IDS)[0])
+
+
+@pytest.mark.parametrize("route", ["ours", "filled"])
+@pytest.mark.parametrize("task", ["", "ForSequenceClassification"])
+def test_ipex_llms_folder_opens_for_another_task(route, task):
+    folder, auto = TESTS / "ipex_llm_checkpoints" / "llama", f"AutoModel{task}"
+    if route == "ours":
+        model = getattr(ours, auto).load_low_bit(folder)
+    else:
+        model = filled(folder, getattr(transformers, auto))
+    ids = torch.tensor([[3, 9, 4]])
+    expected = AutoModelForCausalLM.load_low_bit(folder).model(ids)[0]
+    assert torch.equal(model.base_model(ids)[0], expected) and model(ids)[0].isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore:.*has no place for")
+def test_a_gptq_folder_opens_for_another_task():
+    folder, ids = TESTS / "imported" / "autogptq_act_order", torch.tensor([[3, 9, 4]])
+    model = ours.AutoModelForSequenceClassification.from_pretrained(folder)
+    assert torch.equal(model.model(ids)[0], FLOAT_ROUTES["floats"](folder).model(ids)[0])
+    assert model(ids).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("change", [{"intermediate_size": 32}, {"num_hidden_layers": 9999}])
+def test_an_imported_folders_config_is_blamed(change, tmp_path):
+    shutil.copytree(TESTS / "imported" / "autogptq_act_order", tmp_path, dirs_exist_ok=True)
+    edit_config(tmp_path, lambda config: config.update(change))
+    refused(FLOAT_ROUTES["floats"], tmp_path, "config")
+
+
+def test_the_commands_need_a_trained_head(tmp_path, monkeypatch):
+    tiny(auto=transformers.AutoModelForSequenceClassification).save_pretrained(tmp_path)
+    monkeypatch.setattr(ModelOptions, "load_tokenizer", lambda self: None)
+    refused(lambda folder: ModelOptions(str(folder)).load(), tmp_path, "no head that generates")
 
 
 def _segment(config, name="model.layers.0.mlp.up_proj.weight"):
@@ -271,7 +313,7 @@ def test_options_in_a_saved_config_may_be_edited(load, tmp_path):
     ],
 )
 def test_edits_of_released_checkpoints(version, old, new, message, tmp_path):
-    shutil.copytree(RELEASED / version, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(TESTS / "checkpoints" / version, tmp_path, dirs_exist_ok=True)
     replace_in_config(tmp_path, old, new)
     refused(AutoModelForCausalLM.load_low_bit, tmp_path, message)
 

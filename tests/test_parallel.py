@@ -182,6 +182,23 @@ def test_every_rank_learns_of_a_damaged_tensor(ranks, tmp_path):
         assert isinstance(outcome, CheckpointError) and "differs from its hash" in str(outcome)
 
 
+@pytest.mark.parametrize(("tp", "pp"), [(2, 1), (1, 2)])
+def test_every_rank_learns_of_a_missing_weight(tp, pp, ranks, tmp_path):
+    model, name = MODELS["llama"](), "model.layers.3.mlp.down_proj.weight"
+    state = {key: each for key, each in model.state_dict().items() if key != name}
+    model.save_pretrained(tmp_path, state_dict=state)
+    for outcome in ranks[2].outcomes(observe, tmp_path, tp, pp):
+        assert isinstance(outcome, CheckpointError) and f"lacks {name}" in str(outcome)
+
+
+def test_every_rank_refuses_an_edited_format(ranks, tmp_path):
+    optimize_model(MODELS["llama"]()).save_low_bit(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(path.read_text().replace("sym_int4", "nf4"))
+    for outcome in ranks[2].outcomes(observe, tmp_path, 2):
+        assert isinstance(outcome, CheckpointError) and "was changed" in str(outcome)
+
+
 @pytest.mark.parametrize(("tp", "pp", "victim"), [(2, 1, 0), (2, 2, 3)])
 def test_the_others_raise_when_a_rank_dies(tp, pp, victim, folders):
     with LocalRanks(tp * pp) as group:

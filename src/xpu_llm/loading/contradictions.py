@@ -10,12 +10,15 @@ from transformers import PreTrainedModel
 
 from .. import internals
 from ..errors import CheckpointError
+from .files import opened
 from .heads import has_other_head, is_in_head
 from .json_files import read_object
 from .publishing import CONFIG
 
 LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 CONFIG_REMEDY = "Use the config.json that the weights were saved with."
+# Without hashes, there is no telling which of the two is wrong.
+EITHER_REMEDY = f"{CONFIG_REMEDY} If this is it, the weights are damaged: get them again."
 # Layers that draft later tokens are stored after the others, and go unused.
 _DRAFTING_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 # Inference reads none of these, and published checkpoints often lack them.
@@ -35,9 +38,9 @@ def _layer_counts(config: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
 class Expectations:
     """What a model needs of a checkpoint. Make it while the model has all its layers."""
 
-    def __init__(self, model: Any, files: Sequence[Path]) -> None:
-        self._model = model
-        self.source = str(files[0].parent) if files else "The state dict"
+    def __init__(self, model: Any, files: Sequence[Path], source: str = "The state dict") -> None:
+        self._model, self._files = model, files
+        self.source = str(files[0].parent) if files else source
         file = files[0].with_name(CONFIG) if files else None
         given, self._prefix, self._spare = {}, "", 0
         if isinstance(model, PreTrainedModel):
@@ -129,6 +132,16 @@ class Expectations:
         is_own = first in internals.children_of(self._model)
         return (is_own or first == "pooler") and is_in_head(self._model, name)
 
+    def _zero_biases(self, names: Iterable[str]) -> set[str]:
+        """Converters give these to layers that have none, and they change nothing."""
+        biases, found = {name for name in names if name.endswith(".bias")}, set()
+        for path in self._files:
+            if biases and path.suffix == ".safetensors":
+                with opened(path) as file:
+                    stored = biases.intersection(file.keys())
+                    found |= {name for name in stored if not file.get_tensor(name).any()}
+        return found
+
     def check_shape(self, name: str, found: Sequence[int], expected: Sequence[int]) -> None:
         if list(found) != list(expected):
             raise CheckpointError(
@@ -147,7 +160,7 @@ class Expectations:
                 self.check_shape(name, found, expected)
             resized.add(name)
         new = self.new_among(report.missing_keys)
-        self.check_unused(report.unexpected_keys)
+        self.check_unused(set(report.unexpected_keys) - self._zero_biases(report.unexpected_keys))
         return new | resized
 
     def check_shapes(self, expected: Mapping[str, Sequence[int]]) -> None:

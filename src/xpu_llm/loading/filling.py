@@ -126,7 +126,8 @@ def _fill(model: nn.Module, repository: Repository) -> None:
         if isinstance(model, PreTrainedModel):
             model.all_tied_weights_keys = dict(model.all_tied_weights_keys)
             settle_ties(model, tensors)
-        check_against(model, Imported(str(repository.place), None, tensors))
+        untrained = check_against(model, Imported(str(repository.place), None, tensors))
+        initialize(model, untrained)
     else:
         saved = _open_ours(repository)
         untrained = saved.match(model, Expectations(model, saved.files))

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from .. import internals
 from ..errors import CheckpointError
 
-_REMEDY = "Correct it, or put the original back."
+JSON_REMEDY = "Correct it, or put the original back."
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -21,9 +21,9 @@ def read_object(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON ({error}). {_REMEDY}") from error
+        raise CheckpointError(f"{path} is not valid JSON ({error}). {JSON_REMEDY}") from error
     if not isinstance(values, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object. {_REMEDY}")
+        raise CheckpointError(f"{path} does not hold a JSON object. {JSON_REMEDY}")
     return values
 
 

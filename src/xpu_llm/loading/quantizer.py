@@ -162,7 +162,8 @@ class LowBitQuantizer(HfQuantizer):
         conversions = super().update_weight_conversions(conversions, *args)
         if self._saved is not None:
             # Saved tensors have the model's own names and layouts, and packed ones can't be turned.
-            return [each for each in conversions if not isinstance(each, WeightConverter)]
+            renamings = [each for each in conversions if not isinstance(each, WeightConverter)]
+            return renamings if self._saved.renames else []
         if self._targets:
             conversions = copy.deepcopy(conversions)
             for each in conversions:

@@ -34,11 +34,14 @@ def tensors_of(model: nn.Module) -> dict[str, Any]:
     return {name: tensors[name] for name in model.state_dict() if name in tensors}
 
 
-def _names_in(model: Any, tensors: dict[str, Any], stored: Collection[str]) -> dict[str, str]:
-    """What `from_pretrained` calls each stored name, which another class may have saved."""
+def _names_in(
+    model: Any, tensors: dict[str, Any], stored: Collection[str], renames: bool = False
+) -> dict[str, str]:
+    """What the model calls each stored name. Another class may differ in the prefix, or more."""
     if not isinstance(model, PreTrainedModel):
         return {name: name for name in stored}
-    renamings = [e for e in get_model_conversion_mapping(model) if isinstance(e, WeightRenaming)]
+    transforms = get_model_conversion_mapping(model) if renames else []
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     known = model.base_model_prefix, tensors
     return {
         name: name if name in tensors else rename_source_key(name, renamings, [], *known)[0]
@@ -59,6 +62,8 @@ class SavedCheckpoint:
         self._described = described = Description(config, files[0].with_name(CONFIG))
         self.settings, self.tied = described.settings, described.tied
         self.is_packed = bool(described.segments)
+        self.renames = False
+        """Whether the names need Transformers' renamings, as in the text model of a larger one."""
         self.names: dict[str, str] = {}
         """For each stored name that the model has a place for, the model's own."""
 
@@ -96,7 +101,11 @@ class SavedCheckpoint:
                 f"weights are those of {saved}. {CONFIG_REMEDY}"
             )
         tensors = tensors_of(model)
-        names = _names_in(model, tensors, described.hashes.keys() | described.segments.keys())
+        listed = described.hashes.keys() | described.segments.keys()
+        # Transformers' renamings are for the original files, and can spoil a name that is right.
+        options = {renames: _names_in(model, tensors, listed, renames) for renames in (False, True)}
+        self.renames = max(options, key=lambda key: len(tensors.keys() & options[key].values()))
+        names = options[self.renames]
         stored = {names[name] for name in described.hashes}
         covered = _with_tied(stored, getattr(model, "all_tied_weights_keys", {}) | self.tied)
         new = expectations.new_among(tensors.keys() - covered)
@@ -144,7 +153,7 @@ class SavedCheckpoint:
             # A save was cut short, perhaps before it had replaced the folder's own.
             model.generation_config = GenerationConfig.from_pretrained(staged.parent)
         rounded, buffers = self._described.rounded_buffers, dict(model.named_buffers())
-        for name, own in _names_in(model, buffers, rounded).items():
+        for name, own in _names_in(model, buffers, rounded, self.renames).items():
             if own in buffers:
                 parent, _, attribute = own.rpartition(".")
                 setattr(model.get_submodule(parent), attribute, buffers[own].to(rounded[name]))

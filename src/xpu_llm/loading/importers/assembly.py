@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from ... import internals
 from ...errors import CheckpointError
 from ...parallel import join
 from ...quant.convert import packed_weights
@@ -19,7 +18,7 @@ from ...quant.modules import CONVERTIBLE
 from ...quant.state_dicts import without_labels
 from ...settings import Settings, add_notes
 from ..config import LowBitConfig
-from ..files import REMEDY
+from ..contradictions import EITHER_REMEDY, Expectations
 from ..request import Request, requesting
 
 
@@ -46,14 +45,15 @@ def skeleton(stock: Any, config: Any, model_class: Any = None, **options: Any) -
         return model_class(config) if model_class else stock.from_config(config, **options)
 
 
-def check_against(model: Any, imported: Imported) -> None:
-    """Transformers would fill a missing weight with random numbers, and only warn."""
+def check_against(model: Any, imported: Imported) -> set[str]:
+    """Raise unless the tensors fit the model. Returns the names of a new head's tensors."""
     expected, tensors = without_labels(model.state_dict()), imported.tensors
     expected |= dict(packed_weights(model))
     kind, tied = type(model).__name__, getattr(model, "all_tied_weights_keys", {})
     covered = {a for pair in tied.items() for a, b in (pair, pair[::-1]) if b in tensors}
-    if missing := expected.keys() - tensors.keys() - covered - set(internals.unsaved_keys(model)):
-        raise CheckpointError(f"{imported.source} lacks {min(missing)}. {REMEDY}")
+    new = Expectations(model, (), imported.source).new_among(
+        expected.keys() - tensors.keys() - covered
+    )
     if extra := tensors.keys() - expected.keys():
         raise CheckpointError(f"{imported.source} holds {min(extra)}, which a {kind} has not.")
     for name, tensor in tensors.items():
@@ -67,8 +67,9 @@ def check_against(model: Any, imported: Imported) -> None:
         if shape != list(expected[name].shape):
             raise CheckpointError(
                 f"{name} is {shape} in {imported.source}, but its configuration makes it "
-                f"{list(expected[name].shape)}. {REMEDY}"
+                f"{list(expected[name].shape)}. {EITHER_REMEDY}"
             )
+    return new
 
 
 def model_of(result: Any) -> Any:

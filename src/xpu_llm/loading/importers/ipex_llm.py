@@ -13,7 +13,7 @@ from ...errors import CheckpointError
 from ...quant.formats import FORMATS
 from ...quant.matrix import PackedMatrix
 from ...quant.tiles import TileFormat
-from ..contradictions import shapes_of
+from ..contradictions import Expectations, shapes_of
 from ..files import REMEDY
 from .repository import Repository
 
@@ -163,6 +163,22 @@ class _Reader:
         return found
 
 
+def _for_class(model: Any, stored: dict[str, Tensor], place: Path) -> dict[str, Tensor]:
+    """Another class than the one that saved them may differ in the prefix, and in the head."""
+    saved_from = getattr(getattr(model, "config", None), "architectures", None)
+    if not saved_from or type(model).__name__ in saved_from:
+        return stored
+    prefix = f"{model.base_model_prefix}."
+    if model.base_model is model:
+        stored = {name.removeprefix(prefix): each for name, each in stored.items()}
+    elif not any(name.startswith(prefix) for name in stored):
+        stored = {prefix + name: each for name, each in stored.items()}
+    own = {name.partition(".")[0] for name in model.state_dict()}
+    left = {name for name in stored if name.partition(".")[0] not in own}
+    Expectations(model, (), str(place)).check_unused(left)
+    return {name: each for name, each in stored.items() if name not in left}
+
+
 def read(model: nn.Module, repository: Repository) -> dict[str, Tensor | PackedMatrix]:
     """The checkpoint's tensors for `model`, which is only looked at."""
     place, low_bit = repository.place, low_bit_of(repository)
@@ -176,4 +192,4 @@ def read(model: nn.Module, repository: Repository) -> dict[str, Tensor | PackedM
     stored: dict[str, Tensor] = {}
     for path in repository.pickled_weights():
         stored |= _unpickle(path)
-    return _Reader(model, stored, place).read()
+    return _Reader(model, _for_class(model, stored, place), place).read()

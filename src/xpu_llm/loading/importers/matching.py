@@ -11,7 +11,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from ...quant.mixtures import stacks_of
 from ...quant.modules import CONVERTIBLE
-from ..contradictions import Expectations
+from ..contradictions import EITHER_REMEDY, Expectations
 from .layout import FLOATS_ONLY
 from .stored import Layer, StoredTensors
 
@@ -125,4 +125,5 @@ class Matcher:
         if not isinstance(owner, nn.ModuleList) and not (
             isinstance(owner, PreTrainedModel) and is_separate
         ):
-            raise self._stored.damaged(key, f"has no place in a {type(owner).__name__}")
+            problem = f"has no place in a {type(owner).__name__}"
+            raise self._stored.damaged(key, problem, EITHER_REMEDY)

@@ -11,7 +11,7 @@ from transformers.utils import cached_file
 from ... import internals
 from ...errors import CheckpointError
 from ..files import REMEDY
-from ..json_files import read_object
+from ..json_files import JSON_REMEDY, read_object
 from ..publishing import POINTER
 
 HUB_ARGUMENTS = (
@@ -57,8 +57,8 @@ class Entries:
     def child(self, key: str) -> "Entries":
         return Entries(self.get(dict, key, default={}), self.file)
 
-    def damaged(self, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self.file} {problem}. {REMEDY}")
+    def damaged(self, problem: str, remedy: str = JSON_REMEDY) -> CheckpointError:
+        return CheckpointError(f"{self.file} {problem}. {remedy}")
 
     def unsupported(self, what: str, instead: str) -> ValueError:
         return ValueError(
@@ -160,6 +160,7 @@ class Repository:
         paths = []
         for file in sorted(set(files)):
             if (path := self.find(file)) is None:
-                raise index.damaged(f"lists {file}, which is missing") from self._failures.get(file)
+                problem = f"lists {file}, which is missing"
+                raise index.damaged(problem, REMEDY) from self._failures.get(file)
             paths.append(path)
         return paths

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ...errors import CheckpointError
+from ..contradictions import EITHER_REMEDY
 from ..files import REMEDY, opened
 from ..mapped import MappedFiles
 
@@ -35,8 +36,8 @@ class StoredTensors:
     def file_of(self, name: str) -> Path:
         return self._files.get(name, self.place)
 
-    def damaged(self, name: str, problem: str) -> CheckpointError:
-        return CheckpointError(f"{name} in {self.file_of(name)} {problem}. {REMEDY}")
+    def damaged(self, name: str, problem: str, remedy: str = REMEDY) -> CheckpointError:
+        return CheckpointError(f"{name} in {self.file_of(name)} {problem}. {remedy}")
 
     def unsupported(self, name: str, problem: str) -> ValueError:
         return ValueError(
@@ -73,10 +74,11 @@ class Layer:
         if tensor is None:
             raise CheckpointError(f"{self.stored.place} lacks {self.name}.{part}. {REMEDY}")
         if tensor.dtype not in dtypes or tuple(tensor.shape) not in map(tuple, shapes):
-            raise self.damaged(
-                part,
+            raise self.stored.damaged(
+                f"{self.name}.{part}",
                 f"is {tensor.dtype} {list(tensor.shape)}, but the configuration makes it "
                 f"{' or '.join(map(str, dtypes))} {list(shapes[0])}",
+                EITHER_REMEDY,
             )
         self._taken.append(tensor)
         return tensor.view(tuple(shapes[0]))
