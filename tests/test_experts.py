@@ -159,7 +159,7 @@ def test_a_checkpoint_that_lacks_an_expert_is_refused(tmp_path):
     tensors = load_file(tmp_path / "model.safetensors")
     kept = {name: each.clone() for name, each in tensors.items() if "experts.3." not in name}
     save_file(kept, tmp_path / "model.safetensors", {"format": "pt"})
-    with pytest.raises(ValueError, match=r"is \[3, .* in the checkpoint"):
+    with pytest.raises(CheckpointError, match=r"is \[3, .* makes it \[4, "):
         AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True)
 
 
@@ -167,7 +167,7 @@ def test_a_wrong_count_of_experts_is_refused(tmp_path):
     optimize_model(moe()).save_low_bit(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_local_experts": 3}))
-    with pytest.raises(CheckpointError, match=r"\[4, 272, 96\] was saved"):
+    with pytest.raises(CheckpointError, match=r"is \[4, .* makes it \[3, "):
         AutoModelForCausalLM.load_low_bit(tmp_path)
 
 

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from xpu_llm_cli.arguments import KEEP_WEIGHTS
 
 from ..loading.config import METHOD, LowBitConfig
+from ..loading.contradictions import Expectations
 from ..loading.importers import hub, ipex_llm
 from ..loading.importers.assembly import skeleton
 from ..loading.importers.gguf.config import architecture_of, read_config
@@ -65,8 +66,8 @@ def _of_floats(model: Any) -> WeightSizes:
 def _of_ours(model: Any, quantization: Entries) -> WeightSizes:
     saved = SavedCheckpoint(LowBitConfig(**quantization.values), [quantization.file])
     restored = skeleton(None, model.config, type(model)).to(model.dtype)
-    saved.prepare(restored, "auto")
-    packed = {name: restored.get_parameter(name) for name in saved.segments}
+    saved.match(restored, Expectations(restored, saved.files))
+    packed = {name: restored.get_parameter(name) for name in saved.prepare(restored, "auto")}
     return WeightSizes(model, {AS_STORED: _total(model, packed)}, saved.settings.kv_cache)
 
 

@@ -142,11 +142,13 @@ class Expectations:
                     found |= {name for name in stored if not file.get_tensor(name).any()}
         return found
 
-    def check_shape(self, name: str, found: Sequence[int], expected: Sequence[int]) -> None:
+    def check_shape(
+        self, name: str, found: Sequence[int], expected: Sequence[int], remedy: str = EITHER_REMEDY
+    ) -> None:
         if list(found) != list(expected):
             raise CheckpointError(
                 f"{name} is {list(found)} in {self.source}, but config.json makes it "
-                f"{list(expected)}. {CONFIG_REMEDY}"
+                f"{list(expected)}. {remedy}"
             )
 
     def check_report(self, report: Any) -> Collection[str]:

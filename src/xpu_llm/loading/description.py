@@ -94,7 +94,7 @@ class Description:
     def blame(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self._file} {problem}. {_REMEDY}")
 
-    def _check_formats(self, version: int) -> None:
+    def _check_formats(self, version: Any) -> None:
         """Without a checksum, the entries can only be held against one another."""
         used = {segment.format.name for segment in self.segments.values()}
         if version == 1 and (later := used - set(_IN_VERSION_1)):

@@ -55,13 +55,17 @@ def _with_tied(names: Collection[str], tied: Mapping[str, str]) -> set[str]:
 
 
 class SavedCheckpoint:
-    """In this order: `verify`, `match`, `prepare`, and when the tensors are loaded, `finish`."""
+    """In this order: `verify`, `match`, `prepare`, and when the tensors are loaded, `finish`.
+
+    Only `verify` reads the weights' files.
+    """
 
     def __init__(self, config: LowBitConfig, files: list[Path]) -> None:
         self.files = files
         self._described = described = Description(config, files[0].with_name(CONFIG))
         self.settings, self.tied = described.settings, described.tied
         self.is_packed = bool(described.segments)
+        self._layouts: dict[str, tuple[str, list[int]]] = {}
         self.renames = False
         """Whether the names need Transformers' renamings, as in the text model of a larger one."""
         self.names: dict[str, str] = {}
@@ -69,6 +73,8 @@ class SavedCheckpoint:
 
     def verify(self, ranks: Ranks | None = None) -> None:
         """The ranks of a machine divide the reading among them, and all raise if one would."""
+        for path in self.files:
+            self._layouts |= layouts_of(path)
         if ranks is None:
             return self._verify_part(0, 1)
         with ranks.failing_together(CheckpointError):
@@ -115,14 +121,15 @@ class SavedCheckpoint:
 
     def prepare(self, model: Any, backend: str) -> dict[str, Format]:
         """Give the model's modules empty packed weights to fill, and return their formats."""
-        layouts = {name: each for path in self.files for name, each in layouts_of(path).items()}
-        shapes, formats = shapes_of(model), {}
+        layouts, shapes, formats = self._layouts, shapes_of(model), {}
         for name, own in sorted(self.names.items()):
             # A head of another size is for the loader to refuse, or to make anew.
             is_fixed = not is_in_head(model, own)
             if (segment := self._described.segments.get(name)) is None:
-                if is_fixed and own in shapes:
-                    self._expectations.check_shape(name, layouts[name][1], shapes[own])
+                if is_fixed and own in shapes and name in layouts:
+                    self._expectations.check_shape(
+                        name, layouts[name][1], shapes[own], CONFIG_REMEDY
+                    )
                 continue
             path, _, attribute = own.rpartition(".")
             module, format = model.get_submodule(path), segment.format
@@ -135,7 +142,7 @@ class SavedCheckpoint:
             shape = Segment.of(segment_of(weight.matrix)).shape
             if shape != segment.shape and not is_fixed:
                 continue
-            self._expectations.check_shape(name, segment.shape, shape)
+            self._expectations.check_shape(name, segment.shape, shape, CONFIG_REMEDY)
             layout = _STORED_DTYPES[weight.packed.dtype], list(weight.packed.shape)
             if (found := layouts.get(name, layout)) != layout:
                 raise self._described.blame(

@@ -104,7 +104,8 @@ def _convertible_names(model: nn.Module) -> list[str]:
 
 
 def module_names(model: nn.Module) -> list[str]:
-    return [name for name, _ in model.named_modules(remove_duplicate=False)] + stack_names(model)
+    modules = model.named_modules(remove_duplicate=False)
+    return [name for name, _ in modules if name] + stack_names(model)
 
 
 def check_names(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> None:
