@@ -59,6 +59,17 @@ static inline float from_bits(uint32_t bits) { return __builtin_bit_cast(float, 
 // Magnitudes order as integers, with NaN on top: an integer maximum never loses one.
 static inline uint32_t magnitude_bits(float value) { return bits_of(value) & 0x7FFFFFFF; }
 
+// A huge activation leaves the rest of its block no int8 steps. So where a block's scale is this
+// many times the row's geometric mean, what rounding left over is rounded and multiplied too.
+constexpr float kOutlierRatio = 12;
+// The first blocks stand for the row, since a GPU may hold no more at once.
+constexpr int kOutlierSample = 32;
+// A float's bits are nearly its logarithm, so the mean of these gives a geometric mean.
+static inline uint32_t log_bits(float scale) { return magnitude_bits(scale) >> 8; }
+static inline float outlier_limit(uint32_t log_sum, uint32_t nonzero_blocks) {
+  return from_bits(nonzero_blocks ? log_sum / nonzero_blocks << 8 : 0x7F800000) * kOutlierRatio;
+}
+
 static inline float to_float(float value) { return value; }
 static inline float to_float(Bf16 value) { return from_bits(uint32_t{value.bits} << 16); }
 

@@ -67,13 +67,17 @@ def norm_of(kind, width, dtype=torch.float32, affine=True):
     return kind and ops.Norm(kind, 1e-5, weight, bias, float(dtype == torch.bfloat16))
 
 
+def _is_near_tie(x, margin):
+    return ((x / reference.int8_steps(x)) % 1 - 0.5).abs() < margin
+
+
 def _away_from_ties(op, x):
     """Nudge inputs that float32 might round to int8 the other way, so the tolerance stays tight."""
     for _ in range(100):
         near = torch.zeros_like(x, dtype=torch.bool)
         for segment in op.segments:
             columns = reference.columns_for(segment, reference.normalized(op.norm, x))
-            close = ((columns / reference.int8_steps(columns)) % 1 - 0.5).abs() < 1e-4
+            close = _is_near_tie(columns, 1e-4) | _is_near_tie(reference.remainders(columns), 5e-3)
             near |= (
                 close if segment.permutation is None else close[:, segment.permutation.argsort()]
             )
@@ -104,6 +108,21 @@ def linear(
     expected = reference.linear(op, inputs, before.double(), machine.rounds_input(tokens))
     # A lone output may be a sum that nearly cancels, so judge it beside the other tokens'.
     assert_close(*(each.T if y.width == 1 else each for each in (actual, expected)))
+
+
+def huge_activations(machine, format, width, tokens, gated=False):
+    """The other inputs of their blocks survive. The weights ignore the huge ones themselves."""
+    kind, x, y = ALL_FORMATS[format], Buffer("x", width), Buffer("y", 48)
+    huge = [5, width // 2, width - 1]
+    weights = torch.randn(1 + gated, 48, width).index_fill(2, torch.tensor(huge), 0)
+    segments = tuple(ops.Segment(kind.encode(each), kind, 48, width) for each in weights)
+    op, inputs = ops.Linear(segments, x, y, gated=gated), torch.randn(tokens, width)
+    inputs[::2, huge] = torch.tensor([300.0, -500, 400])
+    inputs[-1, 32:64] = 0
+    inputs = _away_from_ties(op, inputs)
+    actual = machine.run(op, rows_step(tokens, {x: inputs.clone()}))[y]
+    assert_close(actual, reference.linear(op, inputs, 0, False), 0.02)
+    assert_close(actual, reference.linear(op, inputs, 0, machine.rounds_input(tokens)))
 
 
 def extreme_codes(machine, format):
@@ -443,6 +462,8 @@ def _table():
         yield partial(every_code, format=format)
         if reference.has_integer_levels(format):
             yield partial(extreme_codes, format=format)
+            yield partial(huge_activations, format=format, width=512, tokens=1, gated=True)
+            yield partial(huge_activations, format=format, width=1100, tokens=7)
     # These add a decoder to the kernels of the others, so fewer cases cover them.
     for format in [name for name in ALL_FORMATS if name not in MAIN_FORMATS]:
         for width, rows, tokens in [(1, 1, 3), (1100, 33, 1), (300, 50, 9), (600, 70, 70)]:

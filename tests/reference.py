@@ -118,12 +118,25 @@ def int8_steps(x):
     return steps.expand_as(blocks).flatten(1)[:, : x.shape[1]]
 
 
+def remainders(x):
+    """What rounding leaves of the blocks that are 12 times the first 32 blocks' geometric mean."""
+    steps = int8_steps(x)
+    logs = steps[:, ::32][:, :32].float().view(torch.int32) >> 8
+    typical = (logs.sum(1) // logs.count_nonzero(1).clamp_min(1) << 8).int().view(torch.float32)
+    is_outlier = (steps > 12 * typical[:, None]) & (typical[:, None] > 0)
+    return (x - rounded(x)).where(is_outlier, 0)
+
+
+def rounded(x):
+    return (x / int8_steps(x)).round() * int8_steps(x)
+
+
 def linear(op, x, before, rounds_input):
     results = []
     for segment in op.segments:
         columns = columns_for(segment, normalized(op.norm, x))
         if rounds_input and has_integer_levels(segment.format.name):
-            columns = (columns / int8_steps(columns)).round() * int8_steps(columns)
+            columns = rounded(columns) + rounded(remainders(columns))
         y = columns @ weights_of(segment.data, segment.format.name, segment.rows, segment.columns).T
         results.append(y if segment.bias is None else y + segment.bias.double())
     activation = ACTIVATIONS[op.activation]

@@ -30,6 +30,18 @@ def test_it_knows_the_capital_of_france(backend, runs):
     assert explain(model).fused and explain(model).weight_bytes < 93e6
 
 
+def test_the_first_token_s_huge_activations_survive_rounding(runs):
+    name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    start = transformers.AutoTokenizer.from_pretrained(name)("<|im_start|>", return_tensors="pt")
+    expected = model(**start).logits.log_softmax(-1)
+    optimize_model(model, "sym_int8")
+    runs.clear()
+    actual = model(**start).logits.log_softmax(-1)
+    # Without any rounding of activations, it is 0.03.
+    assert (expected.exp() * (expected - actual)).sum() < 0.05 and runs.fused == ["cpu"]
+
+
 def test_stop_strings_stay_on_the_fused_tier(runs):
     model = AutoModelForCausalLM.from_pretrained(NAME, load_in_4bit=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)

@@ -42,7 +42,8 @@ struct PreparedInputs {
                    segment.permutation == before.permutation;
       token_bytes[s] = padded * sizeof(float);
       with_integer_tile(segment.format, [&](auto tag) {
-        token_bytes[s] = padded / kBlock * sizeof(InputBlockOf<typename decltype(tag)::Type>);
+        using Block = InputBlockOf<typename decltype(tag)::Type>;
+        token_bytes[s] = rounded_row_size<Block>(padded / kBlock) * sizeof(Block);
       });
       offset[s] = is_copy[s] ? offset[s - 1] : bytes;
       if (!is_copy[s]) bytes += round_up<size_t>(token_bytes[s] * tokens, 64);

@@ -1,6 +1,7 @@
 // Products of tiles of integers with activations rounded to int8.
 #pragma once
 
+#include "cpu/kernels/rounded_input.h"
 #include "cpu/kernels/stored_tiles.h"
 
 namespace xpu_llm {
@@ -21,14 +22,7 @@ struct Kind {
   static constexpr int kParts = Parts;
   using Sums = std::conditional_t<Bits == 4, NibbleSums, Ints>;
 
-  struct InputBlock {
-    int8_t codes[kBlock];
-    float scale;
-    union {
-      int32_t offsets[Parts];  // what the zero point adds to each part's integer dot product
-      float sum;               // what the minimum multiplies
-    };
-  };
+  using InputBlock = RoundedBlock<Parts>;
 
   // A tile decoded once, for many tokens.
   struct DecodedTile {
@@ -61,35 +55,6 @@ struct Kind {
 
 template <class Tile>
 using KindOf = Kind<Tile::kBits % 4 ? 7 : Tile::kBits, Tile::kHasMinimum, Tile::kParts>;
-template <class Tile>
-using InputBlockOf = typename KindOf<Tile>::InputBlock;
-
-// Rounds x, times `scales` if there are any. Both fill whole blocks.
-template <class Tile>
-void quantize_input(const float* x, const float* scales, int blocks, InputBlockOf<Tile>* out) {
-  constexpr int kZeroLeft = Tile::kBits == 8 ? kByteZeroLeft : Tile::kZero;
-  for (int b = 0; b < blocks; ++b, x += kBlock) {
-    Floats low = load(x), high = load(x + kLanes);
-    if (scales) {
-      low = low * load(scales + b * kBlock);
-      high = high * load(scales + b * kBlock + kLanes);
-    }
-    const float largest = largest_magnitude(low, high);
-    const Floats inverse = splat(largest > kTiny ? 127 / largest : 0);
-    out[b].scale = largest * (1.0f / 127);
-    const int32_t sum = store_rounded(out[b].codes, low * inverse, high * inverse);
-    if constexpr (Tile::kHasMinimum) {
-      out[b].sum = Tile::kMinimumSign * out[b].scale * static_cast<float>(sum);
-    } else if constexpr (Tile::kParts == 1) {
-      out[b].offsets[0] = -kZeroLeft * sum;
-    } else {
-      int32_t first_half = 0;
-      for (int i = 0; i < kBlock / 2; ++i) first_half += out[b].codes[i];
-      out[b].offsets[0] = -kZeroLeft * first_half;
-      out[b].offsets[1] = -kZeroLeft * (sum - first_half);
-    }
-  }
-}
 
 // out[t] += tiles . x[t], for Tiles rows of tiles and Tokens tokens.
 template <class K, int Tiles, int Tokens, class Source, bool Near>
@@ -159,15 +124,13 @@ XPU_LLM_INLINE void decode_tile(StoredTile<Tile> tile, typename KindOf<Tile>::De
   if constexpr (Tile::kHasMinimum) out.terms[Tile::kParts] = tile.minimums();
 }
 
-// out[t] += (the first `tiles` rows of tiles) . x[t], for any number of tokens.
 template <class Tile>
-void add_quantized_products(StoredTiles<Tile> stored, int tiles, int blocks,
-                            const InputBlockOf<Tile>* input, int tokens, TileSums* out) {
+void add_block_products(StoredTiles<Tile> stored, int tiles, int blocks,
+                        Matrix<const InputBlockOf<Tile>> x, int tokens, TileSums* out) {
   using K = KindOf<Tile>;
   constexpr int kBytes = StoredTiles<Tile>::kBytesForBlock;
   // Unpacking these again in each of a few passes costs less than a panel.
   constexpr bool kUnpacksCheaply = !Tile::kIsTable && !Tile::kHasMinimum && Tile::kBits % 4 == 0;
-  const Matrix<const InputBlockOf<Tile>> x{input, blocks};
   if (tokens == 1) {
     Prefetcher<true> prefetcher{stored.data, kWeightPrefetch, prefetches_for_one_token() * kBytes};
     for (int r = 0; r < tiles; ++r)
@@ -197,6 +160,25 @@ void add_quantized_products(StoredTiles<Tile> stored, int tiles, int blocks,
     for (int r = 0; r < tiles; ++r)
       for (int b = 0; b < count; ++b) decode_tile(stored.at(r, first + b), panel[r][b]);
     multiply_by(typename K::Panel{panel}, first, count);
+  }
+}
+
+// out[t] += (the first `tiles` rows of tiles) . x[t], for any number of tokens.
+template <class Tile>
+void add_quantized_products(StoredTiles<Tile> stored, int tiles, int blocks,
+                            const InputBlockOf<Tile>* input, int tokens, TileSums* out) {
+  using Block = InputBlockOf<Tile>;
+  const Matrix<const Block> x{input, rounded_row_size<Block>(blocks)};
+  add_block_products(stored, tiles, blocks, x, tokens, out);
+  Prefetcher<true> idle{stored.data, 0, 0};
+  for (int t = 0; t < tokens; ++t) {
+    const Remainders<const Block> remainders{x.row(t) + blocks};
+    for (int i = 0; i < remainders.count(); ++i) {
+      for (int r = 0; r < tiles; ++r)
+        add_tile_products<KindOf<Tile>, 1, 1>(stored.from(r, remainders.at(i).block), 1,
+                                              {&remainders.at(i).rounded, 0}, out[t].tile + r,
+                                              idle);
+    }
   }
 }
 

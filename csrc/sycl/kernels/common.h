@@ -20,6 +20,8 @@ struct Item {
 
   // Tells the compiler that all lanes hold the same value, so that it needs one scalar register.
   XPU_LLM_INLINE int uniform(int value) const { return sycl::group_broadcast(sub, value, 0); }
+  // What is computed from this stays where it is written, and holds no register through a loop.
+  XPU_LLM_INLINE int unhoisted_lane() const { return lane + uniform(0); }
   // For local memory alone: sycl::group_barrier also empties the first-level cache.
   XPU_LLM_INLINE void barrier() const {
 #ifdef __SYCL_DEVICE_ONLY__

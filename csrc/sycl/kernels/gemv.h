@@ -24,11 +24,20 @@ class GemvBody {
   static constexpr int kSubGroups = kItems / kSubGroup;
   static constexpr int kChunkBlocks = Product::kStaged / Tokens;
 
+  struct BlockRange {
+    int begin;
+    int end;
+  };
+
   struct Local {
     typename Product::Staged staged;
     float sums[kSubGroups][kSubGroup];
     float partial[kSubGroups];
     RowStatistics statistics[Tokens];
+    // Not in registers, which the second pass of a gated op needs.
+    float results[Tokens][kItems];
+    float limits[Tokens];
+    BlockRange outliers[Tokens];
   };
 
   struct Source {
@@ -119,21 +128,63 @@ class GemvBody {
     return x;
   }
 
-  XPU_LLM_INLINE void stage(const Source& from, int first_block, int blocks) const {
+  // The input, or the remainders of its outlier blocks.
+  XPU_LLM_INLINE void stage(const Source& from, int first_block, int blocks,
+                            bool remainders) const {
     constexpr int kPerSubGroup = kSubGroup / 4;
     item_.barrier();
     XPU_LLM_NO_UNROLL
     for (int base = item_.sub_index * kPerSubGroup; base < blocks * Tokens;
          base += kSubGroups * kPerSubGroup) {
-      const int index = base + item_.lane / 4;
-      const int first = (first_block + index / Tokens) * kBlock + item_.lane % 4 * kStagedRun;
-      Product::stage(item_, local_.staged, index, input_run(from, index % Tokens, first));
+      const int lane = item_.unhoisted_lane(), index = base + lane / 4;
+      const int first = (first_block + index / Tokens) * kBlock + lane % 4 * kStagedRun;
+      Run x = input_run(from, index % Tokens, first);
+      if constexpr (Product::kRounds) {
+        if (remainders) x = Product::remainder(item_, x, local_.limits[index % Tokens]);
+      }
+      Product::stage(item_, local_.staged, index, x);
     }
     item_.barrier();
   }
 
-  // This sub-group's share of the products of its tile, whose first row is `tile_row`.
-  XPU_LLM_INLINE void multiply(const Source& from, int tile_row, bool is_staged,
+  // The staged blocks from the first outlier to the last. A row's first chunk sets its limit.
+  XPU_LLM_INLINE BlockRange outliers(int blocks, bool is_first_chunk) const {
+    static_assert(kChunkBlocks >= kOutlierSample);
+    // Each sub-group takes a token, so that no register holds a limit through the products.
+    const int token = item_.uniform(item_.sub_index % Tokens), lane = item_.unhoisted_lane();
+    const auto scale = [&](int b) { return Product::scale_at(local_.staged, b * Tokens + token); };
+    const auto reduce = [&](auto own, auto merge) {
+      return sycl::reduce_over_group(item_.sub, own, merge);
+    };
+    uint32_t log_sum = 0, nonzero = 0;
+    XPU_LLM_NO_UNROLL
+    for (int b = lane; b < smaller(blocks, kOutlierSample); b += kSubGroup) {
+      log_sum += log_bits(scale(b));
+      nonzero += log_bits(scale(b)) != 0;
+    }
+    const float sampled =
+        outlier_limit(reduce(log_sum, sycl::plus<>()), reduce(nonzero, sycl::plus<>()));
+    const float limit = is_first_chunk ? sampled : local_.limits[token];
+    BlockRange own{blocks, 0};
+    XPU_LLM_NO_UNROLL
+    for (int b = lane; b < blocks; b += kSubGroup)
+      if (scale(b) > limit) own = {smaller(own.begin, b), b + 1};
+    const auto joined = [&](BlockRange range) {
+      return BlockRange{item_.uniform(reduce(range.begin, sycl::minimum<>())),
+                        item_.uniform(reduce(range.end, sycl::maximum<>()))};
+    };
+    own = joined(own);
+    if (item_.lane == 0 && item_.sub_index < Tokens) {
+      if (is_first_chunk) local_.limits[token] = limit;
+      local_.outliers[token] = own;
+    }
+    item_.barrier();
+    return joined(local_.outliers[lane % Tokens]);
+  }
+
+  // This sub-group's share of the products of its tile, whose first row is `tile_row`. Returns
+  // whether the input is still staged.
+  XPU_LLM_INLINE bool multiply(const Source& from, int tile_row, bool is_staged,
                                float (&sums)[Tokens]) const {
     const int blocks = ceil_div(shape_.width, kBlock), splits = 1 << shape_.split_bits;
     const int last_row = from.shape.rows - 1;
@@ -145,13 +196,26 @@ class GemvBody {
         is_transposed ? 1 : shape_.width);
     XPU_LLM_UNROLL
     for (int t = 0; t < Tokens; ++t) sums[t] = 0;
-    for (int first = 0; first < blocks; first += kChunkBlocks) {
-      const int count = smaller(kChunkBlocks, blocks - first);
-      if (!is_staged) stage(from, first, count);
+    bool keeps_input = blocks <= kChunkBlocks;
+    BlockRange again{0, 0};
+    // After each chunk, the stretch of it that has outliers comes again, as their remainders.
+    for (int next = 0; next < blocks || again.begin < again.end;) {
+      const bool remainders = again.begin < again.end;
+      const int first = item_.uniform(remainders ? next - kChunkBlocks + again.begin : next);
+      const int count = item_.uniform(remainders ? again.end - again.begin
+                                                 : smaller(kChunkBlocks, blocks - next));
+      next += remainders ? 0 : kChunkBlocks;
+      keeps_input &= !remainders;
+      again = {0, 0};
+      if (!is_staged) stage(from, first, count, remainders);
+      if constexpr (Product::kRounds) {
+        if (!is_staged && !remainders) again = outliers(count, first == 0);
+      }
       XPU_LLM_NO_UNROLL
       for (int b = item_.sub_index & (splits - 1); b < count; b += splits)
         Product::add_block(item_, row, first + b, shape, local_.staged, b * Tokens, sums);
     }
+    return keeps_input;
   }
 
   // Adds up the shares of one token. Only a tile's first sub-group gets the total.
@@ -167,6 +231,15 @@ class GemvBody {
     return share;
   }
 
+  // Takes the first, and moves the rest up. A loop over tokens then needs no unrolling, whose
+  // copies of each condition would crowd the products out of the registers.
+  static XPU_LLM_INLINE float shift(float (&values)[Tokens]) {
+    const float first = values[0];
+    XPU_LLM_UNROLL
+    for (int t = 1; t < Tokens; ++t) values[t - 1] = values[t];
+    return first;
+  }
+
   XPU_LLM_INLINE void compute() const {
     if (shape_.norm.kind != NormKind::none)
       measure_rows(
@@ -180,32 +253,31 @@ class GemvBody {
         ((group - own.first_group) * kSubGroups + item_.sub_index) >> shape_.split_bits;
     const int row = tile * kTileRows + item_.lane;
     const bool writes = row < own.rows && (item_.sub_index & ((1 << shape_.split_bits) - 1)) == 0;
-    const bool stages_once = shape_.width <= kChunkBlocks * kBlock &&
-                             args_.column_scale0 == args_.column_scale1 &&
-                             args_.permutation0 == args_.permutation1;
+    const bool shares_input =
+        args_.column_scale0 == args_.column_scale1 && args_.permutation0 == args_.permutation1;
+    bool is_staged = false;
 
-    float results[Tokens];
     XPU_LLM_NO_UNROLL
     for (int pass = 0; pass <= shape_.gated; ++pass) {
       const Source from = source(segment + pass);
       float sums[Tokens];
-      multiply(from, tile * kTileRows, pass && stages_once, sums);
+      is_staged = multiply(from, tile * kTileRows, is_staged, sums) && shares_input;
       const float bias = writes && from.bias
                              ? element(from.bias, from.shape.bias_dtype, expert_ * own.rows + row)
                              : 0.0f;
-      XPU_LLM_UNROLL
+      XPU_LLM_NO_UNROLL
       for (int t = 0; t < Tokens; ++t) {
-        const float y = total_of(sums[t]) + bias;
-        if (writes) results[t] = pass ? results[t] * y : activate(shape_.activation, y);
+        const float y = total_of(shift(sums)) + bias;
+        float& result = local_.results[t][item_.index];
+        result = pass ? result * y : activate(shape_.activation, y);
       }
     }
 
-    XPU_LLM_UNROLL
-    for (int t = 0; t < Tokens; ++t) {
-      if (!writes || t >= tokens_) break;
+    XPU_LLM_NO_UNROLL
+    for (int t = 0; writes && t < tokens_; ++t) {
       float& out =
           args_.output[row_offset(first_token_ + t, shape_.output_width) + own.first_column + row];
-      const float y = results[t] * shape_.scale;
+      const float y = local_.results[t][item_.index] * shape_.scale;
       out = shape_.combine == Combine::store ? y
             : shape_.combine == Combine::add ? out + y
                                              : out * y;

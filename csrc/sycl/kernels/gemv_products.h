@@ -78,6 +78,7 @@ template <class Tile>
 struct QuantizedProduct {
   // Blocks of input in local memory at a time, over all tokens: 10 KB leaves a core fully occupied.
   static constexpr int kStaged = 256;
+  static constexpr bool kRounds = true;
 
   struct Staged {
     sycl::vec<uint32_t, 4> codes[kStaged][2];
@@ -86,24 +87,34 @@ struct QuantizedProduct {
     sycl::vec<int32_t, 2 * Tile::kParts> terms[kStaged];
   };
 
+  static XPU_LLM_INLINE float scale_at(const Staged& staged, int index) {
+    return sycl::bit_cast<float>(staged.terms[index][0]);
+  }
+
+  // What rounding leaves of x, or zeros unless its block's scale is above `limit`. All lanes call
+  // this together.
+  static XPU_LLM_INLINE Pack<float, kStagedRun> remainder(const Item& item,
+                                                          Pack<float, kStagedRun> x, float limit) {
+    const float largest = largest_in_block(item, x), scale = largest * (1.0f / 127);
+    const float inverse = largest > kTiny ? 127.0f / largest : 0.0f;
+    XPU_LLM_UNROLL
+    for (float& value : x.at) {
+      const float code = sycl::fma(value, inverse, kRounder) - kRounder;
+      value = scale > limit ? sycl::fma(code, -scale, value) : 0.0f;
+    }
+    return x;
+  }
+
   // All lanes call this together.
   static XPU_LLM_INLINE void stage(const Item& item, Staged& staged, int index,
                                    const Pack<float, kStagedRun>& x) {
-    const auto across_block = [&](auto value, auto merge) {
-      value = merge(value, sycl::permute_group_by_xor(item.sub, value, 1));
-      return merge(value, sycl::permute_group_by_xor(item.sub, value, 2));
-    };
-    uint32_t bits = 0;
-    XPU_LLM_UNROLL
-    for (int i = 0; i < kStagedRun; ++i) bits = sycl::max(bits, magnitude_bits(x.at[i]));
-    const float largest = from_bits(across_block(bits, sycl::maximum<>()));
+    const float largest = largest_in_block(item, x);
     const float inverse = largest > kTiny ? 127.0f / largest : 0.0f;
 
     sycl::vec<uint32_t, 2> words(0);
     XPU_LLM_UNROLL
     for (int i = 0; i < kStagedRun; ++i) {
-      // Adding 1.5 * 2^23 rounds to nearest even, and leaves the integer in the low bits.
-      const uint32_t code = bits_of(sycl::fma(x.at[i], inverse, 12582912.0f)) & 0xFF;
+      const uint32_t code = bits_of(sycl::fma(x.at[i], inverse, kRounder)) & 0xFF;
       words[i / 4] |= code << 8 * (i % 4);
     }
     const int32_t own = dot(0x01010101, words[0], dot(0x01010101, words[1], 0));
@@ -154,6 +165,17 @@ struct QuantizedProduct {
   }
 
  private:
+  // Adding 1.5 * 2^23 rounds to nearest even, and leaves the integer in the low bits.
+  static constexpr float kRounder = 12582912.0f;
+
+  static XPU_LLM_INLINE float largest_in_block(const Item& item, const Pack<float, kStagedRun>& x) {
+    uint32_t bits = 0;
+    XPU_LLM_UNROLL
+    for (int i = 0; i < kStagedRun; ++i) bits = sycl::max(bits, magnitude_bits(x.at[i]));
+    bits = sycl::max(bits, sycl::permute_group_by_xor(item.sub, bits, 1));
+    return from_bits(sycl::max(bits, sycl::permute_group_by_xor(item.sub, bits, 2)));
+  }
+
   // Four unsigned codes by four signed ones: one dp4a. With sycl::ext::oneapi::dot_acc, twelve
   // more instructions take both words apart and put them together again.
   static XPU_LLM_INLINE int32_t dot(uint32_t codes, uint32_t x, int32_t sum) {
@@ -168,6 +190,7 @@ struct QuantizedProduct {
 
 struct FloatInput {
   static constexpr int kStaged = 128;
+  static constexpr bool kRounds = false;
 
   struct Staged {
     Pack<float, kStagedRun> runs[kStaged][kBlock / kStagedRun];

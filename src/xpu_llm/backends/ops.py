@@ -135,6 +135,7 @@ class Linear:
     If `gated`, there are two segments, and the result is `activation(first) * second`. Times
     `scale`, it replaces the output, or is added to it or multiplied into it, as `combine` says.
     Native backends round the input of a segment of integer levels to int8, in blocks of 32.
+    Where a block holds a huge activation, they round and multiply its remainder too.
     """
 
     segments: tuple[Segment, ...]

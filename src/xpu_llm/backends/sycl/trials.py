@@ -99,7 +99,10 @@ class Trials:
             segments = tuple(self._segment(format, count, width) for count in rows)
             norm = self._norm(width, layer=not gated)
             op = ops.Linear(segments, x, y, norm, "silu" if gated else "gelu_tanh", gated, "add")
-            yield self._over_rows(op, tokens, x, y, tolerance=tolerance)
+            trial = self._over_rows(op, tokens, x, y, tolerance=tolerance)
+            # An outlier, whose block is multiplied a second time.
+            trial.inputs[x][0, -1] = 100
+            yield trial
         if tokens == 1:
             yield self._experts(format, tolerance)
 
