@@ -318,18 +318,23 @@ def test_edits_of_released_checkpoints(version, old, new, message, tmp_path):
     refused(AutoModelForCausalLM.load_low_bit, tmp_path, message)
 
 
-@pytest.mark.parametrize(
-    ("low_bit", "old", "new", "message"),
-    [
-        ("fp16", '"fp16"', '"bf16"', "is stored as F16"),
-        ("sym_int4", '"format": "sym_int4"', '"format": "nf4"', "low_bit=sym_int4.* nf4"),
-        ("sym_int4", '"low_bit": "sym_int4"', '"low_bit": "nf4"', "low_bit=nf4.* sym_int4"),
-    ],
-)
-def test_edits_of_a_checkpoint_without_a_checksum(low_bit, old, new, message, tmp_path):
-    model = optimize_model(tiny(), low_bit)
+def test_a_checkpoint_without_a_checksum_may_hold_only_other_formats_than_its_own(tmp_path):
+    model = tiny()
+    optimize_model(model.model, "nf4")
+    optimize_model(model).save_low_bit(tmp_path)
+
+    def as_released(config):
+        del config["quantization_config"]["checksum"]
+        config["quantization_config"]["low_bit"] = "sym_int4"
+
+    edit_config(tmp_path, as_released)
+    assert torch.equal(AutoModelForCausalLM.load_low_bit(tmp_path)(IDS).logits, model(IDS).logits)
+
+
+def test_edits_of_a_checkpoint_without_a_checksum(tmp_path):
+    model = optimize_model(tiny(), "fp16")
     model.save_low_bit(tmp_path)
     edit_config(tmp_path, lambda config: config["quantization_config"].pop("checksum", None))
     assert torch.equal(AutoModelForCausalLM.load_low_bit(tmp_path)(IDS).logits, model(IDS).logits)
-    replace_in_config(tmp_path, old, new)
-    refused(AutoModelForCausalLM.load_low_bit, tmp_path, message)
+    replace_in_config(tmp_path, '"fp16"', '"bf16"')
+    refused(AutoModelForCausalLM.load_low_bit, tmp_path, "is stored as F16")

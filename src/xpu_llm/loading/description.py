@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..errors import CheckpointError
-from ..quant.formats import FORMATS, Format, get_format
+from ..quant.formats import Format, get_format
 from .config import FORMAT_VERSION, LowBitConfig
 from .contradictions import CONFIG_REMEDY
 
@@ -99,16 +99,3 @@ class Description:
         used = {segment.format.name for segment in self.segments.values()}
         if version == 1 and (later := used - set(_IN_VERSION_1)):
             raise self.blame(f"was changed: format version 1 has no {min(later)}")
-        low_bit = self.settings.low_bit
-        if not isinstance(low_bit, str) or low_bit in used:
-            return
-        for segment in self.segments.values():
-            # Imported weights keep their own format, and so differ from low_bit in earnest.
-            was_quantized_here = version == 1 or segment.extras == ["column_scale"]
-            is_lookalike = segment.format.bytes_per_weight == FORMATS[low_bit].bytes_per_weight
-            if was_quantized_here and is_lookalike:
-                raise CheckpointError(
-                    f"{self._file} has low_bit={low_bit}, but its segments are "
-                    f"{segment.format.name}. {_REMEDY} If this is that config.json, set its "
-                    "low_bit to null."
-                )
