@@ -6,8 +6,8 @@
     python3 scripts/run.py -m xpu_llm serve MODEL
     python3 scripts/run.py -m jupyterlab
 
-The environment is .venv. It gets PyTorch's XPU build if there is an Intel GPU. Each new extra
-compiles the kernels again, which XPU_LLM_EXTRAS="test notebooks" avoids by naming several at once.
+The environment is .venv. It gets PyTorch's XPU build if there is an Intel GPU. The packages that
+a command needs are added by its name, and XPU_LLM_EXTRAS="test notebooks" adds others.
 """
 
 import hashlib
@@ -84,7 +84,10 @@ class Environment:
         if not self.succeeds("-c", "import torch", capture_output=True):
             self.install_torch(torch, build or ("xpu" if has_intel_gpu() else "cpu"))
         print("Installing xpu_llm, and compiling its kernels ...", flush=True)
-        if not self.pip_install("--editable", f".[{','.join(extras)}]" if extras else ".", *pins):
+        project = f".[{','.join(extras)}]" if extras else "."
+        # Kept, so that only the kernels that have changed are compiled again.
+        build_folder = f"--config-settings=build-dir={self.folder / 'build'}"
+        if not self.pip_install("--editable", project, build_folder, *pins):
             sys.exit("Could not install xpu_llm. It needs a C++ compiler: see pip's message above.")
         kept = installed & set(EXTRAS.values()) if build_inputs_hash() in installed else set()
         stamp.write_text(" ".join(wanted | kept))

@@ -3,7 +3,7 @@
 GPU = "needs an Intel GPU"
 INSTALLS = "installs packages"
 BENCHMARK = "is a long benchmark"
-IN_CI = "is covered by .ci/run"
+IN_CI = "is covered by .ci/run or .ci/long"
 
 # By page, and by how the command or the block starts.
 NOT_RUN = {

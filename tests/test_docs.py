@@ -83,9 +83,9 @@ def test_no_reason_is_stale(page):
 
 
 def test_what_is_left_to_ci_is_there():
-    script = text_of(".ci/run")
+    script = text_of(".ci/run") + text_of(".ci/long")
     for each in (each for page in PAGES for each in snippets_of(page)):
-        if ".ci/run" in (reason_for(each) or ""):
+        if ".ci/" in (reason_for(each) or ""):
             program = re.search(r"run\.py ((-m )?\S+)", each.code)[1]
             assert program in script or Path(program).name in text_of("tests/check_examples.py"), (
                 each
