@@ -50,6 +50,7 @@ class SimulatedXpu:
             "current_device": lambda: 0,
             "current_stream": self._current_stream,
             "mem_get_info": lambda device=None: (_MEMORY, _MEMORY),
+            "get_device_properties": lambda device=None: SimpleNamespace(total_memory=_MEMORY),
             "memory_reserved": lambda device=None: 0,
             "memory_allocated": lambda device=None: 0,
         }.items():

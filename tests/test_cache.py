@@ -221,9 +221,7 @@ def test_a_cache_of_another_batch_or_model_is_refused(kind):
         kind.from_legacy_cache(StaticCache(ours.config, 8))
 
 
-@pytest.mark.parametrize(
-    ("device", "sequences", "name"),
-    [("cpu", 64, "normal"), ("xpu", 7, "normal"), ("xpu", 8, "fp8")],
-)
-def test_the_rule_for_auto(device, sequences, name):
-    assert cache_name("auto", torch.device(device), sequences) == name
+@pytest.mark.parametrize("device", ["cpu", "xpu"])
+@pytest.mark.parametrize("sequences", [1, 8, 64])
+def test_auto_does_not_change_with_the_batch(device, sequences):
+    assert cache_name("auto", torch.device(device), sequences) == "normal"

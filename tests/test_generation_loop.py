@@ -197,7 +197,7 @@ def test_the_shortlist_gives_each_token_its_stock_probability(k, p, levels, allo
     with pytest.MonkeyPatch.context() as patch:
         chances = chooser(IDS, logits.clone())[1].softmax(-1)
         for index in chances.any(0).nonzero():
-            patch.setattr(torch, "multinomial", lambda *args, index=index: index.expand(3, 1))
+            patch.setattr(torch, "multinomial", lambda *args, index=index, **_: index.expand(3, 1))
             actual[torch.arange(3), chooser(IDS, logits.clone())[0]] = chances[:, int(index)]
             if chances.shape[1] == 1000:
                 break
@@ -216,3 +216,17 @@ def test_sampled_tokens_have_the_stock_distribution(both_loops):
     expected = stock.scores[0][0].softmax(-1) * draws
     counts = tokens[:, -1].bincount(minlength=len(expected))
     assert ((counts - expected).abs() <= 4 * expected.sqrt()).all()
+
+
+@pytest.mark.filterwarnings("ignore::xpu_llm.SlowPathWarning")
+@pytest.mark.parametrize("top_k", [0, 20])
+@pytest.mark.parametrize("flag", ["output_scores", "output_logits", "output_hidden_states"])
+def test_a_seed_gives_one_text_whatever_else_is_returned(flag, top_k):
+    model = optimize_model(tiny(), None)
+
+    def text(**options):
+        torch.manual_seed(1)
+        options |= {"do_sample": True, "top_k": top_k, "return_dict_in_generate": True}
+        return model.generate(IDS, attention_mask=MASK, max_new_tokens=12, **options).sequences
+
+    assert torch.equal(text(), text(**{flag: True}))

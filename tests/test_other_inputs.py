@@ -108,3 +108,15 @@ def test_encoder_decoders(model_type, tmp_path):
     model = tiny_model(model_type, auto=transformers.AutoModelForSeq2SeqLM, **options)
     model.generation_config.decoder_start_token_id = 0
     _check(model, _text(), tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["llava", "gemma3", "idefics3", "qwen2_vl"])
+@pytest.mark.parametrize("options", [{}, {"use_cache": True}, {"use_cache": False}], ids=str)
+def test_a_bare_forward_of_a_vision_language_model_is_fused(model_type, options, runs):
+    overrides, make_inputs = VISION[model_type]
+    model = tiny_model(model_type, auto=transformers.AutoModelForImageTextToText, **overrides)
+    (ours, stock), inputs = pair(model), make_inputs() | options
+    runs.clear()
+    actual, expected, shown = ours(**inputs), stock(**inputs), inputs["attention_mask"].bool()
+    assert error(actual.logits[shown], expected.logits[shown]) < EXACT
+    assert set(runs.fused) == {"cpu"} and actual.keys() == expected.keys()

@@ -29,7 +29,7 @@ from support import (
     pair,
     tiny,
 )
-from xpu_llm import AutoModelForCausalLM, SlowPathWarning, explain, optimize_model
+from xpu_llm import AutoModelForCausalLM, SlowPathWarning, explain, kv, optimize_model
 from xpu_llm.backends import boundary, get_backend
 from xpu_llm.backends.sycl.kernels import KernelSet
 from xpu_llm.kv import CACHES, DynamicFp8Cache
@@ -199,9 +199,16 @@ def test_other_families_decode_without_a_wait(family, xpu, runs):
     assert error(actual.cpu(), expected) < EXACT
 
 
-def test_large_batches_get_the_fp8_cache():
-    model = optimize_model(tiny()).to("xpu")
-    assert type(cache_of(model(ids_of(8, 2).to("xpu")))) is DynamicFp8Cache
+def test_a_batch_gets_8_bits_only_if_memory_forces_it(monkeypatch):
+    model, ids = optimize_model(tiny()).to("xpu"), ids_of(8, 20).to("xpu")
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True}
+    needed = 8 * 20 * 2 * 2 * 32 * 4
+    for call in (lambda: model(ids), lambda: model.generate(ids, **options)):
+        monkeypatch.setattr(kv, "free_bytes", lambda device: needed)
+        assert type(cache_of(call())) is CACHES["normal"]
+        monkeypatch.setattr(kv, "free_bytes", lambda device: needed - 1)
+        with pytest.warns(UserWarning, match="int8"):
+            assert type(cache_of(call())) is CACHES["int8"]
 
 
 @pytest.mark.parametrize("way", ["move", "device_map"])

@@ -38,8 +38,8 @@ def optimize_model(
             "mlp.gate". A name matches whole parts of a module's path, and may hold `*`. One that
             matches nothing is an error, unless ipex-llm's scripts commonly pass it.
         cpu_embedding: keep the token embedding in host memory when the model moves to a GPU.
-        kv_cache: "normal", "int8", "fp8", "fp8_e5m2", or "auto": FP8 for 8 or more sequences on an
-            Intel GPU.
+        kv_cache: "normal", "int8", "fp8", "fp8_e5m2", or "auto": normal, unless the prompts would
+            not fit in a GPU that way.
         backend: "cpu", "sycl", "torch", or "auto", which goes by the tensors' device. A named
             backend runs or raises.
         calibration: token ids to fit the rounding to, as a tensor or as sequences of any lengths.

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 from transformers.generation.continuous_batching.continuous_api import (
     ContinuousBatchingManager,
@@ -46,7 +45,3 @@ def start_again(scheduler: Any, state: Any) -> None:
     state._status = RequestStatus.FINISHED
     scheduler.finish_request(state.request_id)
     scheduler.add_waiting_request(again)
-
-
-def choose_tokens(processor: Any, scores: Tensor) -> None:
-    processor.model_runner._sample(scores[None], processor.inputs_and_outputs.output_ids)

@@ -1,6 +1,7 @@
 """KV caches that grow in steps, and that the kernels append to and read in place."""
 
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .cache import (
     DynamicNormalCache,
     SteppedCache,
 )
+from .memory import free_bytes
 
 __all__ = [
     "CACHE_NAMES",
@@ -32,17 +34,21 @@ CACHES: dict[str, type[SteppedCache]] = {
 }
 CACHE_NAMES = ("auto", *CACHES)
 
-# From this many sequences on, a GPU's memory and bandwidth go more to the cache than to weights.
-_FP8_SEQUENCES = 8
 
-
-def cache_name(choice: str, device: torch.device, sequences: int) -> str:
-    """Resolve "auto": FP8 for large batches on an Intel GPU, and normal everywhere else."""
+def cache_name(choice: str, device: torch.device, sequences: int, bytes_each: int = 0) -> str:
+    """Resolve "auto": normal, unless sequences of `bytes_each` would not fit in a GPU that way."""
     if choice != "auto":
         return choice
     if (switch := os.environ.get("IPEX_LLM_QUANTIZE_KV_CACHE")) is not None:
         return "fp8" if switch == "1" else "normal"
-    return "fp8" if device.type == "xpu" and sequences >= _FP8_SEQUENCES else "normal"
+    if device.type == "cpu" or not bytes_each or sequences * bytes_each <= free_bytes(device):
+        return "normal"
+    warnings.warn(
+        f'The prompts need more than {device} has free, so kv_cache="auto" gives the int8 cache. '
+        "Name a kv_cache to choose for yourself.",
+        stacklevel=2,
+    )
+    return "int8"
 
 
 def needs_stock_cache(config: Any) -> bool:

@@ -37,6 +37,7 @@ class SteppedCache(DynamicCache):
                 self.layers.append(self.layer_class(size))
             if keys is not None and values is not None:
                 self.layers[index].update(keys, values)
+                self.layers[index].is_edited = True
 
     def _forget_table(self) -> None:
         self._table = _NO_TABLE
@@ -58,6 +59,7 @@ class SteppedCache(DynamicCache):
         if length := layer.get_seq_length():
             keys, values = layer.contents() if is_ours else (layer.keys, layer.values)
             ours.fill(keys, values, length)
+            ours.is_edited = getattr(layer, "is_edited", True)
         return ours
 
     @classmethod
@@ -81,6 +83,8 @@ class SteppedCache(DynamicCache):
             past_key_values.layer_class_to_replicate and cls.layer_class
         )
         ntk.carry_over(past_key_values, cache)
+        if vars(past_key_values).get("is_out_of_step"):
+            cache.is_out_of_step = True
         return cache
 
     def to_legacy_cache(self) -> tuple[tuple[Tensor, Tensor], ...]:
@@ -104,6 +108,13 @@ class SteppedCache(DynamicCache):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Between fused steps, this copies no more than each sequence's last page."""
+        try:
+            self._reorder(beam_idx)
+        except (KeyboardInterrupt, MemoryError, torch.OutOfMemoryError):
+            self.is_out_of_step = True
+            raise
+
+    def _reorder(self, beam_idx: Tensor) -> None:
         layers = [layer for layer in self.layers if _is_in_use(layer)]
         if (parents := _parents_in_place(layers, beam_idx)) is None:
             return super().reorder_cache(beam_idx)

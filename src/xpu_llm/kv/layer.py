@@ -17,6 +17,8 @@ class NormalLayer(LayerStorage, DynamicLayer):
     It skips the stock constructor, which only assigns `keys` and `values`: properties here.
     """
 
+    is_edited = False
+
     def _check_fits(self, states: Tensor, stored: Tensor) -> None:
         shape, wanted = ((*t.shape[:2], *t.shape[3:]) for t in (states, stored))
         if shape != wanted or states.device != stored.device:
@@ -76,6 +78,7 @@ class NormalLayer(LayerStorage, DynamicLayer):
         keys, values = self.keys, self.values
         if keys is not None and values is not None and keys.shape[:3] == values.shape[:3]:
             self.fill(keys, values, max(self.length * self.is_sliding, keys.shape[2]))
+            self.is_edited = True
 
     def get_seq_length(self) -> int:
         return self.length

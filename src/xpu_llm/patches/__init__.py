@@ -10,6 +10,7 @@ from ..mixins import extend
 from ..settings import Settings
 from . import attention
 from .decoder import FusedDecoder, own_decoder
+from .dynamic_rope import make_stateless
 from .families import family_of
 from .fusion import Fusion
 from .generation import GeneratingModel
@@ -43,6 +44,7 @@ def patch(model: Any, settings: Settings) -> list[str]:
         cost = ", which reads the 8-bit cache as floats" * settings.asks_for_8_bit_cache
         notes.append(f"the module tier keeps this model's own attention{cost}")
     for module in list(model.modules()):
+        make_stateless(module)
         if family_of(module) is not None:
             merge_linears(module)
             extend(module, FusedDecoder)

@@ -38,6 +38,10 @@ def cache_argument(cls: type) -> str:
     return "cache" if "cache" in _positional_names(cls) else "past_key_values"
 
 
+def takes_cache(cls: type) -> bool:
+    return cache_argument(cls) in _positional_names(cls)
+
+
 def by_name(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """The call's arguments as keywords, or None if Python would reject the call."""
     named = dict(zip(_positional_names(cls), args, strict=False)) | kwargs

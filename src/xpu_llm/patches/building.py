@@ -16,9 +16,9 @@ from . import adapters
 from .exchanges import rehearsal
 from .families import family_of, is_users
 from .layerwise import FusedLayer, LayerRunner
-from .merged import MergedLinear
+from .probes import Probe, probes_for
 from .runner import Runner
-from .self_check import TiersDisagree, check_decoder, check_layers
+from .self_check import TiersDisagree, check_decoder, check_large_logits, check_layers
 from .spec import Family, LayerSpec, NotFusable
 from .watch import has_own_forward
 
@@ -37,6 +37,8 @@ class ByLayer:
     runners: dict[nn.Module, LayerRunner] = field(default_factory=dict)
     reason: str = ""
     """Why a layer of a kind that the family fuses is not among them."""
+    widens: bool = False
+    """Whether float32 can pass from the first layer of a float16 model through its last norm."""
 
 
 class ByDesign(NotFusable):
@@ -87,7 +89,17 @@ def whole(decoder: Any, owner: Any, backend: str) -> Whole:
             # Only the decoder's forward knows which keys they see.
             raise ByDesign
         runner = Runner(decoder, owner, family, specs, backend)
-        return Whole(runner, *check_decoder(runner, root, decoder))
+        outputs = check_decoder(runner, root, decoder)
+        for probe in _probes(decoder, dict(enumerate(specs))):
+            check_decoder(runner, root, decoder, probe)
+        if owner is not None and is_users(decoder.config.model_type):
+            check_large_logits(runner, owner)
+        return Whole(runner, *outputs)
+
+
+def _probes(decoder: Any, specs: dict[int, LayerSpec]) -> Iterable[Probe]:
+    """They take seconds on a large model, and the tests hold our own families to them."""
+    return probes_for(specs, decoder.config) if is_users(decoder.config.model_type) else ()
 
 
 def by_layer(decoder: Any, backend: str) -> ByLayer:
@@ -112,12 +124,19 @@ def by_layer(decoder: Any, backend: str) -> ByLayer:
         if runners:
             with _building(decoder):
                 check_layers(runners, decoder)
+                for probe in _probes(decoder, {each.index: each.spec for each in runners.values()}):
+                    check_layers(runners, decoder, probe)
     except NotFusable as error:
         is_news = isinstance(error, TiersDisagree) or not reasons
         return ByLayer(reason=str(error) if is_news else reasons[0])
     for layer in runners:
         extend(layer, FusedLayer)
-    return ByLayer(runners, next(iter(reasons), ""))
+    widens = (
+        len(runners) == len(getattr(decoder, family.layers))
+        and all(runner.dtype == torch.float16 for runner in runners.values())
+        and "RMS" in type(getattr(decoder, family.final_norm)).__name__
+    )
+    return ByLayer(runners, next(iter(reasons), ""), widens)
 
 
 def _check_attention(decoder: Any, *others: str) -> None:
@@ -144,7 +163,7 @@ def _check_modules(modules: Iterable[tuple[str, nn.Module]], root: Any, decoder:
             adapters.refuse(module)
             cls = original_class(module)
             raise NotFusable(f"{name or 'the model'} is a custom {cls.__module__}.{cls.__name__}")
-        is_inner = module not in (root, decoder) and not isinstance(module, MergedLinear)
+        is_inner = module not in (root, decoder)
         if internals.offload_hook_of(module) is not None:
             raise NotFusable(f"the weights of {name} are offloaded")
         if any(each.is_meta for each in module.parameters(recurse=False)):

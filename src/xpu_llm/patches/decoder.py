@@ -10,7 +10,9 @@ from transformers.utils import ModelOutput
 
 from .. import internals
 from ..errors import warn_slow_path
-from ..kv import CACHES, DynamicNormalCache, cache_name
+from ..kv import CACHES, DynamicNormalCache, SteppedCache, cache_name
+from ..kv.memory import normal_bytes
+from ..kv.rollback import refuse_torn, undone_on_failure
 from ..mixins import ForwardMixin
 from .arguments import (
     by_name,
@@ -55,6 +57,10 @@ class FusedDecoder(ForwardMixin, nn.Module):
         if call is None or tokens is None or self.fusion.is_bypassed:
             return stock(self, *args, **kwargs)
         self.add_cache(call, tokens)
+        with undone_on_failure(cache_of(call)):
+            return self._serve(stock, call, tokens)
+
+    def _serve(self, stock: Callable[..., Any], call: dict[str, Any], tokens: Tensor) -> Any:
         built = self._built_for(call, tokens)
         if built is None:
             return stock(self, **call)
@@ -63,19 +69,24 @@ class FusedDecoder(ForwardMixin, nn.Module):
             return stock(self, **call) if whole is None else self.run_whole(whole, call, tokens)
         layers = self.fusion.layers(self, built)
         self.fusion.step_aside(built.reason or layers.reason, "some layers " * bool(layers.runners))
-        calls = LayerCalls(layers.runners, is_trusted(self) and not has_built_mask(call))
+        trusts_masks = is_trusted(self) and not has_built_mask(call)
+        calls = LayerCalls(layers.runners, trusts_masks, widens=layers.widens)
         with serving(calls):
             output = stock(self, **call)
         for reason in calls.reasons:
             self.fusion.step_aside(reason)
-        return output
+        return calls.narrowed(output)
 
-    def add_cache(self, call: dict[str, Any], tokens: Tensor) -> None:
-        """Put our cache where Transformers would have made its own."""
+    def new_cache(self, tokens: Tensor) -> SteppedCache:
+        size = normal_bytes(self, tokens.shape[1])
+        name = cache_name(self.fusion.kv_cache, tokens.device, len(tokens), size)
+        return CACHES[name](config=self.config)
+
+    def add_cache(self, call: dict[str, Any], tokens: Tensor, caller: type | None = None) -> None:
+        """Put our cache where Transformers would have made its own, here or in a `caller`."""
         if cache_of(call) is None and setting(call, self.config, "use_cache") and not self.training:
-            name = cache_name(self.fusion.kv_cache, tokens.device, len(tokens))
             call.pop("past_key_values", None)
-            call[cache_argument(type(self))] = CACHES[name](config=self.config)
+            call[cache_argument(caller or type(self))] = self.new_cache(tokens)
 
     def ready(self, owner: nn.Module | None = None, inputs_need_grad: bool = False) -> Built | str:
         """The plans, or why the model's state rules them out: "" if no layer is of our kind."""
@@ -103,6 +114,7 @@ class FusedDecoder(ForwardMixin, nn.Module):
         assert built.whole is not None
         reason, cache = whole_obstacle(call, tokens), cache_of(call)
         if reason is None and cache is not None and not cache.fits(built.whole.runner.windows):
+            refuse_torn(cache.layers[: len(built.whole.runner.windows)])
             reason = "the cache's layers differ from the model's, or in length"
         self.fusion.step_aside(reason or "")
         return None if reason else built.whole

@@ -41,10 +41,11 @@ _SERVED = {
 
 class LayerRunner:
     def __init__(
-        self, decoder: nn.Module, family: Family, spec: LayerSpec, index: int, backend: Backend
+        self, decoder: Any, family: Family, spec: LayerSpec, index: int, backend: Backend
     ) -> None:
         self._decoder, self._query_scales = weakref.ref(decoder), family.query_scales
         self.spec, self.index = spec, index
+        self.dtype = decoder.get_input_embeddings().weight.dtype
         self.returns_pair = False
         """Whether the stock layer also returns a place for attention weights."""
         attention, rope = spec.attention, spec.attention.rope
@@ -80,7 +81,7 @@ class LayerRunner:
         if self._query_scales:
             scales = self._query_scales(self._decoder(), call["position_ids"])
             given[QUERY_SCALES] = as_rows(scales[..., None], sequences)
-        kv.initialize_for(attention.heads, sequences, states)
+        kv.initialize_for(attention.heads, sequences, states.new_empty(0, dtype=self.dtype))
         kv.check_batch(sequences)
         if mask is not None:
             dropped = length - mask.shape[2]
@@ -88,13 +89,13 @@ class LayerRunner:
         plan = self._unmasked if mask is None else self._masked
         buffers, table = plan.allocate(sequences * count, given), KvTable([kv.reserve(count)])
         batch = Batch.dense(sequences, count, length)
-        return plan, Step(batch, buffers, table, mask=mask, dtype=states.dtype)
+        return plan, Step(batch, buffers, table, mask=mask, dtype=self.dtype)
 
     def __call__(self, call: dict[str, Any], mask: Tensor | None, kv: NormalLayer) -> Tensor:
         states, (plan, step) = call["hidden_states"], self.start(call, mask, kv)
         run_with_pauses(plan, step, [kv])
         kv.advance(states.shape[1])
-        return step.buffers[self.hidden].view(states.shape).to(states.dtype)
+        return step.buffers[self.hidden].view(states.shape)
 
 
 @dataclass
@@ -104,6 +105,8 @@ class LayerCalls:
     runners: dict[nn.Module, LayerRunner]
     trusts_masks: bool
     """Transformers has built them from padding, so an additive one holds only 0 and the lowest."""
+    widens: bool = False
+    """A float16 model's residual, which can pass 65,504, stays float32 from layer to layer."""
     reasons: list[str] = field(default_factory=list)
     """Why some did not."""
     _masks: dict[int, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
@@ -138,7 +141,12 @@ class LayerCalls:
         fits = mask is not None and mask.shape[1:] == shape and len(mask) in (1, sequences)
         if given is not None and not fits:
             return "attention_mask does more than hide keys, the same ones from all heads"
-        return runner(call, mask, kv)
+        states = runner(call, mask, kv)
+        return states if self.widens else states.to(call["hidden_states"].dtype)
+
+    def narrowed(self, output: Any) -> Any:
+        """The decoder's output in the model's dtype."""
+        return internals.map_only(Tensor, Tensor.half, output) if self.widens else output
 
 
 _current: ContextVar[LayerCalls | None] = ContextVar("layer calls", default=None)
@@ -168,4 +176,6 @@ class FusedLayer(ForwardMixin, nn.Module):
             if not isinstance(result, str):
                 return (result, None) if calls.runners[self].returns_pair else result
             calls.reasons.append(result)
+            if calls.widens:
+                return stock(self, **call | {"hidden_states": call["hidden_states"].half()})
         return stock(self, *args, **kwargs)

@@ -11,9 +11,11 @@ from .. import internals
 from ..errors import warn_slow_path
 from ..kv import CACHES, cache_name, needs_stock_cache
 from ..kv.layer import NormalLayer
+from ..kv.memory import normal_bytes
+from ..kv.rollback import undone_on_failure
 from ..mixins import ForwardMixin, is_our_forward
 from ..settings import settings_of
-from .arguments import by_name, tokens_of
+from .arguments import by_name, cache_of, takes_cache, tokens_of
 from .decoder import FusedDecoder, own_decoder
 from .runner import Runner
 
@@ -23,14 +25,17 @@ def _special_attention_layers(cache: Cache) -> list[str]:
     return [type(layer).__name__ for layer in with_keys if not isinstance(layer, NormalLayer)]
 
 
-def our_cache(model: Any, cache: Any, device: torch.device, sequences: int) -> Any:
-    """Convert a cache that Transformers has just made. Special kinds stay as they are."""
+def our_cache(model: Any, cache: Any, device: torch.device, sequences: int, tokens: int = 0) -> Any:
+    """Convert a cache that Transformers has just made. Special kinds stay as they are.
+
+    `tokens` is the length of the prompts, if they are still to come.
+    """
     if type(cache) is EncoderDecoderCache:
         cache.self_attention_cache = our_cache(model, cache.self_attention_cache, device, sequences)
     if type(cache) is not DynamicCache or cache.offloading or needs_stock_cache(model.config):
         return cache
     settings = settings_of(model)
-    name = cache_name(settings.kv_cache, device, sequences)
+    name = cache_name(settings.kv_cache, device, sequences, normal_bytes(model, tokens))
     ours = CACHES[name].from_legacy_cache(cache)
     if settings.asks_for_8_bit_cache and (kinds := _special_attention_layers(ours)):
         warn_slow_path(f"the {name} cache holds floats in {len(kinds)} layers, such as {kinds[0]}.")
@@ -45,6 +50,7 @@ def _is_wrapped(module: nn.Module) -> bool:
 class PatchedModel(ForwardMixin, nn.Module):
     base_model: Any
     config: Any
+    get_decoder: Callable[[], nn.Module]
 
     def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -52,9 +58,21 @@ class PatchedModel(ForwardMixin, nn.Module):
         if (decoder := own_decoder(self)) is not None:
             output = None if decoder is self else self._decode(decoder, args, kwargs)
             return stock(self, *args, **kwargs) if output is None else output
-        output = stock(self, *args, **kwargs)
-        given = [*args, *kwargs.values()]
-        return output if self.training else self._with_our_cache(output, given)
+        call = by_name(type(self), args, kwargs)
+        if call is None or self.training:
+            return stock(self, *args, **kwargs)
+        tokens = tokens_of(call) if cache_of(call) is None and takes_cache(type(self)) else None
+        if tokens is not None and (decoder := self._text_decoder()) is not None:
+            # Some vision-language models would make a stock cache, and hand it to their decoder.
+            decoder.add_cache(call, tokens, type(self))
+            args, kwargs = (), call
+        with undone_on_failure(cache_of(call)):
+            output = stock(self, *args, **kwargs)
+        return self._with_our_cache(output, list(call.values()))
+
+    def _text_decoder(self) -> FusedDecoder | None:
+        decoder = None if self.config.is_encoder_decoder else self.get_decoder()
+        return decoder if isinstance(decoder, FusedDecoder) else None
 
     def _decode(self, decoder: FusedDecoder, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run from ids to logits in one call, if that is all that the stock forward would do."""

@@ -1,7 +1,6 @@
 """Runs a decoder's plan on the inputs of a forward."""
 
 import weakref
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from ..backends.ops import Attention, Buffer
 from ..backends.split import plan_of
 from ..backends.step import Step
 from ..kv import SteppedCache
+from ..kv.rollback import undone_on_failure
 from . import rotary
 from .exchanges import peers_of, vocabulary_size
 from .lowering import QUERY_SCALES
@@ -99,19 +99,13 @@ class Runner:
 
     def __call__(self, inputs: Inputs, logits: bool = False) -> Tensor:
         """The last hidden states, or the logits, as [batch, length, width]."""
-        before, peers = inputs.cache.get_seq_length(), self._peers
+        peers = self._peers
         if peers is not None:
             peers.agree(inputs.tokens, inputs.cache, inputs.mask, inputs.positions, 1 + logits)
-        try:
+        with undone_on_failure(inputs.cache):
             result = self._run(inputs, logits)
             # Only now, so that the stages of a pipeline work on a prompt's chunks at the same time.
             return result if peers is None or logits else peers.take_last_stages(result)
-        except BaseException:
-            # So that the call can be made again. A sliding layer may have dropped too much.
-            if added := inputs.cache.get_seq_length() - before:
-                with suppress(RuntimeError, MemoryError):
-                    inputs.cache.crop(-added)
-            raise
 
     def _run(self, inputs: Inputs, logits: bool) -> Tensor:
         program, cache, prepared = self.program, inputs.cache, self.prepare(inputs)

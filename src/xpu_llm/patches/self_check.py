@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from ..backends import Plan, ops
 from ..backends.step import Step
-from ..kv import DynamicNormalCache
-from ..kv.layer import NormalLayer
 from ..quant.convert import packed_weights
 from .arguments import CACHE_ARGUMENTS, RECORDED_OUTPUTS, cache_argument
+from .float32 import in_float32
 from .layerwise import LayerCalls, LayerRunner, layer_call
+from .probes import PLAIN, Probe
 from .runner import Inputs, Runner
 from .spec import ExpertsSpec, LayerSpec, NotFusable
 
@@ -30,6 +30,7 @@ _FLOAT_TOLERANCE = 1e-3
 # in a float32 model, and many in a 16-bit one.
 _INT8_TOLERANCE = {4: 0.02, 2: 0.06}
 _ROUNDINGS_IN_A_LAYER = 8
+_LARGE_LOGIT = 1000
 
 
 class TiersDisagree(NotFusable):
@@ -63,13 +64,20 @@ class _ModuleTier:
     """One forward on the module tier, with what went into and came out of some modules."""
 
     def __init__(
-        self, root: Any, decoder: Any, layers: Mapping[nn.Module, LayerSpec], cache: Any
+        self,
+        root: Any,
+        decoder: Any,
+        layers: Mapping[nn.Module, LayerSpec],
+        probe: Probe,
+        config: Any = None,
     ) -> None:
+        """With a `config`, the cache also has that model's other kinds of layer."""
         table = decoder.get_input_embeddings().weight
         count, device = len(_POSITIONS), root.device
         ids = [len(table) * (i + 1) // (count + 1) for i in range(count)]
         self.ids = torch.tensor([ids], device=device)
-        self.positions = torch.tensor([_POSITIONS], device=device)
+        self.positions = torch.tensor([_POSITIONS], device=device) + probe.first_position
+        self.probe, self._eps = probe, torch.finfo(table.dtype).eps
         is_packed = any(packed_weights(root))
         self.tolerance = _INT8_TOLERANCE[table.itemsize] if is_packed else _FLOAT_TOLERANCE
         self.errors: dict[str, Tensor] = {}
@@ -78,16 +86,25 @@ class _ModuleTier:
         experts = [
             spec.mlp.experts for spec in layers.values() if isinstance(spec.mlp, ExpertsSpec)
         ]
-        self.calls: dict[nn.Module, _Call] = {}
-        self._order: list[nn.Module] = []
         self._thread = threading.get_ident()
-        arguments = {"position_ids": self.positions, cache_argument(type(root)): cache}
+        arguments = {"position_ids": self.positions, "use_cache": True, "return_dict": True}
         arguments |= {name: False for name in RECORDED_OUTPUTS if getattr(root.config, name, 0)}
-        with evaluating(root), ExitStack() as stack:
-            for module in dict.fromkeys([decoder, *layers, *experts]):
-                stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(self._leave))
-            self.output = root.forward(self.ids, use_cache=True, return_dict=True, **arguments)
+        # Float16 can overflow where the fused tier's float32 does not.
+        for is_wide in (False, True) if table.dtype == torch.float16 else (False,):
+            self.calls: dict[nn.Module, _Call] = {}
+            self._order: list[nn.Module] = []
+            self.cache = probe.cache(config)
+            with evaluating(root), ExitStack() as stack:
+                if is_wide:
+                    stack.enter_context(in_float32(layers))
+                for module in dict.fromkeys([decoder, *layers, *experts]):
+                    enter = module.register_forward_pre_hook(self._enter, with_kwargs=True)
+                    stack.enter_context(enter)
+                    stack.enter_context(module.register_forward_hook(self._leave))
+                cache = {cache_argument(type(root)): self.cache}
+                self.output = root.forward(self.ids, **arguments, **cache)
+            if table.dtype != torch.float16 or not self.output[0].isnan().any():
+                break
         if [module for module in self._order if module in layers] != list(layers):
             raise TiersDisagree("its layers do not each run once, in order")
 
@@ -111,12 +128,16 @@ class _ModuleTier:
         ours, before = ours.to(stock).view(stock.shape), torch.as_tensor(before).to(stock)
         masked = stock.isinf() & (ours == stock)
         stock, ours = stock.masked_fill(masked, 0), ours.masked_fill(masked, 0)
-        allowed = (self.tolerance + _ROUNDINGS_IN_A_LAYER * eps) * (stock - before).norm(dim=-1)
+        tolerance = self.tolerance + _ROUNDINGS_IN_A_LAYER * max(eps, self._eps)
+        allowed = tolerance * (stock - before).norm(dim=-1)
         allowed += 2 * eps * stock.norm(dim=-1) + torch.finfo(torch.float32).tiny
         return (ours - stock).norm(dim=-1) / allowed
 
     def compare(self, stage: str, ours: Tensor, stock: Tensor, before: Tensor | float = 0) -> None:
-        self.errors[stage] = self.excess(ours, stock, before).mean().to(self.ids.device)
+        errors = self.excess(ours, stock, before)
+        # A probe's extreme inputs can tip a rounding for some tokens, and a fault shows in all.
+        error = errors.min() / 2 if self.probe.pasts else errors.mean()
+        self.errors[stage] = error.to(self.ids.device)
 
     def run_layer(self, plan: Plan, step: Step, spec: LayerSpec, start: int, stop: int) -> None:
         """With the module tier's choice of experts, since rounding can tip a close one."""
@@ -146,7 +167,7 @@ class _ModuleTier:
             if not error <= 1:
                 raise TiersDisagree(
                     f"the self-check found that the fused tier and Transformers' own code differ "
-                    f"in {stage}, by {error:.3g} times the tolerance"
+                    f"in {stage}{self.probe.name}, by {error:.3g} times the tolerance"
                 )
 
 
@@ -157,12 +178,14 @@ def _copy(value: Any) -> Any:
     return value.clone() if type(value) is Tensor else value
 
 
-def check_decoder(runner: Runner, root: nn.Module, decoder: Any) -> tuple[type, type]:
+def check_decoder(
+    runner: Runner, root: nn.Module, decoder: Any, probe: Probe = PLAIN
+) -> tuple[type, type]:
     """Returns the classes of the decoder's output and of `root`'s, which the fused tier keeps."""
     program, plan = runner.program, runner.plan
     layers = dict(zip(getattr(decoder, runner.family.layers), runner.layers, strict=True))
-    stock_cache, cache = DynamicNormalCache(), DynamicNormalCache()
-    stock = _ModuleTier(root, decoder, layers, stock_cache)
+    stock = _ModuleTier(root, decoder, layers, probe)
+    stock_cache, cache = stock.cache, probe.cache()
     if not len(stock_cache.layers) == len(layers) == len(runner.layers):
         raise TiersDisagree("its layers do not each have a layer of the cache")
     if extra := set(list(stock.output)[1:]) - {*CACHE_ARGUMENTS}:
@@ -181,7 +204,9 @@ def check_decoder(runner: Runner, root: nn.Module, decoder: Any) -> tuple[type, 
         buffers[hidden].copy_(states[i][0])
         stock.run_layer(plan, step, spec, *program.bounds[i : i + 2])
         cache.layers[i].advance(len(_POSITIONS))
-        stock.compare(f"the keys of layer {i}", cache.layers[i].keys, stock_cache.layers[i].keys)
+        if not probe.pasts:
+            keys = cache.layers[i].keys, stock_cache.layers[i].keys
+            stock.compare(f"the keys of layer {i}", *keys)
         stock.compare(f"layer {i}", buffers[hidden], states[i + 1], states[i].float())
     buffers[hidden].copy_(states[-1][0])
     plan.run(step, program.bounds[-1])
@@ -195,14 +220,33 @@ def check_decoder(runner: Runner, root: nn.Module, decoder: Any) -> tuple[type, 
     )
 
 
-def check_layers(runners: dict[nn.Module, LayerRunner], decoder: Any) -> None:
-    stock_cache = DynamicNormalCache(config=decoder.config)
-    stock = _ModuleTier(
-        decoder, decoder, {layer: each.spec for layer, each in runners.items()}, stock_cache
-    )
+def check_large_logits(runner: Runner, owner: Any) -> None:
+    """A soft cap hardly changes the small logits of a few random tokens."""
+    seen, thread = [], threading.get_ident()
+
+    def enlarge(module: nn.Module, args: Any, logits: Tensor) -> Tensor | None:
+        if threading.get_ident() != thread:
+            return None
+        seen.append(torch.linspace(-_LARGE_LOGIT, _LARGE_LOGIT, logits.shape[-1]).to(logits))
+        return seen[-1].expand_as(logits).clone()
+
+    ids = torch.ones(1, 1, dtype=torch.int64, device=owner.device)
+    with evaluating(owner), owner.get_output_embeddings().register_forward_hook(enlarge):
+        stock = owner.forward(ids, use_cache=False, return_dict=True).logits.float()
+    ours = runner.finish(seen[0].float()[None, None]) if seen else stock
+    if not torch.allclose(ours, stock, rtol=0.02, atol=0.02):
+        raise TiersDisagree(
+            "the self-check found that the fused tier and Transformers' own code differ in large "
+            "logits, as under a soft cap"
+        )
+
+
+def check_layers(runners: dict[nn.Module, LayerRunner], decoder: Any, probe: Probe = PLAIN) -> None:
+    specs = {layer: each.spec for layer, each in runners.items()}
+    stock = _ModuleTier(decoder, decoder, specs, probe, decoder.config)
     masks = LayerCalls(runners, trusts_masks=True)
     for layer, runner in runners.items():
-        seen, kv, name = stock.calls[layer], NormalLayer(), f"layer {runner.index}"
+        seen, kv, name = stock.calls[layer], probe.layer(runner.index), f"layer {runner.index}"
         call = layer_call(layer, seen.args, seen.kwargs)
         runner.returns_pair = isinstance(seen.output, tuple) and len(seen.output) == 2
         output = seen.output[0] if runner.returns_pair else seen.output
@@ -212,8 +256,8 @@ def check_layers(runners: dict[nn.Module, LayerRunner], decoder: Any) -> None:
         plan, step = runner.start(call, None if mask is None else masks.boolean(mask), kv)
         stock.run_layer(plan, step, runner.spec, 0, len(plan.ops))
         kv.advance(len(_POSITIONS))
-        keys = stock_cache.layers[runner.index].keys
-        assert kv.keys is not None
-        stock.compare(f"the keys of {name}", kv.keys[:, :, -keys.shape[2] :], keys)
+        if not probe.pasts:
+            keys: Any = kv.keys, stock.cache.layers[runner.index].keys
+            stock.compare(f"the keys of {name}", keys[0][:, :, -keys[1].shape[2] :], keys[1])
         stock.compare(name, step.buffers[runner.hidden], output, seen.states.float())
     stock.judge()

@@ -7,6 +7,10 @@ import torch
 import transformers
 from packaging.version import Version
 
+from .options import ByRequest, checked_for_generate, take_processors, with_options
+
+__all__ = ["checked_for_generate", "is_supported", "manager_for", "raise_failures", "with_options"]
+
 _OLDEST = "5.27"
 
 
@@ -28,29 +32,30 @@ def manager_for(model: Any, generation_config: Any, config: Any, hints: Any) -> 
     from .packed import runner_of
 
     runner = runner_of(model.eval())
+    generation_config = copy(generation_config or model.generation_config)
+    asked = generation_config.to_dict()
     if (kept := cached_manager(model)) is not None:
-        if isinstance(kept, FusedManager | FallbackManager) and kept.suits(runner):
+        if getattr(kept, "asked", None) == asked and kept.suits(runner):
             kept.switch_to_cb_friendly_attn(model, False)
             return kept
         model.destroy_cached_continuous_batching_manager()
 
-    generation_config = copy(generation_config or model.generation_config)
+    processors = take_processors(generation_config)
     if generation_config.eos_token_id is None:
         # As Transformers does, but on a copy: `generate` would warn of this id.
         generation_config.eos_token_id = -1
     config = config or getattr(generation_config, "continuous_batching_config", None)
     config = copy(config or transformers.ContinuousBatchingConfig())
-    if runner is None:
-        return FallbackManager(model, generation_config, config, hints)
-    return FusedManager(model, runner, generation_config, config, hints)
-
-
-def refuse_padding(mask: Any) -> None:
-    if mask is not None and not mask.all():
-        raise ValueError(
-            'cache_implementation="paged" would read the padding as part of the prompts. Pass '
-            "them unpadded, as lists of ids, to generate_batch()."
-        )
+    manager: Any = (
+        FallbackManager(model, generation_config, config, hints)
+        if runner is None
+        else FusedManager(model, runner, generation_config, config, hints)
+    )
+    manager.asked = asked
+    if processors:
+        manager.logit_processor.logits_processor.insert(0, ByRequest(manager, processors))
+        manager.logit_processor.do_processing = True
+    return manager
 
 
 def raise_failures(outputs: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import operator
 import weakref
+from dataclasses import replace
 from queue import Queue
 from typing import Any
 
@@ -30,6 +31,12 @@ def _check(ids: list[Any], vocabulary: int) -> None:
             raise bad_id_error(token)
 
 
+def _room(ids: list[Any], max_length: int) -> int:
+    if len(ids) >= max_length:
+        raise ValueError(f"The prompt fills max_length={max_length}. Set max_new_tokens instead.")
+    return max_length - len(ids)
+
+
 class CheckedQueue(Queue[Any]):
     """Stands in for a manager's queue of new requests."""
 
@@ -37,6 +44,7 @@ class CheckedQueue(Queue[Any]):
         super().__init__(manager.input_queue.maxsize)
         self._manager, self._router = weakref.ref(manager), manager.output_router
         self._vocabulary = manager.model.config.get_text_config().vocab_size
+        self._max_length = manager.generation_config.max_length
 
     def _check_name(self, name: str) -> None:
         """Two requests of one name would write to the same pages."""
@@ -53,6 +61,8 @@ class CheckedQueue(Queue[Any]):
         self._check_name(item.request_id)
         try:
             _check(item.initial_tokens, self._vocabulary)
+            if item.max_new_tokens is None and self._max_length:
+                item = replace(item, max_new_tokens=_room(item.initial_tokens, self._max_length))
         except (IndexError, ValueError) as error:
             children = [f"{item.request_id}__child#{i}" for i in range(item.num_children)]
             for state in [*map(item.fork, children), item]:

@@ -6,6 +6,7 @@ from typing import Any
 from ... import internals
 from ...errors import warn_slow_path
 from ...internals import batching as stock
+from ...kv.memory import layer_width
 from ...kv.paged import LARGEST_ALLOCATION
 from ...mixins import original_class
 from ..decoder import FusedDecoder
@@ -34,9 +35,7 @@ def _is_served(model: Any) -> bool:
 
 def _page_count(model: Any, config: Any) -> int:
     text = model.config.get_text_config()
-    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    size = 2 * text.num_hidden_layers * heads * dim * model.dtype.itemsize
+    size = text.num_hidden_layers * layer_width(text) * model.dtype.itemsize
     most = min(_MOST_TOKENS, LARGEST_ALLOCATION // size - _SPARE_PAGES * config.page_size)
     return max(min(affordable_pages({model.device: size}, config), most // config.page_size), 1)
 

@@ -84,11 +84,15 @@ class FusedProcessor(stock.Processor):
             self._choose(last, logits, inputs["logits_processor_args"])
 
     def _choose(self, ids: Tensor, logits: Tensor, arguments: Tensor) -> None:
-        processors = self.logit_processor
-        if self.return_logprobs or processors.tensors_required:
-            return stock.choose_tokens(self, processors(ids, logits, arguments))
-        choose = Chooser(processors.logits_processor, bool(self.do_sample), keeps_scores=False)
-        self.inputs_and_outputs.output_ids[0, : len(ids)] = choose(ids, logits)[0]
+        processors, outputs = self.logit_processor, self.inputs_and_outputs.output_ids
+        if processors.tensors_required:
+            logits = processors(ids, logits, arguments)
+        remaining = [] if processors.tensors_required else processors.logits_processor
+        tokens, scores = Chooser(remaining, bool(self.do_sample), self.return_logprobs)(ids, logits)
+        outputs[0, : len(ids)] = tokens
+        if self.return_logprobs:
+            logprobs = scores.log_softmax(1).gather(1, tokens[:, None])[:, 0]
+            outputs[1, : len(ids)] = logprobs.view(torch.int32)
 
     def update_batch(self) -> None:
         super().update_batch()

@@ -2,8 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from copy import deepcopy
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -61,11 +59,8 @@ def restart_length(model: Any, ropes: Iterable[Rope]) -> int | None:
 
 class RopeByRequest:
     def __init__(self, rope: Rope) -> None:
-        # A dynamic rope remembers the longest sequence that it has seen, so this is our own copy.
-        with torch.inference_mode(False):
-            self._rope = replace(rope, module=deepcopy(rope.module))
+        self._rope = rope
         self._has_two_states = _kind(rope.module, rope.layer_type) == "longrope"
-        self._has_grown = True
         self.steady = steady_length(rope.module, rope.layer_type)
 
     def _length(self, position: int, prompt: int) -> int:
@@ -80,9 +75,6 @@ class RopeByRequest:
         if self._rope.takes_cache:
             factors = ntk_factors(torch.arange(length, device=device)[None], None, self.steady)
         cache = SimpleNamespace(get_seq_length=lambda: 1, ntk_factors=factors)
-        if self._has_grown:
-            rotary.call(self._rope, torch.zeros(1, 1, dtype=torch.int64, device=device), cache)
-        self._has_grown = length > 0
         # The module takes the length from the largest position.
         row = torch.tensor([[*positions, max(length - 1, 0)]], device=device)
         return rotary.call(self._rope, row, cache)[0, :-1]

@@ -2,33 +2,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from ...backends.step import KvPages
+from ...kv.memory import free_bytes
 from ...kv.paged import LARGEST_ALLOCATION, token_bytes
 
 # Of the free memory. An integrated GPU's is also the host's, so it is not most of it.
 _CPU_SHARE, _GPU_SHARE = 0.25, 0.5
 # The block manager keeps lists as long as the cache.
 _MOST_TOKENS = 1 << 20
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type in ("xpu", "cuda"):
-        # Not mem_get_info(), which some Intel drivers lack.
-        module = torch.get_device_module(device)
-        return module.get_device_properties(device).total_memory - module.memory_allocated(device)
-    free = psutil.virtual_memory().available
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            free = min(free, int(Path(path).read_text()) - psutil.Process().memory_info().rss)
-    return free
 
 
 def affordable_pages(bytes_for_token: dict[torch.device, int], config: Any) -> int:

@@ -3,6 +3,9 @@
 from functools import wraps
 from typing import Any
 
+from torch import Tensor
+from transformers import LogitsProcessorList, StoppingCriteriaList
+
 from ... import internals
 from ...backends import get_backend
 from ...kv import SteppedCache
@@ -10,8 +13,10 @@ from ...mixins import Mixin
 from ...settings import settings_of
 from .. import batching
 from ..arguments import CACHE_ARGUMENTS, cache_of
+from ..decoder import own_decoder
 from ..model import our_cache
 from . import loop
+from .choice import ForcedChoice, draws_from_shortlist
 
 
 def _forget_repeated_prefix(ids: Any, arguments: dict[str, Any]) -> None:
@@ -22,6 +27,34 @@ def _forget_repeated_prefix(ids: Any, arguments: dict[str, Any]) -> None:
         cache.crop(-cache.get_seq_length())
 
 
+def _refuse_spent_cache(ids: Any, config: Any, arguments: dict[str, Any]) -> None:
+    """Transformers would feed some of the prompt again, after all that the cache holds."""
+    cache, positions = cache_of(arguments), arguments.get("position_ids")
+    if isinstance(cache, SteppedCache) and positions is not None and not config.is_assistant:
+        held, wanted = cache.get_seq_length(), ids.shape[1]
+        # Otherwise, the ids are only the new ones.
+        is_whole = getattr(arguments.get("attention_mask"), "shape", positions.shape)[-1] == wanted
+        if is_whole and held >= wanted > 0 and int(positions[..., -1].min()) < held:
+            raise ValueError(
+                f"The cache holds {held} tokens, and the prompt has only {wanted}, as after an "
+                "interrupted generate(). Pass all the text so far, crop() the cache to less than "
+                "the prompt, or use a new one."
+            )
+
+
+class _WithScores:
+    """Shows a stopping criterion the true scores, and not those of a `ForcedChoice`."""
+
+    def __init__(self, criterion: Any, choice: ForcedChoice) -> None:
+        self._criterion, self._choice = criterion, choice
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._criterion, name)
+
+    def __call__(self, ids: Any, scores: Any, **options: Any) -> Any:
+        return self._criterion(ids, self._choice.scores, **options)
+
+
 class GeneratingModel(Mixin):
     device: Any
 
@@ -30,6 +63,8 @@ class GeneratingModel(Mixin):
         # All keep their stock signature, which callers inspect.
         @wraps(base.generate)
         def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("cache_implementation") == "paged":
+                kwargs = batching.checked_for_generate(self, args, kwargs)
             output = base.generate(self, *args, **kwargs)
             if self.device.type == "xpu":
                 # Generation has read its tokens, so whatever the kernels found is known by now.
@@ -42,12 +77,14 @@ class GeneratingModel(Mixin):
             return stock_assisted(self, input_ids, *args, **kwargs)
 
         @wraps(base.generate_batch)
-        def generate_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
-            # `generate` hands on all of its arguments.
+        def generate_batch(
+            self: Any, inputs: Any, generation_config: Any = None, *args: Any, **kwargs: Any
+        ) -> Any:
+            # `generate` hands on all of its arguments, which are in the config too.
             is_for_generate = kwargs.get("cache_implementation") == "paged"
-            if is_for_generate:
-                batching.refuse_padding(kwargs.get("attention_mask"))
-            outputs = base.generate_batch(self, *args, **kwargs)
+            if not is_for_generate:
+                generation_config, kwargs = batching.with_options(self, generation_config, kwargs)
+            outputs = base.generate_batch(self, inputs, generation_config, *args, **kwargs)
             if is_for_generate:
                 batching.raise_failures(outputs)
             return outputs
@@ -79,12 +116,30 @@ class GeneratingModel(Mixin):
         streamer: Any = None,
         **model_kwargs: Any,
     ) -> Any:
+        _refuse_spent_cache(input_ids, generation_config, model_kwargs)
         common = input_ids, logits_processor, stopping_criteria, generation_config
         stock = super()._sample  # type: ignore[misc]
         is_own_loop = stock.__func__ is not internals.STOCK_SAMPLE
-        if synced_gpus or is_own_loop or not loop.is_served(self, generation_config, model_kwargs):
-            return stock(*common, synced_gpus=synced_gpus, streamer=streamer, **model_kwargs)
-        return loop.decode(self, *common, streamer, model_kwargs)
+        if not (synced_gpus or is_own_loop) and loop.is_served(
+            self, generation_config, model_kwargs
+        ):
+            return loop.decode(self, *common, streamer, model_kwargs)
+        model_kwargs |= {"synced_gpus": synced_gpus, "streamer": streamer}
+        has_two_loops = not is_own_loop and own_decoder(self) is not None
+        samples = generation_config.do_sample and draws_from_shortlist(logits_processor, input_ids)
+        if not (has_two_loops and samples):
+            return stock(*common, **model_kwargs)
+        keeps = generation_config.return_dict_in_generate and generation_config.output_scores
+        choice = ForcedChoice(logits_processor, keeps)
+        if keeps:
+            stopping_criteria = StoppingCriteriaList(
+                _WithScores(criterion, choice) for criterion in stopping_criteria
+            )
+        processors = LogitsProcessorList([choice])
+        output = stock(input_ids, processors, stopping_criteria, generation_config, **model_kwargs)
+        if keeps:
+            output.scores = choice.scores
+        return output
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
@@ -94,7 +149,10 @@ class GeneratingModel(Mixin):
         result = stock(generation_config, model_kwargs, *args, **kwargs)
         batch = kwargs["batch_size"] if "batch_size" in kwargs else args[1]
         sequences = batch * max(generation_config.num_beams, generation_config.num_return_sequences)
+        sized = (model_kwargs.get(name) for name in ("position_ids", "attention_mask"))
+        tokens = next((each.shape[-1] for each in sized if isinstance(each, Tensor)), 0)
         for name in CACHE_ARGUMENTS:
             if not is_users and name in model_kwargs:
-                model_kwargs[name] = our_cache(self, model_kwargs[name], self.device, sequences)
+                cache = model_kwargs[name]
+                model_kwargs[name] = our_cache(self, cache, self.device, sequences, tokens)
         return result

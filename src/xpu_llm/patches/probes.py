@@ -1,0 +1,103 @@
+"""Inputs for the self-check that show what four ordinary tokens cannot."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.ops import Heads
+from ..kv import DynamicNormalCache
+from ..kv.layer import NormalLayer
+from .spec import LayerSpec
+
+# Room for the self-check's own tokens, at their uneven positions.
+_MARGIN = 16
+_LONGEST_WINDOW = 2**15
+_SPAN_WORDS = ("window", "chunk", "local")
+# Far above any soft cap, and finite in float16.
+_HUGE = 2000
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str = ""
+    first_position: int = 0
+    pasts: Mapping[int, NormalLayer] = field(default_factory=dict)
+    """What each layer's cache holds at the start."""
+
+    def layer(self, index: int) -> NormalLayer:
+        layer = NormalLayer()
+        if index in self.pasts:
+            # Layers run in turn, so they can all append to one storage.
+            layer.__dict__.update(vars(self.pasts[index]))
+        return layer
+
+    def cache(self, config: Any = None) -> DynamicNormalCache:
+        made = DynamicNormalCache(config=config)
+        if self.pasts:
+            made.fits([None] * (max(self.pasts) + 1))
+            for index in self.pasts:
+                made.layers[index] = self.layer(index)
+        return made
+
+
+PLAIN = Probe()
+
+
+def _pasts(
+    specs: Mapping[int, LayerSpec], make: Callable[[Heads], tuple[Tensor, Tensor]]
+) -> dict[int, NormalLayer]:
+    @cache
+    def filled(heads: Heads, dtype: torch.dtype, device: torch.device) -> NormalLayer:
+        keys, values = (each[None].to(device, dtype) for each in make(heads))
+        layer = NormalLayer()
+        layer.fill(keys, values, keys.shape[2])
+        layer.make_room(_MARGIN)
+        return layer
+
+    weights: Any = {index: spec.attention.output.weight for index, spec in specs.items()}
+    return {
+        index: filled(specs[index].attention.heads, weight.dtype, weight.device)
+        for index, weight in weights.items()
+    }
+
+
+def _noise(*shape: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def _huge_scores(heads: Heads) -> tuple[Tensor, Tensor]:
+    """Without a cap, the largest key takes all. Opposite keys share a value, so signs can flip."""
+    sizes = _HUGE * torch.tensor([1, 2, 3, 4, -1, -2, -3, -4.0], device="cpu")[:, None]
+    values = 8 * _noise(heads.keys, 4, heads.dim).repeat(1, 2, 1)
+    return sizes * _noise(heads.keys, 1, heads.dim), values
+
+
+def _window_edges(heads: Heads, windows: set[int]) -> tuple[Tensor, Tensor]:
+    """Only the keys near the edge of each window have a value, and it is large."""
+    length = max(windows) + 4
+    keys = torch.zeros(heads.keys, length, heads.dim, dtype=torch.float32, device="cpu")
+    values = keys.clone()
+    for window in windows:
+        edge = values[:, length - window - 4 : length - window + 8]
+        edge.copy_(_noise(*edge.shape) * min(4 * length, 4 * _HUGE))
+    return keys, values
+
+
+def probes_for(specs: Mapping[int, LayerSpec], config: Any) -> Iterator[Probe]:
+    """`specs` are by the index of their layer."""
+    longest = getattr(config, "max_position_embeddings", None)
+    if longest and longest > 2 * _MARGIN:
+        yield Probe(" far into a text", longest - _MARGIN)
+    yield Probe(" under huge scores, as with a soft cap", 0, _pasts(specs, _huge_scores))
+
+    named = (size for name, size in vars(config).items() if any(w in name for w in _SPAN_WORDS))
+    sizes = [*named, *(spec.attention.window for spec in specs.values())]
+    limit = min(_LONGEST_WINDOW, longest - _MARGIN if longest else _LONGEST_WINDOW)
+    if windows := {size for size in sizes if type(size) is int and 0 < size <= limit}:
+        pasts = _pasts(specs, lambda heads: _window_edges(heads, windows))
+        yield Probe(" past a window", 0, pasts)
