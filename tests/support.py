@@ -87,9 +87,9 @@ def cache_of(output):
     return output[CACHE]
 
 
-def in_steps(model, ids, sizes, mask=None):
+def in_steps(model, ids, sizes, mask=None, cache=None):
     """Logits for all of `ids`, fed through the cache `sizes` tokens at a time."""
-    logits, cache, first = [], None, 0
+    logits, first = [], 0
     for size in sizes:
         options = {CACHE: cache}
         if mask is not None:

@@ -36,8 +36,8 @@ def model_of(family, **config):
     return tiny_model(family, attn_implementation="eager", **config)
 
 
-def token_errors(ours, stock, runs, backend):
-    expected = in_steps(stock, IDS, STEPS, MASK)[MASK.bool()]
+def token_errors(ours, stock, runs, backend, stock_cache=None):
+    expected = in_steps(stock, IDS, STEPS, MASK, stock_cache)[MASK.bool()]
     runs.clear()
     actual = in_steps(ours, IDS, STEPS, MASK)[MASK.bool()]
     assert explain(ours).fused and runs.backends == {backend} and len(runs.fused) >= len(STEPS)
@@ -80,7 +80,10 @@ def test_every_format(family, format, backend, runs):
 def test_every_cache(family, cache, limit, backend, runs):
     ours, stock = pair(model_of(family, num_hidden_layers=2), kv_cache=cache, backend=backend)
     assert type(ours(IDS)[CACHE]) is CACHES[cache]
-    assert 0 < token_errors(ours, stock, runs, backend).median() < limit
+    assert token_errors(ours, stock, runs, backend).median() > 0
+    # Stock's own code on the same cache, so that the format's error is no part of the measure.
+    same_codes = CACHES[cache](config=stock.config)
+    assert token_errors(ours, stock, runs, backend, same_codes).median() < limit / 10
 
 
 _GROWING = {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 8}

@@ -32,10 +32,12 @@ def manager_for(model: Any, generation_config: Any, config: Any, hints: Any) -> 
     from .packed import runner_of
 
     runner = runner_of(model.eval())
+    takes_any = generation_config is None
     generation_config = copy(generation_config or model.generation_config)
     asked = generation_config.to_dict()
     if (kept := cached_manager(model)) is not None:
-        if getattr(kept, "asked", None) == asked and kept.suits(runner):
+        is_ours = isinstance(kept, FusedManager | FallbackManager)
+        if is_ours and (takes_any or kept.asked == asked) and kept.suits(runner):
             kept.switch_to_cb_friendly_attn(model, False)
             return kept
         model.destroy_cached_continuous_batching_manager()
