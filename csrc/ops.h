@@ -21,11 +21,11 @@ constexpr int kMaxBuffers = 32;
   ROW(nf4, 4, Scaling::symmetric, Nf4)      \
   ROW(fp4, 4, Scaling::symmetric, Fp4)      \
   ROW(iq4_nl, 4, Scaling::symmetric, Iq4Nl) \
-  ROW(q4_k, 4, Scaling::nested_affine)      \
+  ROW(q4_k, 4, Scaling::super_affine)       \
   ROW(sym_int5, 5, Scaling::symmetric)      \
   ROW(asym_int5, 5, Scaling::affine)        \
-  ROW(q5_k, 5, Scaling::nested_affine)      \
-  ROW(q6_k, 6, Scaling::nested_symmetric)   \
+  ROW(q5_k, 5, Scaling::super_affine)       \
+  ROW(q6_k, 6, Scaling::super_symmetric)    \
   ROW(fp8_e4m3, 8, Scaling::wide, E4m3)     \
   ROW(fp8_e5m2, 8, Scaling::wide, E5m2)
 

@@ -15,7 +15,7 @@
 namespace xpu_llm {
 
 // src/xpu_llm/quant/scalings.py says what each one computes.
-enum class Scaling { symmetric, affine, zero_point, nested_affine, nested_symmetric, wide };
+enum class Scaling { symmetric, affine, zero_point, super_affine, super_symmetric, wide };
 
 // A code is the level plus a zero point.
 struct Integers {};
@@ -36,16 +36,16 @@ struct Tile {
   static constexpr bool kIsFloat = S == Scaling::wide;
   static constexpr bool kIsTable = !kIsFloat && !std::is_same_v<L, Integers>;
   static constexpr bool kHasMinimum =
-      S == Scaling::affine || S == Scaling::zero_point || S == Scaling::nested_affine;
+      S == Scaling::affine || S == Scaling::zero_point || S == Scaling::super_affine;
   static constexpr int kWords = Bits;
   // Of the unsigned values that quad() gives, and what they have beyond the level.
   static constexpr int kBits = kIsTable ? 8 : Bits;
   static constexpr int kZero = kHasMinimum ? 0 : 1 << (kBits - 1);
   // Parts of a block that have a scale of their own.
-  static constexpr int kParts = S == Scaling::nested_symmetric ? 2 : 1;
+  static constexpr int kParts = S == Scaling::super_symmetric ? 2 : 1;
 
-  static constexpr int kHeaderBytes = S == Scaling::nested_affine      ? 2 * kHalfRun + 3 * kWordRun
-                                      : S == Scaling::nested_symmetric ? kHalfRun + 4 * kWordRun
+  static constexpr int kHeaderBytes = S == Scaling::super_affine      ? 2 * kHalfRun + 3 * kWordRun
+                                      : S == Scaling::super_symmetric ? kHalfRun + 4 * kWordRun
                                       : S == Scaling::zero_point || kIsFloat ? kWordRun
                                                                              : 0;
   static constexpr int kSpan = kHeaderBytes == 0 ? 1 : kIsFloat ? 4 : 8;
@@ -95,9 +95,9 @@ struct Tile {
   static XPU_LLM_INLINE auto scale(Reader header, Reader block, int index, int part) {
     if constexpr (kIsFloat) {
       return header.single(0);
-    } else if constexpr (S == Scaling::nested_affine) {
+    } else if constexpr (S == Scaling::super_affine) {
       return header.half(0) * Reader::number(from_byte(header, 2 * kHalfRun, index) & 63u, 0);
-    } else if constexpr (S == Scaling::nested_symmetric) {
+    } else if constexpr (S == Scaling::super_symmetric) {
       const auto steps = from_byte(header, kHalfRun, 2 * index + part) & 255u;
       return header.half(0) * Reader::number(steps, -128);
     } else {

@@ -24,7 +24,7 @@ from xpu_llm.quant.stack import ExpertStack
 FUSED, PARTLY_FUSED, MODULE, NO_STOCK = TIERS = (
     "Fused",
     "Partly fused",
-    "Module tier",
+    "Eager path",
     "Does not run in stock at tiny size",
 )
 # Errors in logits, relative to the largest. The first two bound every token. The others bound a

@@ -18,9 +18,9 @@ from census_models import model_types, tiny_model
 from local_ranks import LocalRanks
 from rank_jobs import observe
 from support import EXACT, HAS_SYCL
+from xpu_llm.families.registry import FAMILIES
 from xpu_llm.parallel import Sizes
 from xpu_llm.parallel.outline import Outline
-from xpu_llm.patches.families import FAMILIES
 
 # Each process compiles the kernels that it uses, which takes a while.
 ON_SYCL = ("llama", "phi3small")

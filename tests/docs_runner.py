@@ -26,7 +26,7 @@ from gguf_writer import converted
 from native_models import tiny_qwen, write_json
 from support import CACHE, tiny
 from xpu_llm import SlowPathWarning, cli
-from xpu_llm.patches import families
+from xpu_llm.families import registry
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What the prose of these pages assumes. Any other page has to define its own names.
@@ -182,8 +182,8 @@ def run_page(page, folder, real=()):
         os.chdir(folder)
         stack.enter_context(mock.patch.dict(os.environ, no_proxy="127.0.0.1"))
         # A page may register a family.
-        stack.enter_context(mock.patch.dict(families.FAMILIES))
-        stack.enter_context(mock.patch.object(families, "_from_users", set()))
+        stack.enter_context(mock.patch.dict(registry.FAMILIES))
+        stack.enter_context(mock.patch.object(registry, "_from_users", set()))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("error", SlowPathWarning)
         stack.enter_context(contextlib.redirect_stdout(printed))

@@ -26,7 +26,7 @@ from support import (
 from xpu_llm.kv import CACHES
 
 load = xpu_llm.AutoModelForCausalLM.from_pretrained
-may_step_aside = pytest.mark.filterwarnings("ignore::xpu_llm.SlowPathWarning")
+may_fall_back = pytest.mark.filterwarnings("ignore::xpu_llm.SlowPathWarning")
 
 
 def float64_weights(model):
@@ -128,7 +128,7 @@ class Checks:
             expected = self.oracle(model, ids[row, -length:], prompt=length - 6)
             assert error(logits[row, -length:], expected) < EXACT
 
-    @may_step_aside
+    @may_fall_back
     @pytest.mark.parametrize("name", CACHES)
     def test_our_caches(self, name, model):
         ours, _ = pair(model, kv_cache=name)
@@ -144,7 +144,7 @@ class Checks:
         tokens = greedy(pair(model)[0], ids_of(1, 12))[0]
         assert torch.equal(self.oracle(model, tokens, prompt=12)[11:-1].argmax(-1), tokens[12:])
 
-    @may_step_aside
+    @may_fall_back
     @pytest.mark.parametrize(
         "options", [{}, {"num_beams": 3}, {"cache_implementation": "static"}], ids=str
     )
@@ -171,7 +171,7 @@ class Checks:
         for plain, checkpointed in zip(model.parameters(), twin.parameters(), strict=True):
             assert error(checkpointed.grad, plain.grad) < EXACT
 
-    @may_step_aside
+    @may_fall_back
     def test_the_other_inputs_and_outputs(self, model):
         ours, _ = pair(model)
         ids, unpickled = ids_of(2, 20), pickle.loads(pickle.dumps(ours))

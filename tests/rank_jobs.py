@@ -48,7 +48,7 @@ def native_appends():
 @dataclass
 class Observed:
     logits: object
-    on_module_tier: object
+    on_eager_path: object
     tokens: list
     scores: object
     """Those that each new token was chosen by."""
@@ -58,7 +58,7 @@ class Observed:
     notes: list
 
     def error_against(self, whole):
-        pairs = (self.logits, whole.logits), (self.on_module_tier, whole.on_module_tier)
+        pairs = (self.logits, whole.logits), (self.on_eager_path, whole.on_eager_path)
         # Up to the first choice that differs, which only a near tie can then have caused.
         same = np.equal(self.tokens, whole.tokens).all(0)[IDS.shape[1] :]
         steps = int(same.cumprod().sum()) + 1

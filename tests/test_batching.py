@@ -18,7 +18,7 @@ from support import greedy, pair, tiny
 from xpu_llm import SlowPathWarning, explain, internals, optimize_model
 from xpu_llm.backends.cpu import CpuPlan
 from xpu_llm.patches import batching
-from xpu_llm.patches.batching import sizing
+from xpu_llm.runtime import sizing
 
 PROMPTS = prompts_of(23, 9, 2)
 

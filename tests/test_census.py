@@ -70,7 +70,7 @@ def test_check_fails_on_a_stale_table_or_a_fault(tmp_path, monkeypatch):
     monkeypatch.setattr(census, "model_types", lambda: list(results))
     monkeypatch.setattr(census, "compare", lambda name, **_: results[name])
     assert [census.main(each) for each in (["--check"], [], ["b"], ["--check"])] == [1, 0, 0, 0]
-    assert "| Module tier | 2 | `a`, `c` |" in page.read_text()
+    assert "| Eager path | 2 | `a`, `c` |" in page.read_text()
     assert page.read_text().startswith("Before\n") and page.read_text().endswith("\nAfter\n")
     results["a"].faults.append("wrong")
     assert census.main(["--check"]) == census.main(["a"]) == 1

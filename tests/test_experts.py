@@ -1,4 +1,4 @@
-"""Low-bit experts on the module tier."""
+"""Low-bit experts on the eager path."""
 
 import copy
 import json

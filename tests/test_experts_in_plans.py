@@ -38,7 +38,7 @@ def test_experts_that_no_token_chose_are_not_read(tokens, backend, runs):
     assert set(runs.fused) == {backend}
 
 
-def test_router_logits_come_from_the_module_tier():
+def test_router_logits_come_from_the_eager_path():
     ours, stock = pair(tiny_model("mixtral"))
     with pytest.warns(SlowPathWarning, match="output_router_logits"):
         actual = ours(IDS, output_router_logits=True).router_logits

@@ -12,8 +12,8 @@ from native_models import LONGROPE, tiny_phi3small, tiny_qwen
 from support import CACHE, EXACT, ROUNDED, error, greedy, in_steps, needs_sycl, pair
 from xpu_llm import AutoModelForCausalLM, SlowPathWarning, explain, optimize_model
 from xpu_llm.kv import CACHES
-from xpu_llm.patches import runner
 from xpu_llm.quant import FORMATS
+from xpu_llm.runtime import runner
 
 NAMED = [
     *("starcoder2", "mistral", "qwen2", "qwen3", "smollm3", "granite", "phi3", "gemma", "gemma2"),

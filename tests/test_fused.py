@@ -20,7 +20,7 @@ from support import (
 )
 from xpu_llm import explain
 from xpu_llm.kv import CACHES, DynamicNormalCache
-from xpu_llm.patches import runner
+from xpu_llm.runtime import runner
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 

@@ -79,7 +79,7 @@ def test_saved_adapter(saved, order, low_bit, backend, runs):
     assert explain(ours).fused
 
 
-def test_adapter_on_4_bits_matches_the_module_tier(backend, runs):
+def test_adapter_on_4_bits_matches_the_eager_path(backend, runs):
     fused, unfused = (
         adapted(optimize_model(tiny(), backend=backend, optimize_llm=fuses), "all-linear")
         for fuses in (True, False)
@@ -240,7 +240,7 @@ def test_merge_of_an_adapter_loaded_before_optimizing(saved):
         (QV, {"kind": peft.LoHaConfig, "init_weights": False}),
     ],
 )
-def test_other_adapters_take_the_module_tier(targets, options):
+def test_other_adapters_take_the_eager_path(targets, options):
     ours, stock = adapted_pair(tiny(), FP8, targets, **options)
     with pytest.warns(SlowPathWarning, match="merge_and_unload"):
         assert error(logits(ours), logits(stock)) < EXACT

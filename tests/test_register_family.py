@@ -9,7 +9,7 @@ import transformers
 
 from support import EXACT, error, ids_of, in_steps, pair, randomized, tiny
 from xpu_llm import SlowPathWarning, explain, register_family
-from xpu_llm.patches import families
+from xpu_llm.families import registry
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 IDS = ids_of(2, 12)
@@ -17,8 +17,8 @@ IDS = ids_of(2, 12)
 
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
-    monkeypatch.setattr(families, "FAMILIES", dict(families.FAMILIES))
-    monkeypatch.setattr(families, "_from_users", set())
+    monkeypatch.setattr(registry, "FAMILIES", dict(registry.FAMILIES))
+    monkeypatch.setattr(registry, "_from_users", set())
 
 
 def test_the_documented_example(backend, runs):

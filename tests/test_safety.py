@@ -19,7 +19,7 @@ from xpu_llm.backends.cpu import CpuPlan
 from xpu_llm.backends.ops import RopeAppend
 from xpu_llm.kv import CACHES
 from xpu_llm.optimize import load_low_bit
-from xpu_llm.patches import pauses
+from xpu_llm.runtime import pauses
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's limits")
 load = AutoModelForCausalLM.load_low_bit

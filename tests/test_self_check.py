@@ -9,7 +9,7 @@ import transformers
 from census import tiny_model
 from support import error, ids_of, in_steps, pair, tiny
 from xpu_llm import SlowPathWarning, explain, optimize_model, register_family
-from xpu_llm.patches import families
+from xpu_llm.families import registry
 
 IDS = ids_of(1, 40)
 WINDOWS = {"sliding_window": 24}
@@ -18,12 +18,12 @@ GEMMA2 = {"head_dim": 16, "attn_logit_softcapping": 50.0, **WINDOWS}
 
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
-    monkeypatch.setattr(families, "FAMILIES", dict(families.FAMILIES))
-    monkeypatch.setattr(families, "_from_users", set())
+    monkeypatch.setattr(registry, "FAMILIES", dict(registry.FAMILIES))
+    monkeypatch.setattr(registry, "_from_users", set())
 
 
 def register_changed(model_type, attention, **fields):
-    family = families.FAMILIES[model_type]
+    family = registry.FAMILIES[model_type]
 
     def read_layer(*args):
         spec = family.read_layer(*args)
@@ -65,7 +65,7 @@ def test_a_forgotten_cap_on_the_logits_leaves_the_head_to_transformers():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt2", "bloom", "gpt_oss", "jamba"])
 def test_right_descriptions_pass_the_probes(model_type, dtype):
-    register_family(model_type, families.FAMILIES[model_type])
+    register_family(model_type, registry.FAMILIES[model_type])
     assert explain(optimize_model(tiny_model(model_type).to(dtype))).fused_layers > 0
 
 

@@ -327,7 +327,7 @@ def fake_model(monkeypatch):
     monkeypatch.setattr(KernelSet, "_submit", lambda self, name, *_: launched.append(name))
     # These two read values.
     monkeypatch.setattr(building, "check_decoder", lambda *_: (CausalLMOutputWithPast,) * 2)
-    monkeypatch.setattr("xpu_llm.patches.runner.check_ids", lambda *_: None)
+    monkeypatch.setattr("xpu_llm.runtime.runner.check_ids", lambda *_: None)
     # PyTorch has only the math version of SDPA for a device that it was not built for.
     monkeypatch.setattr(
         torch.nn.functional,

@@ -307,7 +307,7 @@ struct AttentionShape {
 };
 
 // A work-group for each token, KV head, few of that head's query heads, and span of the keys. With
-// several spans, `output` gets each one's sums, largest score and total weight, for JoinSpans.
+// several spans, `output` gets each one's sums, largest score and total weight, for ReduceSplits.
 template <class Body = void>
 struct Attention {
   static constexpr int kItems = 128;
@@ -331,7 +331,7 @@ struct Attention {
 
 // A work-group for each token and query head.
 template <class Body = void>
-struct JoinSpans {
+struct ReduceSplits {
   static constexpr int kItems = 64;
   const float* partials;
   float* output;

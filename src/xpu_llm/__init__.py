@@ -2,10 +2,10 @@
 
 from .errors import BackendUnavailableError, CheckpointError, SlowPathWarning
 from .explain import Explanation, explain
+from .families import register_family
 from .llm_patching import llm_patch, llm_unpatch
 from .loading import AutoModelForCausalLM, LowBitConfig
 from .optimize import optimize_model
-from .patches.families import register_family
 
 __version__ = "0.1.0"
 

@@ -94,7 +94,7 @@ def explain(model: nn.Module) -> Explanation:
         else:
             fused_layers += len(state.whole.runner.layers)
         earlier = (each for each in decoder.fusion.reasons if each != reason)
-        notes += [f"a call ran on the module tier, because {reason}" for reason in earlier]
+        notes += [f"a call ran on the eager path, because {reason}" for reason in earlier]
 
     devices = [parameter.device for parameter in model.parameters() if not parameter.is_meta]
     hooks = filter(None, map(internals.offload_hook_of, model.modules()))

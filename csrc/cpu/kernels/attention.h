@@ -148,7 +148,7 @@ void store_divided(const float* sums, float total, int dim, float* out) {
   for (int i = 0; i < dim; ++i) out[i] = sums[i] * inverse;
 }
 
-void join_spans(const float* partials, const AttentionShape& shape, int dim, float* out) {
+void reduce_splits(const float* partials, const AttentionShape& shape, int dim, float* out) {
   const auto span = [&](int index) { return partials + index * shape.partial_floats; };
   float largest = span(0)[dim], total = 0;
   for (int s = 1; s < shape.spans; ++s) largest = larger(largest, span(s)[dim]);
@@ -238,7 +238,8 @@ void run(const AttentionOp& op, const Step& step, Worker& worker) {
   worker.share(int64_t{step.tokens} * op.heads.queries, [&](int64_t item) {
     const int64_t token = item / op.heads.queries;
     const int head = static_cast<int>(item % op.heads.queries);
-    join_spans(partials_of(token, head), shape, dim, row_of(step, op.output, token) + head * dim);
+    reduce_splits(partials_of(token, head), shape, dim,
+                  row_of(step, op.output, token) + head * dim);
   });
 }
 

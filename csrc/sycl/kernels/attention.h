@@ -277,8 +277,8 @@ class AttentionBody {
   int span_, kv_head_, token_, first_head_, rows_;
 };
 
-struct JoinSpansBody {
-  static void run(const JoinSpans<JoinSpansBody>& args, Item item) {
+struct ReduceSplitsBody {
+  static void run(const ReduceSplits<ReduceSplitsBody>& args, Item item) {
     const int dim = args.dim, width = dim + 2;
     const float* partials = args.partials + row_offset(item.group * args.spans, width);
     float largest = -INFINITY;

@@ -173,7 +173,7 @@ class Launches {
                     uses_positions(op) ? step_.key_positions : nullptr, step_.mask,
                     bytes(op.sinks.data), bytes(op.slopes.data), cache_shape(kv, op.heads), shape});
     if (spans > 1)
-      sink_("join_spans", heads, JoinSpans<>{step_.workspace, data(op.output), dim, spans});
+      sink_("reduce_splits", heads, ReduceSplits<>{step_.workspace, data(op.output), dim, spans});
   }
 
  private:

@@ -9,7 +9,7 @@ from ..backends.step import KvPages
 from ..kv import CACHES
 from ..kv.layer import NormalLayer
 from ..patches.arguments import cache_argument
-from ..patches.runner import CHUNK_TOKENS
+from ..runtime.runner import CHUNK_TOKENS
 
 
 def _tensor_bytes(value: Any) -> int:

@@ -9,7 +9,7 @@ import torch
 from xpu_llm_cli.arguments import DEFAULT_FORMAT
 
 from ..kv import cache_name
-from ..patches.batching.sizing import free_bytes
+from ..runtime.sizing import free_bytes
 from .cache_sizes import CacheSizes
 from .model import ModelOptions, context_of
 from .scratch_sizes import scratch_bytes

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from ..patches.runner import CHUNK_TOKENS
 from ..quant.mixtures import stacks_of
 from ..quant.recipe import layer_index
+from ..runtime.runner import CHUNK_TOKENS
 
 # The modules, the plan and the freed blocks that the allocator keeps. Measured at 10 to 30 MB.
 _OVERHEAD_BYTES = 25_000_000

@@ -11,9 +11,9 @@ import xxhash
 from torch import Tensor, nn
 
 from .. import internals
+from ..compiler.adapters import is_from_peft
 from ..errors import warn_slow_path
 from ..mixins import Mixin, extend
-from ..patches.adapters import is_from_peft
 from ..quant import PackedWeight
 from ..quant.convert import Target, pack, packed_weights
 from ..quant.dequantized import DequantizedWeight

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..backends.ops import BLOCK, TILE_ROWS, Heads
-from ..patches.spec import AttentionSpec, Gating, MlpSpec
+from ..families.spec import AttentionSpec, Gating, MlpSpec
 from .outline import width_of
 
 

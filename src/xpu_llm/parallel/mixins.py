@@ -10,9 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import StoppingCriteriaList
 
 from ..backends.base import check_ids
+from ..compiler.exchanges import is_rehearsal
 from ..mixins import ForwardMixin, Mixin
 from ..patches.arguments import by_name, cache_of, setting, tokens_of
-from ..patches.exchanges import is_rehearsal
 from .ranks import Ranks
 
 

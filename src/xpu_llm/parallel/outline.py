@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from ..patches.families import family_of
-from ..patches.families.reading import first_of
-from ..patches.spec import Family, LayerSpec, NotFusable
+from ..families.reading import first_of
+from ..families.registry import family_of
+from ..families.spec import Family, LayerSpec, NotFusable
 
 
 @dataclass(frozen=True)

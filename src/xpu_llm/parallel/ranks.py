@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..patches.exchanges import is_rehearsal
+from ..compiler.exchanges import is_rehearsal
 from .calls import facts_of
 from .outline import Outline
 from .sizes import Sizes

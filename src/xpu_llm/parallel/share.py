@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compiler.exchanges import BorderLayer, GatheredLinear, PartialLinear
 from ..mixins import Mixin, extend
-from ..patches.exchanges import BorderLayer, GatheredLinear, PartialLinear
 from ..quant.convert import Target
 from ..quant.cutting import column_unit
 from ..quant.formats import Format

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from transformers.distributed import DistributedConfig
 
-from ..patches.spec import LayerSpec, MlpSpec
+from ..families.spec import LayerSpec, MlpSpec
 from .outline import Outline, width_of
 
 # Arguments of `from_pretrained` that stand for fields of the config. The last is ipex-llm's.

@@ -1,4 +1,4 @@
-"""Puts a Transformers model on the module tier and, where its family allows, the fused tier."""
+"""Puts a Transformers model on the eager path and, where its family allows, the fused tier."""
 
 import copy
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 from torch import nn
 from transformers import GenerationMixin, PreTrainedConfig
 
+from ..families.registry import family_of
 from ..mixins import extend
 from ..settings import Settings
 from . import attention
 from .decoder import FusedDecoder, own_decoder
 from .dynamic_rope import make_stateless
-from .families import family_of
 from .fusion import Fusion
 from .generation import GeneratingModel
 from .merged import merge_linears
@@ -42,7 +42,7 @@ def patch(model: Any, settings: Settings) -> list[str]:
     notes = []
     if not attention.use_our_attention(model, settings.backend):
         cost = ", which reads the 8-bit cache as floats" * settings.asks_for_8_bit_cache
-        notes.append(f"the module tier keeps this model's own attention{cost}")
+        notes.append(f"the eager path keeps this model's own attention{cost}")
     for module in list(model.modules()):
         make_stateless(module)
         if family_of(module) is not None:
@@ -56,11 +56,11 @@ def patch(model: Any, settings: Settings) -> list[str]:
     decoders = fused_decoders(model)
     if not decoders:
         notes.append(
-            f"module tier only: {model.config.model_type} is not among the fused families, "
+            f"eager path only: {model.config.model_type} is not among the fused families, "
             "which register_family() adds to"
         )
     for decoder, owner in decoders:
         built = decoder.fusion.current(decoder, owner)
         is_partial = built.by_layer is not None and bool(built.by_layer.runners)
-        decoder.fusion.step_aside(built.reason, "some layers " * is_partial)
+        decoder.fusion.fall_back(built.reason, "some layers " * is_partial)
     return notes

@@ -1,4 +1,4 @@
-"""The module tier's attention function: the plan's attention op behind Transformers' interface."""
+"""The eager path's attention function: the plan's attention op behind Transformers' interface."""
 
 import sys
 from functools import lru_cache, partial

@@ -10,17 +10,17 @@ from torch import nn
 
 from .. import internals
 from ..backends import get_backend
+from ..compiler import adapters
+from ..compiler.exchanges import rehearsal
 from ..errors import BackendUnavailableError
+from ..families.registry import family_of, is_users
+from ..families.spec import Family, LayerSpec, NotFusable
 from ..mixins import extend, original_class
-from . import adapters
-from .exchanges import rehearsal
-from .families import family_of, is_users
+from ..runtime.runner import Runner
+from .guards import has_own_forward
 from .layerwise import FusedLayer, LayerRunner
 from .probes import Probe, probes_for
-from .runner import Runner
 from .self_check import TiersDisagree, check_decoder, check_large_logits, check_layers
-from .spec import Family, LayerSpec, NotFusable
-from .watch import has_own_forward
 
 _TRUSTED_PACKAGES = ("transformers", "torch", "xpu_llm")
 

@@ -14,6 +14,7 @@ from ..kv import CACHES, DynamicNormalCache, SteppedCache, cache_name
 from ..kv.memory import normal_bytes
 from ..kv.rollback import refuse_torn, undone_on_failure
 from ..mixins import ForwardMixin
+from ..runtime.runner import Inputs
 from .arguments import (
     by_name,
     cache_argument,
@@ -27,14 +28,13 @@ from .arguments import (
 from .building import Whole, is_trusted
 from .fusion import Built, Fusion
 from .layerwise import LayerCalls, serving
-from .runner import Inputs
 
 
 @torch.compiler.assume_constant_result
 def warn_of_compiling() -> None:
     """The decorator has this run while the graph is traced, and stay out of it."""
     warn_slow_path(
-        "running on the slower module tier, because torch.compile is tracing the model. It is "
+        "running on the slower eager path, because torch.compile is tracing the model. It is "
         "faster without."
     )
 
@@ -68,13 +68,13 @@ class FusedDecoder(ForwardMixin, nn.Module):
             whole = self._whole_for(built, call, tokens)
             return stock(self, **call) if whole is None else self.run_whole(whole, call, tokens)
         layers = self.fusion.layers(self, built)
-        self.fusion.step_aside(built.reason or layers.reason, "some layers " * bool(layers.runners))
+        self.fusion.fall_back(built.reason or layers.reason, "some layers " * bool(layers.runners))
         trusts_masks = is_trusted(self) and not has_built_mask(call)
         calls = LayerCalls(layers.runners, trusts_masks, widens=layers.widens)
         with serving(calls):
             output = stock(self, **call)
         for reason in calls.reasons:
-            self.fusion.step_aside(reason)
+            self.fusion.fall_back(reason)
         return calls.narrowed(output)
 
     def new_cache(self, tokens: Tensor) -> SteppedCache:
@@ -95,9 +95,9 @@ class FusedDecoder(ForwardMixin, nn.Module):
         built = self.fusion.current(self, owner)
         if built.by_layer is not None and not (built.whole or built.by_layer.runners):
             return built.reason
-        if built.watch.has_hooks():
+        if built.guards.has_hooks():
             return "an inner module has a forward hook"
-        if torch.is_grad_enabled() and (inputs_need_grad or built.watch.needs_grad()):
+        if torch.is_grad_enabled() and (inputs_need_grad or built.guards.needs_grad()):
             return "gradients are on; use torch.no_grad() for inference"
         return built
 
@@ -106,7 +106,7 @@ class FusedDecoder(ForwardMixin, nn.Module):
     ) -> Built | None:
         built = obstacle(call, tokens, self.config) or self.ready(owner, tokens.requires_grad)
         if isinstance(built, str):
-            self.fusion.step_aside(built)
+            self.fusion.fall_back(built)
             return None
         return built
 
@@ -116,7 +116,7 @@ class FusedDecoder(ForwardMixin, nn.Module):
         if reason is None and cache is not None and not cache.fits(built.whole.runner.windows):
             refuse_torn(cache.layers[: len(built.whole.runner.windows)])
             reason = "the cache's layers differ from the model's, or in length"
-        self.fusion.step_aside(reason or "")
+        self.fusion.fall_back(reason or "")
         return None if reason else built.whole
 
     def whole_with_head(

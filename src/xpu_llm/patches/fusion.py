@@ -10,35 +10,35 @@ import torch
 from torch import nn
 
 from ..errors import warn_slow_path
+from ..families.spec import NotFusable
 from ..mixins import original_class
 from . import building
 from .building import ByLayer, Whole
+from .guards import Guards
 from .self_check import TiersDisagree
-from .spec import NotFusable
-from .watch import Watch
 
 
 @dataclass
 class Built:
-    """The plans, or the reason why there are none. It holds while its watch sees no change."""
+    """The plans, or the reason why there are none. It holds while its guards see no change."""
 
-    watch: Watch
+    guards: Guards
     whole: Whole | None = None
     by_layer: ByLayer | None = None
     """Beside a whole plan, it is built by the first call that needs it."""
     reason: str = ""
     """Why there is no whole plan, if that is not in the nature of the model."""
     head: nn.Module | None = None
-    head_watch: Watch | None = None
+    head_guards: Guards | None = None
     """None if the plan was built for the decoder alone."""
-    hooked: Watch | None = None
+    hooked: Guards | None = None
     """Modules whose hooks the self-check would have run. Building waits until they are gone."""
 
     def serves_head(self) -> bool:
-        watch = self.head_watch
-        if self.whole is None or self.whole.runner.program.logits is None or watch is None:
+        guards = self.head_guards
+        if self.whole is None or self.whole.runner.program.logits is None or guards is None:
             return False
-        return not (watch.has_hooks() or (torch.is_grad_enabled() and watch.needs_grad()))
+        return not (guards.has_hooks() or (torch.is_grad_enabled() and guards.needs_grad()))
 
 
 class Fusion:
@@ -46,7 +46,7 @@ class Fusion:
         self.backend = backend
         self.kv_cache = kv_cache
         self.reasons: list[str] = []
-        """Why calls have gone to the module tier."""
+        """Why calls have gone to the eager path."""
         self._built: Built | None = None
         self._lock = threading.RLock()
         self._bypassing_thread: int | None = None
@@ -57,7 +57,7 @@ class Fusion:
 
     @contextmanager
     def bypassed(self) -> Iterator[None]:
-        """This thread's calls run on the module tier, on purpose and so without a warning."""
+        """This thread's calls run on the eager path, on purpose and so without a warning."""
         self._bypassing_thread = threading.get_ident()
         try:
             yield
@@ -75,10 +75,10 @@ class Fusion:
     def forget(self) -> None:
         self._built = None
 
-    def step_aside(self, reason: str, what: str = "") -> None:
+    def fall_back(self, reason: str, what: str = "") -> None:
         if reason and reason not in self.reasons:
             self.reasons.append(reason)
-            warn_slow_path(f"running {what}on the slower module tier, because {reason}.")
+            warn_slow_path(f"running {what}on the slower eager path, because {reason}.")
 
     def current(self, decoder: nn.Module, owner: nn.Module | None = None) -> Built:
         """The plan for the modules as they are now. With `owner`, it includes that model's head."""
@@ -98,10 +98,10 @@ class Fusion:
 
     def _build(self, decoder: Any, owner: Any) -> Built:
         head = _head_of(owner)
-        hooked = Watch(module for module in decoder.modules() if module is not decoder)
+        hooked = Guards(module for module in decoder.modules() if module is not decoder)
         if hooked.has_hooks():
-            return Built(hooked, head=head, head_watch=Watch([]), hooked=hooked)
-        hooked_head = Watch(head.modules() if head else [])
+            return Built(hooked, head=head, head_guards=Guards([]), hooked=hooked)
+        hooked_head = Guards(head.modules() if head else [])
         has_head = head is not None and not hooked_head.has_hooks()
         whole, by_layer, reason, disagrees = None, None, "", False
         with self.bypassed():
@@ -120,10 +120,10 @@ class Fusion:
         if whole is not None:
             called = [rope.module for rope in whole.runner.program.called_ropes]
         inner = [module for module in decoder.modules() if module not in (decoder, *called)]
-        watch = Watch(inner, [vars(decoder.config)], [decoder], [original_class(decoder)])
-        built = Built(watch, whole, by_layer, reason, head)
+        guards = Guards(inner, [vars(decoder.config)], [decoder], [original_class(decoder)])
+        built = Built(guards, whole, by_layer, reason, head)
         if owner is not None:
-            built.head_watch = Watch(
+            built.head_guards = Guards(
                 head.modules() if head else [], classes=[original_class(owner)]
             )
             built.hooked = hooked_head if head is not None and not has_head else None
@@ -135,9 +135,9 @@ def _head_of(owner: Any) -> nn.Module | None:
 
 
 def _is_outdated(built: Built, owner: nn.Module | None) -> bool:
-    if not built.watch.unchanged() or (built.hooked and not built.hooked.has_hooks()):
+    if not built.guards.unchanged() or (built.hooked and not built.hooked.has_hooks()):
         return True
     if owner is None:
         return False
-    watch = built.head_watch
-    return watch is None or built.head is not _head_of(owner) or not watch.unchanged()
+    guards = built.head_guards
+    return guards is None or built.head is not _head_of(owner) or not guards.unchanged()

@@ -19,15 +19,15 @@ from .. import internals
 from ..backends import Backend, Plan, ops
 from ..backends.split import plan_of
 from ..backends.step import Batch, KvTable, Step
+from ..compiler import rotary, segments
+from ..compiler.exchanges import with_borders
+from ..compiler.lowering import QUERY_SCALES, lower_layer
+from ..families.spec import Family, LayerSpec, NotFusable
 from ..kv.layer import NormalLayer
 from ..mixins import ForwardMixin
-from . import rotary, segments
+from ..runtime.pauses import run_with_pauses
+from ..runtime.runner import as_rows
 from .arguments import by_name, cache_of, unknown_argument
-from .exchanges import with_borders
-from .lowering import QUERY_SCALES, lower_layer
-from .pauses import run_with_pauses
-from .runner import as_rows
-from .spec import Family, LayerSpec, NotFusable
 
 _SERVED = {
     "hidden_states",

@@ -14,10 +14,10 @@ from ..kv.layer import NormalLayer
 from ..kv.memory import normal_bytes
 from ..kv.rollback import undone_on_failure
 from ..mixins import ForwardMixin, is_our_forward
+from ..runtime.runner import Runner
 from ..settings import settings_of
 from .arguments import by_name, cache_of, takes_cache, tokens_of
 from .decoder import FusedDecoder, own_decoder
-from .runner import Runner
 
 
 def _special_attention_layers(cache: Cache) -> list[str]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..backends.ops import Heads
+from ..families.spec import LayerSpec
 from ..kv import DynamicNormalCache
 from ..kv.layer import NormalLayer
-from .spec import LayerSpec
 
 # Room for the self-check's own tokens, at their uneven positions.
 _MARGIN = 16

@@ -1,6 +1,6 @@
 """Runs a few tokens through both tiers, and compares them stage by stage.
 
-Each fused stage starts from the module tier's own input to it. Rounding then cannot add up over
+Each fused stage starts from the eager path's own input to it. Rounding then cannot add up over
 the layers, so the tolerance can be tight enough to notice a small change in one.
 """
 
@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from ..backends import Plan, ops
 from ..backends.step import Step
+from ..families.spec import ExpertsSpec, LayerSpec, NotFusable
 from ..quant.convert import packed_weights
+from ..runtime.runner import Inputs, Runner
 from .arguments import CACHE_ARGUMENTS, RECORDED_OUTPUTS, cache_argument
 from .float32 import in_float32
 from .layerwise import LayerCalls, LayerRunner, layer_call
 from .probes import PLAIN, Probe
-from .runner import Inputs, Runner
-from .spec import ExpertsSpec, LayerSpec, NotFusable
 
 # Uneven, so that a change to the rotation shows in the keys.
 _POSITIONS = [0, 2, 7, 13]
@@ -60,8 +60,8 @@ class _Call:
         return self.args[0] if self.args else self.kwargs["hidden_states"]
 
 
-class _ModuleTier:
-    """One forward on the module tier, with what went into and came out of some modules."""
+class _EagerPath:
+    """One forward on the eager path, with what went into and came out of some modules."""
 
     def __init__(
         self,
@@ -140,7 +140,7 @@ class _ModuleTier:
         self.errors[stage] = error.to(self.ids.device)
 
     def run_layer(self, plan: Plan, step: Step, spec: LayerSpec, start: int, stop: int) -> None:
-        """With the module tier's choice of experts, since rounding can tip a close one."""
+        """With the eager path's choice of experts, since rounding can tip a close one."""
         for index, op in enumerate(plan.ops[start:stop], start + 1):
             if isinstance(op, ops.Route) and isinstance(spec.mlp, ExpertsSpec):
                 plan.run(step, start, index)
@@ -184,7 +184,7 @@ def check_decoder(
     """Returns the classes of the decoder's output and of `root`'s, which the fused tier keeps."""
     program, plan = runner.program, runner.plan
     layers = dict(zip(getattr(decoder, runner.family.layers), runner.layers, strict=True))
-    stock = _ModuleTier(root, decoder, layers, probe)
+    stock = _EagerPath(root, decoder, layers, probe)
     stock_cache, cache = stock.cache, probe.cache()
     if not len(stock_cache.layers) == len(layers) == len(runner.layers):
         raise TiersDisagree("its layers do not each have a layer of the cache")
@@ -243,7 +243,7 @@ def check_large_logits(runner: Runner, owner: Any) -> None:
 
 def check_layers(runners: dict[nn.Module, LayerRunner], decoder: Any, probe: Probe = PLAIN) -> None:
     specs = {layer: each.spec for layer, each in runners.items()}
-    stock = _ModuleTier(decoder, decoder, specs, probe, decoder.config)
+    stock = _EagerPath(decoder, decoder, specs, probe, decoder.config)
     masks = LayerCalls(runners, trusts_masks=True)
     for layer, runner in runners.items():
         seen, kv, name = stock.calls[layer], probe.layer(runner.index), f"layer {runner.index}"

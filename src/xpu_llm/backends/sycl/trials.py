@@ -166,7 +166,7 @@ class Trials:
         elif family == "decode":
             table = self._segment(rest.removeprefix("rows_"), 300, y.width, bias=False)
             yield Trial(ops.Embed(table, y), {}, 1, 100, 100, ids=torch.arange(100) * 7 % 300)
-        elif name == "join_spans":
+        elif name == "reduce_splits":
             # Any attention kernel will do to make the spans: take one that is needed anyway.
             yield from self._attention(*attention.split("_")[1:])
         elif name == "rope_append":

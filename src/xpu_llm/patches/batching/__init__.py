@@ -27,9 +27,9 @@ def manager_for(model: Any, generation_config: Any, config: Any, hints: Any) -> 
             "transformers`, or use generate() on a padded batch."
         )
     from ...internals.batching import cached_manager
+    from ...runtime.packed import runner_of
     from .fallback import FallbackManager
     from .manager import FusedManager
-    from .packed import runner_of
 
     runner = runner_of(model.eval())
     takes_any = generation_config is None

@@ -7,7 +7,7 @@ from queue import Queue
 from typing import Any
 
 from ...backends.base import bad_id_error
-from .ropes import ropes_of
+from ...runtime.ropes import ropes_of
 
 _STRETCHED = ("linear", "yarn", "dynamic", "dynamic_ntk")
 

@@ -9,11 +9,11 @@ from ...internals import batching as stock
 from ...kv.memory import layer_width
 from ...kv.paged import LARGEST_ALLOCATION
 from ...mixins import original_class
+from ...runtime.ropes import steady_lengths
+from ...runtime.runner import CHUNK_TOKENS, Runner
+from ...runtime.sizing import affordable_pages
 from ..decoder import FusedDecoder
-from ..runner import CHUNK_TOKENS, Runner
 from .admission import CheckedQueue, context_length
-from .ropes import steady_lengths
-from .sizing import affordable_pages
 
 # Transformers zeroes all of its cache, and a mask as wide, before the first request.
 _MOST_TOKENS = 1 << 15
@@ -94,7 +94,7 @@ class FallbackManager(stock.Manager):
         super().destroy()
         self._restore_attention()
 
-    def _on_module_tier(self) -> ExitStack:
+    def _on_eager_path(self) -> ExitStack:
         """Without a second warning, which would blame the cache."""
         stack = ExitStack()
         for decoder in self._decoders:
@@ -102,7 +102,7 @@ class FallbackManager(stock.Manager):
         return stack
 
     def _get_batch_processor(self) -> Any:
-        with self._on_module_tier():
+        with self._on_eager_path():
             processor = super()._get_batch_processor()
         # One longer request would change the rope of all the others, or fail their step.
         limits = list(filter(None, [*steady_lengths(self.model), context_length(self.model)]))
@@ -114,5 +114,5 @@ class FallbackManager(stock.Manager):
         return processor
 
     def _generation_step(self) -> None:
-        with self._on_module_tier():
+        with self._on_eager_path():
             super()._generation_step()

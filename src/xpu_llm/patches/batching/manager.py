@@ -9,13 +9,13 @@ from ...errors import choose, warn_slow_path
 from ...internals import batching as stock
 from ...kv import cache_name
 from ...kv.paged import PagePool
+from ...runtime.packed import runner_of, sample_pages
+from ...runtime.runner import CHUNK_TOKENS, Runner
+from ...runtime.sizing import page_count
 from ...settings import settings_of
-from ..runner import CHUNK_TOKENS, Runner
 from .admission import CheckedQueue, context_length
 from .blocks import PagedCache
-from .packed import runner_of, sample_pages
 from .processor import FusedProcessor, layout_of
-from .sizing import page_count
 
 # These save the Python between a stock model's kernels, and a plan has none.
 _UNUSED = {

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ...internals import batching as stock
+from ...runtime.packed import PackedRunner, Piece, runner_of
+from ...runtime.ropes import restart_length
+from ...runtime.runner import Runner
 from ..generation.choice import Chooser
-from ..runner import Runner
 from .blocks import PagedCache
-from .packed import PackedRunner, Piece, runner_of
-from .ropes import restart_length
 
 
 def layout_of(runner: Runner | None) -> Any:

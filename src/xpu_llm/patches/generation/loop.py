@@ -9,11 +9,11 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from ... import internals
 from ...backends.base import check_ids
+from ...compiler.exchanges import vocabulary_size
 from ...kv import SteppedCache
+from ...runtime.runner import Inputs
 from ..arguments import CACHE_ARGUMENTS, GENERATION_EXTRAS, cache_argument, cache_of
 from ..decoder import own_decoder
-from ..exchanges import vocabulary_size
-from ..runner import Inputs
 from .choice import Chooser
 
 _KNOWN_ARGUMENTS = {

@@ -47,7 +47,7 @@ def _q8_0(blocks: Array) -> Parts:
     return signed ^ 128, {"scale": _half(scale)}
 
 
-def _nested_affine(blocks: Array, has_fifth_bit: bool = False) -> Parts:
+def _super_affine(blocks: Array, has_fifth_bit: bool = False) -> Parts:
     scale, minimum_scale, *six_bit, high, low = _cut(blocks, 2, 2, 4, 4, 4, 32 * has_fifth_bit)
     codes = _spread(low, 4, 32)
     if has_fifth_bit:
@@ -94,8 +94,8 @@ REPACKED: dict[Type, tuple[str, Callable[[Array], Parts]]] = {
     Type.Q5_1: ("asym_int5", partial(_AFFINE, has_fifth_bit=True)),
     Type.Q8_0: ("sym_int8", _q8_0),
     Type.IQ4_NL: ("iq4_nl", _SYMMETRIC),
-    Type.Q4_K: ("q4_k", _nested_affine),
-    Type.Q5_K: ("q5_k", partial(_nested_affine, has_fifth_bit=True)),
+    Type.Q4_K: ("q4_k", _super_affine),
+    Type.Q5_K: ("q5_k", partial(_super_affine, has_fifth_bit=True)),
     Type.Q6_K: ("q6_k", _q6_k),
 }
 EXACT = set(REPACKED)

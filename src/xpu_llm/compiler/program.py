@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from ..backends import ops
+from ..families.reading import norm_of
+from ..families.spec import Family, LayerSpec, Rope
 from . import rotary, segments
 from .exchanges import GatheredLinear, peers_of, with_borders
-from .families.reading import norm_of
 from .lowering import QUERY_SCALES, lower_layer, lower_linears
-from .spec import Family, LayerSpec, Rope
 
 
 @dataclass(frozen=True)

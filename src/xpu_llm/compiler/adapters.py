@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..families.spec import NotFusable
 from ..mixins import original_class
-from .spec import NotFusable
 
 
 class LowRankTerm(NamedTuple):

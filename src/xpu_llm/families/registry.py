@@ -3,10 +3,10 @@
 from torch import nn
 from transformers import PreTrainedModel
 
-from ... import internals
-from ...errors import choose
-from ..spec import Family
+from .. import internals
+from ..errors import choose
 from . import bundled, gemma, gpt, hybrids, llama, mixtures, opt
+from .spec import Family
 
 FAMILIES: dict[str, Family] = {
     name: family

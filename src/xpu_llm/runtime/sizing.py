@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ...backends.step import KvPages
-from ...kv.memory import free_bytes
-from ...kv.paged import LARGEST_ALLOCATION, token_bytes
+from ..backends.step import KvPages
+from ..kv.memory import free_bytes
+from ..kv.paged import LARGEST_ALLOCATION, token_bytes
 
 # Of the free memory. An integrated GPU's is also the host's, so it is not most of it.
 _CPU_SHARE, _GPU_SHARE = 0.25, 0.5

@@ -11,15 +11,15 @@ from accelerate.hooks import AlignDevicesHook
 from torch import Tensor, nn
 
 from .. import internals
+from ..compiler import adapters
 from ..mixins import original_class
 from ..quant import PackedWeight
-from . import adapters
 
 _matrix = operator.attrgetter("matrix.identity", "transposed")
 _forward = operator.attrgetter("forward")
 
 
-class Watch:
+class Guards:
     """Each check is a loop in C: one in Python would cost as much as a small model's layer."""
 
     def __init__(
@@ -29,7 +29,7 @@ class Watch:
         parents: Iterable[nn.Module] = (),
         classes: Iterable[type] = (),
     ) -> None:
-        """Of `parents`, only the children are watched: holding one would be a reference cycle."""
+        """Of `parents`, only the children are guarded: holding one would be a reference cycle."""
         modules = list(modules)
         holders = [
             holder

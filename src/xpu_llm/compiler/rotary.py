@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends import ops
-from .spec import Rope
+from ..families.spec import Rope
 
 # These compute their frequencies once. The others do so from the positions of each call.
 _FIXED_TYPES = ("default", "linear", "llama3", "yarn", "proportional")

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from ..spec import ExpertsSpec, Family, LayerSpec, MlpSpec
 from .reading import attention_of, first_of, mlp_of, norm_of, rope_of, window_of
+from .spec import ExpertsSpec, Family, LayerSpec, MlpSpec
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..backends.ops import Segment
+from ..families.spec import NotFusable
 from ..mixins import original_class
 from ..quant import LowBitEmbedding, LowBitLinear, PackedWeight
 from ..quant.formats import PLAIN_FORMATS
 from . import adapters
-from .spec import NotFusable
 
 
 def _segment(weight: Tensor, bias: Tensor | None, transposed: bool) -> Segment:

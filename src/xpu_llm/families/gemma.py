@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..spec import Family, LayerSpec
 from .llama import NORMS_AFTER, LlamaLayer
+from .spec import Family, LayerSpec
 
 _BEFORE = "input_layernorm", "pre_feedforward_layernorm"
 _SANDWICH = LlamaLayer((*_BEFORE, *NORMS_AFTER[2:]), windows="by_type", weight_offset=1)

@@ -1,4 +1,4 @@
-"""Calls that the fused tier cannot serve exactly go to the module tier, and say so."""
+"""Calls that the fused tier cannot serve exactly go to the eager path, and say so."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from xpu_llm.kv import CACHES
 IDS = ids_of(2, 7)
 
 
-def steps_aside(reason):
+def falls_back(reason):
     return pytest.warns(SlowPathWarning, match=reason)
 
 
@@ -23,7 +23,7 @@ def steps_aside(reason):
 def test_output_attentions_gives_real_weights(kv_cache, runs):
     ours, stock = pair(tiny(), kv_cache=kv_cache)
     stock.set_attn_implementation("eager")
-    with steps_aside("output_attentions"):
+    with falls_back("output_attentions"):
         actual = ours(IDS, output_attentions=True).attentions
     expected = stock(IDS, output_attentions=True, **{CACHE: CACHES[kv_cache]()}).attentions
     assert error(torch.stack(actual), torch.stack(expected)) < EXACT
@@ -34,7 +34,7 @@ def test_output_attentions_gives_real_weights(kv_cache, runs):
 
 def test_hidden_states_and_one_warning(backend, runs):
     ours, stock = pair(tiny(), backend=backend)
-    with steps_aside("output_hidden_states"):
+    with falls_back("output_hidden_states"):
         ours(IDS, output_hidden_states=True)
     runs.clear()
     actual, expected = (each(IDS, output_hidden_states=True) for each in (ours, stock))
@@ -50,7 +50,7 @@ def test_training_mode_keeps_its_dropout():
         torch.manual_seed(5)
         return model.train()(IDS).logits
 
-    with steps_aside("training mode"):
+    with falls_back("training mode"):
         actual = seeded(ours)
     assert error(actual, seeded(stock)) < EXACT
     assert error(actual, ours.eval()(IDS).logits) > 0.1
@@ -60,7 +60,7 @@ def test_training_mode_keeps_its_dropout():
 @pytest.mark.parametrize("low_bit", [None, "sym_int4"])
 def test_gradients_flow(low_bit):
     ours, stock = pair(tiny(), low_bit)
-    with steps_aside("gradients"):
+    with falls_back("gradients"):
         ours(IDS, labels=IDS).loss.backward()
     stock(IDS, labels=IDS).loss.backward()
     actual, expected = (each.model.layers[0].input_layernorm.weight.grad for each in (ours, stock))
@@ -112,7 +112,7 @@ def _unknown_activation(model):
 def test_changes_that_the_plan_cannot_follow(change, reason):
     ours, stock = pair(tiny())
     change(ours), change(stock)
-    with steps_aside(reason):
+    with falls_back(reason):
         assert error(ours(IDS).logits, stock(IDS).logits) < EXACT
     assert not explain(ours).fused
 
@@ -163,7 +163,7 @@ def _foreign_calls(config):
 @pytest.mark.parametrize("reason", _foreign_calls(tiny().config))
 def test_arguments_that_the_plan_cannot_serve(reason, backend):
     ours, stock = pair(tiny(), backend=backend)
-    with steps_aside(reason):
+    with falls_back(reason):
         actual = ours(IDS, **_foreign_calls(ours.config)[reason]).logits
     assert error(actual, stock(IDS, **_foreign_calls(stock.config)[reason]).logits) < EXACT
 
@@ -185,7 +185,7 @@ def test_the_self_check_notices_a_changed_transformers(
     owner, name, gain, low_bit, monkeypatch, runs
 ):
     monkeypatch.setattr(owner, name, _scaled(getattr(owner, name), gain))
-    with steps_aside("self-check") as warnings:
+    with falls_back("self-check") as warnings:
         ours, stock = pair(tiny(), low_bit)
     runs.clear()
     assert error(ours(IDS).logits, stock(IDS).logits) < (ROUNDED if low_bit else EXACT)
@@ -199,13 +199,13 @@ def test_an_attention_function_of_ones_own_is_used(family, monkeypatch):
         return sdpa_attention_forward(module, query, key, value, seen[None, None], **options)
 
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "recent", recent)
-    with steps_aside("attn_implementation"):
+    with falls_back("attn_implementation"):
         ours, stock = pair(tiny_model(family, attn_implementation="recent"))
     assert error(ours(IDS % 80).logits, stock(IDS % 80).logits) < EXACT
 
 
 def test_falcon_keeps_its_own_alibi():
-    with steps_aside("ALiBi"):
+    with falls_back("ALiBi"):
         assert not explain(optimize_model(tiny_model("falcon", alibi=True))).fused_layers
 
 
@@ -217,7 +217,7 @@ def test_a_subclass_may_make_a_soft_mask():
             mask = torch.full((count, count), -torch.inf).triu(1) - (torch.arange(count) > 3) / 2
             return super().forward(input_ids, **options | {"attention_mask": mask[None, None]})
 
-    with steps_aside("custom|attention_mask"):
+    with falls_back("custom|attention_mask"):
         ours, stock = pair(randomized(Soft(tiny().config)))
         assert error(ours(IDS)[0], stock(IDS)[0]) < EXACT
 
@@ -241,7 +241,7 @@ def test_a_subclass_of_a_layer_is_not_trusted():
 
     model = tiny()
     model.model.layers[0].mlp.__class__ = Custom
-    with steps_aside("custom"):
+    with falls_back("custom"):
         assert not explain(optimize_model(model)).fused
 
 

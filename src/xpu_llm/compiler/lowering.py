@@ -8,9 +8,9 @@ from torch import nn
 
 from ..backends import ops
 from ..backends.ops import Buffer, Norm, Op
+from ..families.spec import AttentionSpec, ExpertsSpec, Gating, LayerSpec, MlpSpec, NotFusable
 from . import adapters, segments
 from .exchanges import PartialLinear
-from .spec import AttentionSpec, ExpertsSpec, Gating, LayerSpec, MlpSpec, NotFusable
 
 QUERY_SCALES = Buffer("query scales", 1)
 _LOW_RANK = "low rank"

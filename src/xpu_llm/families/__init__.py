@@ -1,9 +1,8 @@
 """What `register_family` takes, and the readers that fill it. docs/models.md has an example."""
 
-from .backends.ops import BlockPattern, Heads, Norm, Routing
-from .patches.families import register_family
-from .patches.families.llama import LlamaLayer
-from .patches.families.reading import (
+from ..backends.ops import BlockPattern, Heads, Norm, Routing
+from .llama import LlamaLayer
+from .reading import (
     activation_of,
     attention_of,
     experts_of,
@@ -12,7 +11,8 @@ from .patches.families.reading import (
     rope_of,
     window_of,
 )
-from .patches.spec import (
+from .registry import register_family
+from .spec import (
     AttentionSpec,
     ExpertsSpec,
     Family,

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..spec import Family, LayerSpec
 from .reading import attention_of, mlp_of, norm_of
+from .spec import Family, LayerSpec
 
 
 def _layer(layer: Any, decoder: Any, index: int) -> LayerSpec:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import internals
-from ...kv.ntk import ntk_factors
-from ...mixins import original_class
-from .. import rotary
-from ..spec import Rope
+from .. import internals
+from ..compiler import rotary
+from ..families.spec import Rope
+from ..kv.ntk import ntk_factors
+from ..mixins import original_class
 
 
 def _kind(module: Any, layer_type: str | None) -> str:

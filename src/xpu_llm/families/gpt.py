@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..spec import Family, LayerSpec, NotFusable
 from .reading import attention_of, first_of, mlp_of, norm_of, rope_of
+from .spec import Family, LayerSpec, NotFusable
 
 
 def _gpt2_layer(layer: Any, decoder: Any, index: int) -> LayerSpec | None:

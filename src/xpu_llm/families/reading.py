@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from ...backends.ops import Activation, Heads, Norm, Routing
-from ..spec import AttentionSpec, ExpertsSpec, Gating, MlpSpec, NotFusable, Rope
+from ..backends.ops import Activation, Heads, Norm, Routing
+from .spec import AttentionSpec, ExpertsSpec, Gating, MlpSpec, NotFusable, Rope
 
 _ACTIVATIONS: dict[str, Activation] = {
     "SiLU": "silu",

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends.step import Batch, KvPages, KvTable, Step
-from ...kv import CACHES
-from ...kv.key_profile import ENOUGH_TOKENS
-from ..runner import Inputs, Runner, as_rows
+from ..backends.step import Batch, KvPages, KvTable, Step
+from ..kv import CACHES
+from ..kv.key_profile import ENOUGH_TOKENS
 from .ropes import RopeByRequest
+from .runner import Inputs, Runner, as_rows
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends.ops import BlockPattern
-from ..spec import Family, Gating, LayerSpec, MlpSpec
+from ..backends.ops import BlockPattern
 from .llama import multiplied_embeddings
 from .reading import attention_of, norm_of, rope_of
+from .spec import Family, Gating, LayerSpec, MlpSpec
 
 
 def _qwen_layer(layer: Any, decoder: Any, index: int) -> LayerSpec:

@@ -21,14 +21,14 @@ from support import (
     tiny,
 )
 from xpu_llm import SlowPathWarning, explain, optimize_model
+from xpu_llm.families import registry
 from xpu_llm.kv import DynamicFp8Cache, states
-from xpu_llm.patches import families
 from xpu_llm.quant import PackedWeight
 
 
 @pytest.fixture(autouse=True)
 def _no_families(monkeypatch):
-    monkeypatch.setattr(families, "FAMILIES", {})
+    monkeypatch.setattr(registry, "FAMILIES", {})
 
 
 DECODERS = {

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from ...backends.ops import Routing
-from ..spec import ExpertsSpec, Family, Gating, LayerSpec, MlpSpec
+from ..backends.ops import Routing
 from .llama import GRANITE, NORMS_AFTER, LlamaLayer
 from .mixtures import granite_mlp
 from .reading import experts_of, first_of, mlp_of
+from .spec import ExpertsSpec, Family, Gating, LayerSpec, MlpSpec
 
 
 class _AttentionLayer(LlamaLayer):

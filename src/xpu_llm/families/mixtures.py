@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ...backends.ops import Routing
-from ..spec import ExpertsSpec, Family, Gating, MlpSpec, NotFusable
+from ..backends.ops import Routing
 from .llama import GRANITE, NORMS_AFTER, LlamaLayer, exaone_has_rope
 from .reading import experts_of, first_of, mlp_of
+from .spec import ExpertsSpec, Family, Gating, MlpSpec, NotFusable
 
 
 def _softmax(block: Any) -> ExpertsSpec:

@@ -12,14 +12,14 @@ from ..backends.base import check_ids
 from ..backends.ops import Attention, Buffer
 from ..backends.split import plan_of
 from ..backends.step import Step
+from ..compiler import rotary
+from ..compiler.exchanges import peers_of, vocabulary_size
+from ..compiler.lowering import QUERY_SCALES
+from ..compiler.program import device_of, program_of
+from ..families.spec import Family, LayerSpec
 from ..kv import SteppedCache
 from ..kv.rollback import undone_on_failure
-from . import rotary
-from .exchanges import peers_of, vocabulary_size
-from .lowering import QUERY_SCALES
 from .pauses import run_with_pauses
-from .program import device_of, program_of
-from .spec import Family, LayerSpec
 
 # A long prompt runs this many tokens at a time, which bounds scratch memory.
 CHUNK_TOKENS = 512

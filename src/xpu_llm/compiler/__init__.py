@@ -1,0 +1,1 @@
+"""Turns the specs of a family into a flat list of ops."""

@@ -1,0 +1,1 @@
+"""Runs plans on caches: the runner, the sampler and the scheduler."""
