@@ -13,7 +13,7 @@ from run import ROOT, Environment
 LIBRARIES = ("torch", "transformers", "accelerate", "peft")
 OLDEST_TORCH = "torch==2.8.0"
 # The SYCL runtime is the one that this torch's XPU build brings.
-OLDEST_PINS = ("transformers==5.17.0", "intel-sycl-rt==2025.1.1", "intel-opencl-rt==2025.1.1")
+OLDEST_PINS = ("transformers==5.27.0", "intel-sycl-rt==2025.1.1", "intel-opencl-rt==2025.1.1")
 
 
 def prepare_oldest(environment):

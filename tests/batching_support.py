@@ -1,24 +1,12 @@
 """Runs requests through continuous batching, and compares them with solo runs."""
 
-import gc
-
 import pytest
 import torch
 import transformers
 
 from support import EXACT, greedy, ids_of
-from xpu_llm.patches import batching
 
-needs_batching = pytest.mark.skipif(
-    not batching.is_supported(), reason="continuous batching needs a newer Transformers"
-)
 NEW = 5
-
-
-@pytest.fixture(autouse=True)
-def quick_stops(monkeypatch):
-    """A manager collects garbage when it stops, which takes longer than these tests."""
-    monkeypatch.setattr(gc, "collect", lambda *args: 0)
 
 
 def prompts_of(*lengths):

@@ -146,6 +146,22 @@ def batched(folder, tp=1, pp=1):
     return [output.generated_tokens for output in outputs.values()]
 
 
+def managed(folder, tp, pp):
+    """Each rank has another random state, and only the first one's requests count."""
+    model, rank = load(folder, tp, pp), dist.get_rank()
+    torch.manual_seed(rank)
+    sizes = ContinuousBatchingConfig(num_blocks=16 + rank, page_size=4)
+    wanted = GenerationConfig(max_new_tokens=6, do_sample=True, num_return_sequences=2)
+    with model.continuous_batching_context_manager(
+        wanted, continuous_batching_config=sizes
+    ) as each:
+        each.add_requests([IDS[0, : 9 + rank].tolist(), []])
+        for _ in range(2):
+            with each.pause(), torch.no_grad():
+                model(IDS)
+    return sorted((output.request_id, output.generated_tokens) for output in each)
+
+
 def misuse(folder, tp, pp, what):
     model, rank = load(folder, tp, pp), dist.get_rank()
     warnings.simplefilter("ignore", SlowPathWarning)

@@ -40,8 +40,7 @@ def spy_on_requests():
 
     def note(runner):
         while True:
-            (allocator,) = runner.manager.batch_processor.cache.cache_allocators.values()
-            pages = sum(map(len, list(allocator.block_table.values())))
+            pages = runner.manager.scheduler.pager.used
             state = {"requests": len(runner.active_requests), "pages": pages}
             (FOLDER / "next").write_text(json.dumps(state))
             (FOLDER / "next").replace(FOLDER / "state")

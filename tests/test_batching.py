@@ -1,26 +1,30 @@
 """Continuous batching: pages, shared prefixes, bad requests and the fallback."""
 
+import asyncio
+
 import pytest
 import torch
 
-from batching_support import (  # noqa: F401
+from batching_support import (
     NEW,
     assert_as_alone,
     batched,
     configs,
     finished,
-    needs_batching,
     prompts_of,
-    quick_stops,
 )
-from native_models import tiny_qwen
 from support import greedy, pair, tiny
+from test_batching_families import CHANGING_ROPES
 from xpu_llm import SlowPathWarning, explain, internals, optimize_model
 from xpu_llm.backends.cpu import CpuPlan
-from xpu_llm.patches import batching
 from xpu_llm.runtime import sizing
 
 PROMPTS = prompts_of(23, 9, 2)
+OTHERS = {
+    "gemma2": lambda: tiny("gemma2", head_dim=16),
+    "lfm2": lambda: tiny("lfm2", layer_types=["conv", "full_attention"]),
+    "mamba": lambda: tiny("mamba"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -28,13 +32,6 @@ def models():
     return pair(tiny())
 
 
-def test_an_old_transformers_is_told_to_upgrade(models, monkeypatch):
-    monkeypatch.setattr(batching.transformers, "__version__", "5.17.0")
-    with pytest.raises(RuntimeError, match="Upgrade Transformers"):
-        models[0].generate_batch(PROMPTS, max_new_tokens=1)
-
-
-@needs_batching
 class TestFused:
     @pytest.fixture
     def rows(self, monkeypatch):
@@ -102,19 +99,18 @@ class TestFused:
     def test_a_cancelled_request_frees_its_pages_for_those_that_wait(self, models):
         options = configs(num_blocks=512, allow_block_sharing=False)
         with models[0].continuous_batching_context_manager(**options) as manager:
-            processor = manager.batch_processor
+            pager = manager.scheduler.pager
             manager.add_request(PROMPTS[0], "long", max_new_tokens=2000, streaming=True)
             manager.get_result(timeout=30)
             with manager.pause():
-                assert processor.cache.compute_free_capacity() < 1
-                # As it is after a request has had to give up its pages.
-                processor.scheduler.block_new_requests = True
+                assert pager.used > 0
                 with pytest.raises(ValueError, match="another request_id"):
                     manager.add_request(PROMPTS[1], "long")
                 manager.cancel_request("long")
                 manager.add_request(PROMPTS[1], "short")
             assert_as_alone([finished(manager)["short"]], models[1])
-            assert processor.cache.compute_free_capacity() == 1
+            assert pager.used == 0
+            assert not any(each.is_finished() for each in manager.request_id_iter("long"))
 
     def test_bad_requests_fail_alone(self, models):
         prompts = [*prompts_of(40, 30), [], [3, 999], [-1], [1.5], PROMPTS[1]]
@@ -156,10 +152,46 @@ class TestFused:
             assert "make a new manager" in finished(manager)["late"].error
         assert [each.error for each in batched(model, PROMPTS)] == [None] * 3
 
+    def test_a_kept_manager_is_used_again_until_it_is_destroyed(self, models):
+        ours, stock = models
+        with ours.continuous_batching_context_manager(**configs(), persistent_manager=True) as kept:
+            kept.add_request(PROMPTS[0])
+        assert ours.init_continuous_batching() is kept
+        outputs = ours.generate_batch(PROMPTS[1:], **configs(), persistent_manager=True)
+        assert [each.prompt_ids for each in outputs.values()] == PROMPTS[1:]
+        assert_as_alone(outputs.values(), stock)
+        ours.destroy_cached_continuous_batching_manager()
+        assert ours.init_continuous_batching(**configs()) is not kept
+
+    def test_a_handler_gets_every_token_on_its_event_loop(self, models):
+        async def stream(manager):
+            outputs = asyncio.Queue()
+            name = manager.add_request(PROMPTS[1], streaming=True, record_timestamps=True)
+            manager.register_result_handler(name, outputs.put_nowait)
+            return [await asyncio.wait_for(outputs.get(), 60) for _ in range(NEW)]
+
+        with models[0].continuous_batching_context_manager(**configs()) as manager:
+            outputs = asyncio.run(stream(manager))
+        assert [len(each.timestamps) for each in outputs] == list(range(1, NEW + 1))
+        assert outputs[-1].is_finished() and manager.get_result() is None
+        assert_as_alone(outputs[-1:], models[1])
+
+    def test_a_hard_stop_fails_what_is_under_way(self, models):
+        manager = models[0].init_continuous_batching(**configs(2000, num_blocks=512))
+        manager.start()
+        with manager.pause():
+            manager.add_request(PROMPTS[0])
+            with pytest.raises(RuntimeError, match="inside a pause"):
+                manager.stop()
+        manager.stop(hard_stop=True)
+        assert ["was stopped" in each.error for each in manager] == [True]
+        with pytest.raises(RuntimeError, match="running manager"), manager.pause():
+            pass
+
     def test_sizes(self, models, monkeypatch):
         def keys(**options):
             manager = models[0].init_continuous_batching(**configs(**options))
-            return manager.batch_processor.cache.pages.table.layers[0].keys
+            return manager.scheduler.executor.pool.table.layers[0].keys
 
         # Two layers of keys and of values.
         monkeypatch.setattr(sizing, "free_bytes", lambda device: 2**20)
@@ -175,7 +207,6 @@ class TestFused:
             keys(num_blocks=1, cpu_offload_space=1.0)
 
 
-@needs_batching
 class TestFallback:
     @pytest.mark.parametrize("attention", ["sdpa", "eager"])
     def test_it_warns_and_leaves_the_model_as_it_was(self, attention, runs):
@@ -187,7 +218,7 @@ class TestFallback:
         runs.clear()
         with pytest.warns(SlowPathWarning) as warned:
             *outputs, bad = batched(ours, [*PROMPTS, [999]], num_blocks=None)
-        assert "Transformers' slower paged attention" in str(warned[-1].message)
+        assert "a forward for each request" in str(warned[-1].message)
         assert not runs.fused and "999" in bad.error
         assert_as_alone(outputs, stock)
         hook.remove()
@@ -195,18 +226,22 @@ class TestFallback:
         ids = torch.tensor(PROMPTS[:1])
         assert torch.equal(greedy(ours, ids, 2), greedy(stock, ids, 2)) and runs.fused
 
-    def test_a_request_may_not_change_the_rope_of_the_others(self):
-        rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
-        ours, stock = pair(tiny(max_position_embeddings=16, rope_parameters=rope))
-        ours.model.layers[0].register_forward_hook(lambda *_: None)
+    @pytest.mark.parametrize("name", [*CHANGING_ROPES, *OTHERS])
+    def test_each_request_is_as_alone(self, name):
+        ours, stock = pair((CHANGING_ROPES | OTHERS)[name]())
+        lengths, embedding = [], ours.get_input_embeddings()
+        embedding.register_forward_hook(lambda _, ids, __: lengths.append(ids[0].shape[1]))
+        prompts = [[token % 70 + 8 for token in prompt] for prompt in prompts_of(23, 14, 2)]
         with pytest.warns(SlowPathWarning):
-            long, *others = batched(ours, PROMPTS)
-        assert "at most 16 tokens" in long.error
-        assert_as_alone(others, stock)
+            # So few pages make a request start again.
+            outputs = batched(ours, prompts, num_blocks=10)
+        assert_as_alone(outputs, stock)
+        assert lengths[0] == 23 and lengths.count(1) >= 3 * (NEW - 1) - 1
 
-    @pytest.mark.parametrize("make", [tiny_qwen, lambda: tiny("gemma2", head_dim=16)])
-    def test_a_model_that_transformers_cannot_page_is_refused(self, make):
-        model = optimize_model(make())
-        model.get_input_embeddings().register_forward_hook(lambda *_: None)
-        with pytest.warns(SlowPathWarning), pytest.raises(ValueError, match="cannot run this"):
-            batched(model, PROMPTS)
+    def test_several_answers_of_a_hybrid(self):
+        ours, stock = pair(OTHERS["lfm2"]())
+        generation = {"do_sample": True, "top_k": 1, "num_return_sequences": 2}
+        with pytest.warns(SlowPathWarning):
+            outputs = batched(ours, PROMPTS[:1], generation=generation)
+        alone = greedy(stock, torch.tensor(PROMPTS[:1]), NEW)[0, -NEW:].tolist()
+        assert [each.generated_tokens for each in outputs] == [alone] * 2

@@ -3,14 +3,12 @@
 import pytest
 import torch
 
-from batching_support import (  # noqa: F401
+from batching_support import (
     assert_as_alone,
     batched,
     configs,
     finished,
-    needs_batching,
     prompts_of,
-    quick_stops,
 )
 from native_models import LONGROPE
 from support import pair, tiny
@@ -20,7 +18,6 @@ from test_lora import adapted_pair
 from xpu_llm import optimize_model
 from xpu_llm.kv import CACHES, storage
 
-pytestmark = needs_batching
 PROMPTS = [[token % 70 + 8 for token in prompt] for prompt in prompts_of(37, 14, 1)]
 _FACTORS = {name: LONGROPE[name] for name in ("short_factor", "long_factor")}
 # Each changes at 16 tokens, which the second prompt passes while it decodes.
@@ -91,7 +88,7 @@ def first_error(ours, stock, kv_cache):
     """In the likeliest token's log-probability, over many prompts."""
     prompts = prompts_of(*range(20, 32))
     with ours.continuous_batching_context_manager(**configs(1, num_blocks=128)) as manager:
-        for pages in manager.batch_processor.cache.pages.table.layers:
+        for pages in manager.scheduler.executor.pool.table.layers:
             assert pages.keys.dtype == CACHES[kv_cache].layer_class.code_dtype
             # Pages start with whatever was in their memory.
             pages.key_scales.fill_(torch.nan), pages.value_scales.fill_(torch.nan)

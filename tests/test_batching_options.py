@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from batching_support import batched, needs_batching, prompts_of, quick_stops  # noqa: F401
+from batching_support import batched, configs, finished, prompts_of
 from support import greedy, ids_of, pair, tiny
 
-pytestmark = needs_batching
 PROMPTS = prompts_of(9, 30, 3)
 
 
@@ -44,7 +43,7 @@ def test_each_request_is_judged_by_its_own_tokens(name, models, runs):
         {"logits_processor": [lambda ids, scores: scores]},
         {"stop_strings": ["a"]},
         {"num_beams": 2},
-        {"min_new_tokens": 3},
+        {"forced_eos_token_id": 3},
         {"max_time": 5.0},
         {"position_ids": torch.arange(4)[None]},
     ],
@@ -55,6 +54,45 @@ def test_the_others_are_refused(option, models):
         greedy(models[0], ids_of(1, 4), cache_implementation="paged", **option)
     with pytest.raises(ValueError, match=next(iter(option))):
         models[0].generate_batch(PROMPTS, max_new_tokens=2, **option)
+
+
+@pytest.mark.parametrize("name", ["min_new_tokens", "min_length", "begin_suppress_tokens"])
+def test_options_that_count_from_each_prompt(name, models):
+    ours, stock = models
+    first = int(alone(stock, 1)[0])
+    values = {"min_new_tokens": 3, "min_length": 12, "begin_suppress_tokens": [first]}
+    options = {name: values[name], "eos_token_id": first}
+    expected = [each.tolist() for each in alone(stock, **options)]
+    assert expected[0][0] != first
+    assert [each.generated_tokens for each in batched(ours, PROMPTS, 12, options)] == expected
+
+
+@pytest.mark.parametrize("option", [{"min_p": 0.3}, {"top_p": 0.6}, {"top_k": 9, "typical_p": 0.5}])
+def test_logprobs_are_those_of_generate_s_distribution(option, models):
+    ours, stock = models
+    options = {
+        "do_sample": True,
+        "temperature": 0.7,
+        "top_k": 0,
+        "repetition_penalty": 2.0,
+    } | option
+    extra = {"max_new_tokens": 1, "output_scores": True, "return_dict_in_generate": True}
+    (scores,) = stock.generate(torch.tensor(PROMPTS[:1]), **options, **extra).scores
+    for each in batched(ours, PROMPTS[:1] * 8, 1, options):
+        expected = scores[0].log_softmax(0)[each.generated_tokens]
+        assert each.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_one_request_s_own_options(models):
+    with models[0].continuous_batching_context_manager(**configs(12)) as manager:
+        for name in "ab":
+            manager.add_request(PROMPTS[0], name, do_sample=True, temperature=2, seed=5)
+        manager.add_request(PROMPTS[0], "c", repetition_penalty=3.0)
+        for option in {"temperature": 0.5}, {"num_beams": 2}:
+            with pytest.raises(ValueError, match=next(iter(option))):
+                manager.add_request(PROMPTS[0], **option)
+        a, b, c = (each.generated_tokens for _, each in sorted(finished(manager, 3).items()))
+    assert a == b != c == alone(models[1], repetition_penalty=3.0)[0].tolist()
 
 
 def test_max_length_counts_each_prompt(models):

@@ -4,18 +4,16 @@ from types import SimpleNamespace
 
 import torch
 
-from batching_support import (  # noqa: F401
+from batching_support import (
     assert_as_alone,
     configs,
     finished,
-    needs_batching,
     prompts_of,
-    quick_stops,
 )
 from simulated_xpu import SimulatedXpu, needs_simulation
 from support import needs_sycl, pair, tiny
 
-pytestmark = [needs_batching, needs_sycl, needs_simulation]
+pytestmark = [needs_sycl, needs_simulation]
 
 
 def test_pages_are_on_the_device_and_leave_it_for_a_pause(runs, monkeypatch):

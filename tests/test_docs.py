@@ -20,7 +20,6 @@ from docs_pages import (
     text_of,
 )
 from docs_runner import PROGRAMS, has_commands, run_page, to_run
-from xpu_llm.patches import batching
 
 each_page = pytest.mark.parametrize("page", PAGES)
 FUSED = r"backend +cpu.*\nfused +yes\n"
@@ -46,8 +45,6 @@ PRINTS = {
     "page", [each for each in PAGES if to_run(each) and not has_commands(each)]
 )
 def test_python_blocks_run(page, tmp_path, monkeypatch, request):
-    if page == "docs/batching.md" and not batching.is_supported():
-        pytest.skip("this Transformers is too old to batch with")
     # A model without a stand-in is an error, and not a download.
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     # Tiny models gain nothing from threads, and on a busy machine wait for them.

@@ -18,7 +18,6 @@ from rank_jobs import load, observe
 from simulated_xpu import needs_simulation
 from support import EXACT, ROUNDED, error, needs_sycl, tiny
 from xpu_llm import CheckpointError, LowBitConfig, optimize_model
-from xpu_llm.patches import batching
 
 LAYERS = 4
 # Three heads of 16 make a block and a half, and there are fewer KV heads than four ranks.
@@ -142,10 +141,15 @@ def test_each_rank_takes_its_own_card(tp, pp, ranks, folders):
         assert error(torch.from_numpy(logits), whole[rank_jobs.MASK > 0]) < ROUNDED
 
 
-@pytest.mark.skipif(not batching.is_supported(), reason="this Transformers is too old to batch")
 def test_continuous_batching(ranks, folders):
     whole = rank_jobs.batched(folders["starcoder2"])
     assert ranks[4].run(rank_jobs.batched, folders["starcoder2"], 2, 2) == [whole] * 4
+
+
+def test_ranks_of_a_manager_sample_pause_and_stop_together(ranks, folders):
+    first, *others = ranks[4].run(rank_jobs.managed, folders["starcoder2"], 2, 2)
+    assert [len(tokens) for _, tokens in first] == [6, 6, 0, 0] and others == [first] * 3
+    assert first[0][1] != first[1][1]
 
 
 def test_other_uses(ranks, folders):

@@ -12,13 +12,11 @@ import subprocess
 import sys
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import openai
 import pytest
-import torch
-import transformers
 from gguf import GGMLQuantizationType
 
 from cli_support import saved, words
@@ -27,17 +25,10 @@ from support import VOCABULARY, greedy, tiny
 from xpu_llm import SlowPathWarning, explain, serving
 from xpu_llm.cli import main
 from xpu_llm.cli.model import ModelOptions
-from xpu_llm.patches import batching
-from xpu_llm.serving.sampling import Sampling
-from xpu_llm.serving.stops import StopFilter
-
-if not batching.is_supported():
-    pytest.skip("this Transformers is too old to serve with", allow_module_level=True)
-
-import openai
-
 from xpu_llm.internals import serving as stock
 from xpu_llm.serving import engine, handlers, worker
+from xpu_llm.serving.sampling import Sampling
+from xpu_llm.serving.stops import StopFilter
 
 CACHE_TOKENS = 1024
 JSON = {"Content-Type": "application/json"}
@@ -335,8 +326,6 @@ def test_bad_arguments_fail_with_one_line(folder, capsys, monkeypatch):
     assert 'needs uvicorn. In the folder of xpu_llm, run pip install ".[serve]"' in refusal(
         capsys, folder
     )
-    monkeypatch.setattr(batching, "is_supported", lambda: False)
-    assert "Upgrade Transformers" in refusal(capsys, folder)
 
 
 def test_a_model_that_does_not_load_fails_with_one_line(tmp_path, capsys, caplog, monkeypatch):
@@ -351,7 +340,7 @@ def test_a_model_that_does_not_load_fails_with_one_line(tmp_path, capsys, caplog
             self.join()
 
     monkeypatch.setattr(multiprocessing.get_context("spawn"), "Process", InThisProcess)
-    monkeypatch.setattr(stock.model_manager, "CBGenerateRunner", stock.BatchRunner)
+    monkeypatch.setattr(stock.model_manager, "CBGenerateRunner", None)
     monkeypatch.setattr(stock.model_manager.logger, "filters", [])
     monkeypatch.setattr(stock.model_manager.logger, "handlers", [caplog.handler])
     assert "has no config.json" in refusal(capsys, tmp_path)
@@ -370,30 +359,6 @@ def test_which_weights_a_model_gets(folder, tmp_path):
     )
     model, tokenizer = ModelOptions(str(path), device="cpu", tokenizer=str(folder)).load()
     assert explain(model).low_bit == "sym_int8" and tokenizer.chat_template == _TEMPLATE
-
-
-@pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.8}, {"top_k": 4, "top_p": 0.7}])
-def test_draws_follow_the_distribution_of_transformers(options):
-    scores, draws = torch.tensor([0.0, 2, -torch.inf, 1, 1.5, -1]), 800
-    warpers = [transformers.TemperatureLogitsWarper(1.5)]
-    warpers += [transformers.TopKLogitsWarper(options.get("top_k", 6))]
-    warpers += [transformers.TopPLogitsWarper(options.get("top_p", 1))]
-    expected = transformers.LogitsProcessorList(warpers)(None, scores[None])[0].softmax(0)
-    counts = Counter()
-    for seed in range(draws):
-        Sampling(1.5, seed=seed, **options).apply(changed := scores.clone(), [1])
-        counts[int(changed.argmax())] += 1
-    assert set(counts) == set(expected.nonzero()[:, 0].tolist())
-    # Three standard deviations.
-    assert all(abs(counts[t] / draws - expected[t]) < 1.5 / draws**0.5 for t in counts)
-
-
-def test_penalties():
-    scores, tokens = torch.tensor([4.0, -4, 4, 4]), [0, 1, 2, 2]
-    Sampling(
-        repetition_penalty=2, frequency_penalty=0.5, presence_penalty=0.25, prompt_length=2
-    ).apply(scores, tokens)
-    assert scores.tolist() == [2, -8, 0.75, 4]
 
 
 def test_text_is_held_back_only_while_it_may_start_a_stop_string():
@@ -417,7 +382,7 @@ def test_text_is_held_back_only_while_it_may_start_a_stop_string():
     ],
 )
 def test_the_methods_that_we_override_are_still_there(ours):
-    theirs, own = ours.__bases__[-1], {"__init__", "_admit", "_choose", "_learn"}
+    theirs, own = ours.__bases__[-1], {"__init__", "_admit", "_send_outputs", "_learn"}
     own |= {"_lead_in", "_generate_until_stop"}
     for name, method in inspect.getmembers(ours, inspect.isfunction):
         if method.__module__.startswith("xpu_llm") and name not in own:

@@ -19,8 +19,8 @@ ResponseHandler: Any = response.ResponseHandler
 EngineClient: Any = model_manager.EngineClient
 ModelManager: Any = model_manager.ModelManager
 GenerationState: Any = shared.GenerationState
-BatchRunner: Any = shared.CBGenerateRunner
 SerialRunner: Any = shared.GenerateRunner
+EngineDeadError: Any = shared.EngineDeadError
 StreamError: Any = shared._StreamError
 build_server: Any = server.build_server
 build_response_parser: Any = shared.build_response_parser
@@ -59,20 +59,3 @@ def decode_stream_after(streamer: Any, ids: list[int]) -> None:
 def usual_response_template(model_type: str) -> dict[str, Any] | None:
     """How Transformers parses the answers of this type, if the tokenizer does not say."""
     return shared.get_response_template(None, SimpleNamespace(model_type=model_type))
-
-
-def add_logits_processor(manager: Any, processor: Any, argument: str, kind: type) -> None:
-    """From then on, the manager's `add_request` also takes this `argument`."""
-    processors = manager.logit_processor
-    processors.logits_processor.append(processor)
-    processors.supported_keys[argument], processors.do_processing = kind, True
-
-
-def states_with_scores(manager: Any) -> list[Any]:
-    """The request of each row of the scores, during a step."""
-    scheduled = manager.batch_processor.inputs_and_outputs.requests_in_batch
-    return [each.state for each in scheduled if each.has_new_token]
-
-
-def longest_request(manager: Any) -> int:
-    return manager.batch_processor.cache.max_single_request_tokens

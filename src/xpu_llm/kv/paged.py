@@ -25,16 +25,30 @@ def token_bytes(layer: KvPages) -> list[int]:
 class PagePool:
     """Each layer's keys are a tensor of their own, and so are its values."""
 
-    def __init__(self, samples: Sequence[KvPages], count: int, page_size: int) -> None:
+    def __init__(self, samples: Sequence[KvPages], count: int, page_size: int, slots: int) -> None:
         """`samples` give each layer its heads, dtype, device and keys' profile."""
 
         def pages_like(sample: Tensor) -> Tensor:
             # Not zeroed: a CPU then gives a page memory only when it is first written.
             return sample.new_empty(count, sample.shape[1], page_size, *sample.shape[3:])
 
-        self.count, self.page_size = count, page_size
+        self.count, self.page_size, self.slots = count, page_size, slots
+        self._states: list[Tensor] = []
+        """Those of the recurrent layers, each with a row for every slot."""
         self.table = KvTable([map_pages(sample, pages_like, first=0) for sample in samples])
         self._devices = [sample.keys.device for sample in samples]
+
+    @property
+    def has_recurrent_state(self) -> bool:
+        return bool(self._states)
+
+    def clear_slot(self, slot: int) -> None:
+        for state in self._states:
+            state[slot] = 0
+
+    def copy_slot(self, source: int, target: int) -> None:
+        for state in self._states:
+            state[target] = state[source]
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for layer in self.table.layers:

@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from transformers import StoppingCriteriaList
 
 from ..backends.base import check_ids
@@ -82,11 +81,6 @@ class SplitModel(Mixin, nn.Module):
             return base.generate(self, *args, **kwargs)
 
         return {"generate": generate}
-
-    @property
-    def _device_mesh(self) -> DeviceMesh:
-        """Continuous batching keeps the schedulers of such a mesh's ranks in step."""
-        return DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")  # type: ignore[arg-type]
 
     def take_first_ranks_seed(self) -> None:
         """All ranks have the same logits, so they then sample the same tokens."""

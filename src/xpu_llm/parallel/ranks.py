@@ -23,7 +23,14 @@ def _groups(sizes: Sizes, world: Any) -> tuple[Any, Any]:
     return dist.new_subgroups(sizes.tensor)[0], dist.new_group(backend="gloo")
 
 
+@cache
+def _background_group(world: Any) -> Any:
+    """For a scheduler's thread, whose messages must not meet those of another thread's calls."""
+    return dist.new_group(backend="gloo")
+
+
 def _leave() -> None:
+    _background_group.cache_clear()
     _groups.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -178,10 +185,11 @@ class Ranks:
             dist.all_reduce(table, group=self._hosts)
         return table.tolist()
 
-    def everyones(self, value: Any) -> list[Any]:
+    def everyones(self, value: Any, in_background: bool = False) -> list[Any]:
+        group = _background_group(dist.group.WORLD) if in_background else self._hosts
         values = [None] * self.sizes.world
         with self._talking():
-            dist.all_gather_object(values, value, self._hosts)
+            dist.all_gather_object(values, value, group)
         return values
 
     @contextmanager

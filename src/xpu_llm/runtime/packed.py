@@ -24,6 +24,8 @@ class Piece:
     pages: list[int]
     prompt_length: int
     wants_logits: bool
+    slot: int
+    """Of its recurrent state."""
 
 
 def runner_of(model: Any) -> Runner | None:

@@ -1,7 +1,7 @@
 """Ropes that change with a sequence's length: each request gets the angles that it would alone."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,21 +38,17 @@ def ropes_of(model: Any) -> Iterator[tuple[Any, str | None, str]]:
             yield module, layer_type, kind
 
 
-def steady_lengths(model: Any) -> list[int]:
-    """Those of all the model's ropes that change."""
-    return [
-        steady_length(module, layer_type)
-        for module, layer_type, kind in ropes_of(model)
-        if kind in ("dynamic", "longrope")
-    ]
+def context_length(model: Any) -> int | None:
+    """How many positions the model has. None if its rope may reach past the config's number."""
+    if any(kind in ("linear", "yarn", "dynamic", "dynamic_ntk") for *_, kind in ropes_of(model)):
+        return None
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
-def restart_length(model: Any, ropes: Iterable[Rope]) -> int | None:
+def restart_length(model: Any) -> int | None:
     """Past this length, Phi-3's `generate` computes all keys again, under the long rope."""
-    name = internals.STEP_METHODS[0]
-    if name in vars(original_class(model)) and any(
-        _kind(rope.module, rope.layer_type) == "longrope" for rope in ropes
-    ):
+    is_long = any(kind == "longrope" for *_, kind in ropes_of(model))
+    if is_long and internals.STEP_METHODS[0] in vars(original_class(model)):
         return getattr(model.config, "original_max_position_embeddings", None)
     return None
 

@@ -12,7 +12,7 @@ from ..kv.paged import LARGEST_ALLOCATION, token_bytes
 
 # Of the free memory. An integrated GPU's is also the host's, so it is not most of it.
 _CPU_SHARE, _GPU_SHARE = 0.25, 0.5
-# The block manager keeps lists as long as the cache.
+# The pager keeps a list as long as the cache.
 _MOST_TOKENS = 1 << 20
 
 

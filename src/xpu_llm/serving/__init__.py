@@ -7,10 +7,6 @@ The server has two processes. `app`, `handlers` and `engine` belong to the one t
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-import transformers
-
-from ..patches import batching
-
 _PACKAGES = ("fastapi", "openai", "pydantic", "uvicorn")
 
 
@@ -26,11 +22,6 @@ class Limits:
 
 
 def check_installation() -> None:
-    if not batching.is_supported():
-        raise ValueError(
-            f"Transformers {transformers.__version__} is too old to serve with. Upgrade "
-            'Transformers: in the folder of xpu_llm, run pip install ".[serve]"'
-        )
     if missing := [name for name in _PACKAGES if find_spec(name) is None]:
         raise ValueError(
             f"Serving needs {', '.join(missing)}. In the folder of xpu_llm, run "

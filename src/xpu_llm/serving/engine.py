@@ -1,6 +1,6 @@
 """The model as the handlers see it: checks that a request fits, and ends it at a stop string."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
@@ -77,7 +77,6 @@ class Engine(stock.EngineClient):
             )
         room = _DEFAULT_ANSWER_TOKENS if facts.longest is None else facts.longest - len(ids)
         settings["max_new_tokens"] = asked or room
-        sampling = replace(sampling, prompt_length=len(ids))
         return {"max_new_tokens": asked or room, "sampling": sampling}
 
     def generate_streaming(

@@ -15,9 +15,11 @@ from ..errors import BackendUnavailableError, warn_slow_path
 from ..explain import explain
 from ..internals import serving as stock
 from ..prompts import ending_ids
+from ..runtime.request import Request, process
+from ..runtime.sampler import sample
+from ..settings import settings_of
 from . import Limits
 from .generation_config import check_generation_config
-from .sampling import Sampling
 
 # Requests share a prefix by whole pages, and a page this small costs the kernels nothing.
 _PAGE_TOKENS = 64
@@ -38,27 +40,74 @@ class Facts:
     summary: str
 
 
-class BatchRunner(stock.BatchRunner):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        stock.add_logits_processor(self.manager, self._choose, "sampling", Sampling)
+class BatchRunner(stock.SerialRunner):
+    def __init__(self, model: Any, tokenizer: Any, send: Any, config: Any) -> None:
+        super().__init__(model, tokenizer, send)
+        self.active_requests: dict[int, bool] = {}
+        """Whether each streams."""
+        self._endings = model.generation_config.eos_token_id or ()
+        self.manager = model.init_continuous_batching(continuous_batching_config=config)
+        self._scheduler = self.manager.scheduler
+        self.manager.start()
+        threading.Thread(target=self._send_outputs, name="outputs", daemon=True).start()
 
-    def _build_continuous_batching_kwargs(self, settings: dict[str, Any]) -> dict[str, Any]:
-        return settings
+    def generate(self, request: int, inputs: Any, settings: dict[str, Any], stream: bool) -> None:
+        ids, sampling = list(inputs["input_ids"]), settings["sampling"]
+        limit, processors = settings["max_new_tokens"], sampling.all_processors
+        self.count_tokens(prompt=len(ids))
+        self.active_requests[request] = stream
+        # Always streamed, for the count of tokens in the log.
+        asked = Request(str(request), ids, limit, self._endings, sampling, processors, streams=True)
+        self.manager.submit([asked])
 
-    def _choose(self, ids: Tensor, scores: Tensor) -> Tensor:
-        for row, state in zip(scores, stock.states_with_scores(self.manager), strict=True):
-            tokens = state.initial_tokens + state.generated_tokens
-            state.logit_processor_kwargs["sampling"].apply(row, tokens)
-        return scores
+    def cancel(self, request: int) -> None:
+        self.active_requests.pop(request, None)
+        self.manager.cancel_request(str(request))
+
+    def state(self) -> tuple[int, int, str]:
+        scheduler, pager = self._scheduler, self._scheduler.pager
+        cache = f", KV cache: {pager.used / pager.count:.1%} used"
+        return len(scheduler.running), len(scheduler.waiting), cache
+
+    def _send_outputs(self) -> None:
+        for first in self.manager:
+            # All that are ready go in one message, which costs much more than a token in it.
+            outputs = [first, *iter(partial(self.manager.get_result, timeout=0), None)]
+            requests, tokens, finished = [], [], []
+            for output in outputs:
+                request, answer = int(output.request_id), output.generated_tokens
+                if (streams := self.active_requests.get(request)) is None:
+                    continue
+                if streams and not output.error:
+                    requests.append(request)
+                    tokens.append(answer[-1])
+                if output.is_finished():
+                    self.active_requests.pop(request, None)
+                    whole = None if streams else answer
+                    finished.append(
+                        (request, RuntimeError(output.error) if output.error else whole)
+                    )
+            self.count_tokens(generated=len(outputs))
+            if requests or finished:
+                self.send_results(requests, tokens, finished)
+        if error := self.manager.fatal_error:
+            self.send_results([], [], [(None, stock.EngineDeadError(f"Batching failed: {error}"))])
 
 
 class SerialRunner(stock.SerialRunner):
     def generate(self, request: int, inputs: Any, settings: dict[str, Any], stream: bool) -> None:
+        sampling, backend = settings["sampling"], settings_of(self.model).backend
+
         def choose(ids: Tensor, scores: Tensor) -> Tensor:
-            settings["sampling"].apply(scores[0], ids[0].tolist())
+            """Leaves `generate`, which is greedy, only the token that the sampler chose."""
+            process(scores[0], sampling.all_processors, tokens := ids[0].tolist())
+            (token,) = sample(backend, scores, [sampling], [(tokens, prompt_length)])
+            if token < 0:
+                raise RuntimeError("The logits have NaN, or the options allow no token.")
+            scores.fill_(-torch.inf)[0, token] = 0
             return scores
 
+        prompt_length = len(inputs["input_ids"])
         ids = torch.tensor([inputs["input_ids"]])
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         options = {"max_new_tokens": settings["max_new_tokens"], "logits_processor": [choose]}
@@ -108,8 +157,8 @@ class Loader:
             config = ContinuousBatchingConfig(
                 page_size=_PAGE_TOKENS, num_blocks=pages, max_batch_tokens=limits.step_tokens
             )
-            runner = BatchRunner(model, tokenizer, send, config, longest)
-            room = stock.longest_request(runner.manager)
+            runner = BatchRunner(model, tokenizer, send, config)
+            room = runner.manager.scheduler.longest
             if longest is None or room < longest:
                 longest, limited_by = room, "--cache-tokens"
             manner = "continuous"

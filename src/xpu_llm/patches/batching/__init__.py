@@ -1,63 +1,43 @@
-"""Transformers' continuous batching, with its scheduler and block manager, on the fused tier."""
+"""Transformers' interface for continuous batching, on our scheduler."""
 
 from copy import copy
 from typing import Any
 
 import torch
-import transformers
-from packaging.version import Version
+from transformers import ContinuousBatchingConfig
 
-from .options import ByRequest, checked_for_generate, take_processors, with_options
+from ...runtime.packed import runner_of
+from .executors import layout_of
+from .manager import KEPT_MANAGER, Manager
+from .options import check_options, checked_for_generate, with_options
 
-__all__ = ["checked_for_generate", "is_supported", "manager_for", "raise_failures", "with_options"]
-
-_OLDEST = "5.27"
-
-
-def is_supported() -> bool:
-    return Version(transformers.__version__).release >= Version(_OLDEST).release
+__all__ = ["checked_for_generate", "destroy_kept", "manager_for", "raise_failures", "with_options"]
 
 
 @torch.no_grad()
-def manager_for(model: Any, generation_config: Any, config: Any, hints: Any) -> Any:
-    if not is_supported():
-        raise RuntimeError(
-            f"Continuous batching of an optimized model needs Transformers {_OLDEST} or later, and "
-            f"this is {transformers.__version__}. Upgrade Transformers with `pip install -U "
-            "transformers`, or use generate() on a padded batch."
-        )
-    from ...internals.batching import cached_manager
-    from ...runtime.packed import runner_of
-    from .fallback import FallbackManager
-    from .manager import FusedManager
+def manager_for(model: Any, generation_config: Any, config: Any, hints: Any = None) -> Manager:
+    """`hints` are for sizing buffers that a plan does not have."""
+    kept, asked = vars(model).get(KEPT_MANAGER), copy(generation_config or model.generation_config)
+    check_options(asked)
+    config = config or getattr(asked, "continuous_batching_config", None)
+    layout = layout_of(runner_of(model.eval()))
+    if (
+        kept is None
+        or kept.scheduler.executor.layout != layout
+        or config not in (None, kept.continuous_batching_config)
+    ):
+        destroy_kept(model)
+        return Manager(model, asked, copy(config or ContinuousBatchingConfig()))
+    if generation_config is not None:
+        kept.generation_config = asked
+    if not kept.is_running():
+        kept.begin_session()
+    return kept
 
-    runner = runner_of(model.eval())
-    takes_any = generation_config is None
-    generation_config = copy(generation_config or model.generation_config)
-    asked = generation_config.to_dict()
-    if (kept := cached_manager(model)) is not None:
-        is_ours = isinstance(kept, FusedManager | FallbackManager)
-        if is_ours and (takes_any or kept.asked == asked) and kept.suits(runner):
-            kept.switch_to_cb_friendly_attn(model, False)
-            return kept
-        model.destroy_cached_continuous_batching_manager()
 
-    processors = take_processors(generation_config)
-    if generation_config.eos_token_id is None:
-        # As Transformers does, but on a copy: `generate` would warn of this id.
-        generation_config.eos_token_id = -1
-    config = config or getattr(generation_config, "continuous_batching_config", None)
-    config = copy(config or transformers.ContinuousBatchingConfig())
-    manager: Any = (
-        FallbackManager(model, generation_config, config, hints)
-        if runner is None
-        else FusedManager(model, runner, generation_config, config, hints)
-    )
-    manager.asked = asked
-    if processors:
-        manager.logit_processor.logits_processor.insert(0, ByRequest(manager, processors))
-        manager.logit_processor.do_processing = True
-    return manager
+def destroy_kept(model: Any) -> None:
+    if kept := vars(model).get(KEPT_MANAGER):
+        kept.destroy()
 
 
 def raise_failures(outputs: dict[str, Any]) -> None:

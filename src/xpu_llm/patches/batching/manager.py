@@ -1,100 +1,178 @@
-"""Transformers' manager of requests, for a model that is wholly fused."""
+"""The interface of Transformers' `ContinuousBatchingManager`, on our scheduler."""
 
-from dataclasses import replace
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from itertools import count
 from typing import Any
 
 import torch
 
-from ...errors import choose, warn_slow_path
-from ...internals import batching as stock
-from ...kv import cache_name
-from ...kv.paged import PagePool
-from ...runtime.packed import runner_of, sample_pages
-from ...runtime.runner import CHUNK_TOKENS, Runner
-from ...runtime.sizing import page_count
-from ...settings import settings_of
-from .admission import CheckedQueue, context_length
-from .blocks import PagedCache
-from .processor import FusedProcessor, layout_of
+from ...runtime.request import Request
+from ...runtime.scheduler import Scheduler
+from .executors import executor_for
+from .options import policy_of, request_of
+from .results import Results
+from .worker import Worker
 
-# These save the Python between a stock model's kernels, and a plan has none.
-_UNUSED = {
-    "use_cuda_graph": False,
-    "use_async_batching": False,
-    "varlen_compile_config": None,
-    "decode_compile_config": None,
-    "default_compile_level": 0,
-    "max_blocks_per_request": 0,
-}
+KEPT_MANAGER = "_xpu_llm_kept_manager"
 
 
-class FusedManager(stock.Manager):
-    batch_processor: FusedProcessor | None
+class Manager:
+    warmed_up = True
 
-    def __init__(
-        self, model: Any, runner: Runner, generation_config: Any, config: Any, hints: Any
-    ) -> None:
-        """`config` is ours to change."""
-        if config.cpu_offload_space != 0:
-            warn_slow_path(
-                "cpu_offload_space is ignored: a request that has to give up its pages is computed "
-                "again. Raise num_blocks to avoid that."
-            )
-        vars(config).update(_UNUSED, cpu_offload_space=0)
-        config.max_batch_tokens = config.max_batch_tokens or CHUNK_TOKENS
-        config.scheduler_type = choose("scheduler_type", config.scheduler_type, stock.SCHEDULERS)
-        super().__init__(model, generation_config, config, hints)
-        self.input_queue = CheckedQueue(self)
-        self._memory_share = config.max_memory_percent
-        self._layout = layout_of(runner)
+    def __init__(self, model: Any, generation_config: Any, config: Any) -> None:
+        self.model, self.generation_config = model, generation_config
+        self.continuous_batching_config = config
+        ranks = getattr(model, "ranks", None)
+        self._policy, self._results = policy_of(config, ranks is None), Results()
+        self._worker = Worker(ranks, config.max_queue_size, self._results.forget)
+        self.is_tp_driver = self._worker.is_first_rank
+        self._scheduler: Scheduler | None = None
+        self.begin_session()
         # Here, so that an error reaches the caller and not only the log of another thread.
-        self.batch_processor = self._new_processor(runner)
+        self.warmup()
 
-    def suits(self, runner: Runner | None) -> bool:
-        return layout_of(runner) == self._layout
+    @property
+    def scheduler(self) -> Scheduler:
+        if self._scheduler is None:
+            with torch.no_grad():
+                executor = executor_for(self.model, self.continuous_batching_config)
+            self._scheduler = Scheduler(executor, self._policy, self._results.report)
+        return self._scheduler
 
-    def switch_to_cb_friendly_attn(self, *args: Any, **kwargs: Any) -> None:
-        """The plan has its own attention, so the model stays as it is."""
+    @property
+    def fatal_error(self) -> Exception | None:
+        return self._worker.fatal_error
 
-    @torch.no_grad()
-    def _get_batch_processor(self) -> FusedProcessor:
-        if self.batch_processor is not None:
-            self.batch_processor.reset()
-            return self.batch_processor
-        runner = runner_of(self.model)
-        if runner is None:
-            raise RuntimeError("The model has left the fused tier. Make a new manager.")
-        self._layout = layout_of(runner)
-        return self._new_processor(runner)
+    def begin_session(self) -> None:
+        """`generate` finds its results by their names, and a seed is to give the same text."""
+        self._results.drop_unread()
+        self._numbers, seed = count(), self.continuous_batching_config.seed
+        self._seeds = None if seed is None else random.Random(seed)
 
-    def _new_cache(self, runner: Runner) -> PagedCache:
-        config, positions = self.continuous_batching_config, context_length(self.model)
-        choice = settings_of(self.model).kv_cache
-        name = cache_name(choice, runner.like.device, config.max_requests_per_batch)
-        samples = sample_pages(runner, name, self.model.config.vocab_size, positions)
-        # Transformers has put its own default in place of a missing share.
-        count = page_count(samples, replace(config, max_memory_percent=self._memory_share))
-        # Every rank schedules for itself, and must come to the same batches.
-        agreed = self.distributed_helper.tp_all_reduce_min(torch.tensor(count), on_cpu=True)
-        config.num_blocks = config.num_sectors = int(agreed)
-        return PagedCache(PagePool(samples, int(agreed), config.page_size), config, positions)
+    def warmup(self) -> None:
+        """Allocate the pages. There is nothing to compile."""
+        _ = self.scheduler
 
-    def _new_processor(self, runner: Runner) -> FusedProcessor:
-        config, cache = self.continuous_batching_config, self._new_cache(runner)
-        scheduler = stock.SCHEDULERS[config.scheduler_type]
-        return FusedProcessor(
-            self.model,
-            runner,
-            cache=cache,
-            scheduler=scheduler(cache, config.safety_margin, config.max_requests_per_batch),
-            generation_config=self.generation_config,
-            continuous_batching_config=config,
-            logit_processor=self.logit_processor,
-            input_queue=self.input_queue if self.is_tp_driver else None,
-            cancel_queue=self.cancel_queue if self.is_tp_driver else None,
-            output_router=self.output_router,
-            background_thread_status=self.background_thread_status,
-            model_device=runner.like.device,
-            model_dtype=runner.like.dtype,
-            distributed_helper=self.distributed_helper,
+    def is_running(self) -> bool:
+        return self._worker.is_running
+
+    def start(self) -> None:
+        if not self.is_running():
+            self.scheduler.pager.forget_prefixes()
+            self._worker.start(self.scheduler)
+
+    def stop(
+        self,
+        block: bool = True,
+        timeout: float | None = None,
+        keep_for_next_session: bool = False,
+        hard_stop: bool = False,
+    ) -> None:
+        """Requests under way are finished first, or with `hard_stop` they fail."""
+        self._worker.stop(hard_stop)
+        if block:
+            self._worker.join(timeout)
+        if keep_for_next_session:
+            vars(self.model)[KEPT_MANAGER] = self
+            return
+        self._scheduler = None
+        if vars(self.model).get(KEPT_MANAGER) is self:
+            del vars(self.model)[KEPT_MANAGER]
+
+    def join(self, stop_trigger_time: float = 0, timeout: float | None = None) -> None:
+        self._worker.join(timeout)
+
+    def destroy(self) -> None:
+        self.stop()
+
+    @contextmanager
+    def pause(self, release_memory: bool = False) -> Iterator[int | None]:
+        """Waits for the step to end. `release_memory` gives the bytes that left the device."""
+        with self._worker.paused():
+            yield self.scheduler.executor.pool.move_to_host() if release_memory else None
+
+    def submit(self, requests: list[Request]) -> None:
+        if self.is_tp_driver:
+            names = [each.name for request in requests for each in (request, *request.forks)]
+            self._results.expect(names)
+            try:
+                self._worker.add(requests)
+            except BaseException:
+                self._results.forget(names)
+                raise
+
+    def add_request(
+        self,
+        input_ids: list[int],
+        request_id: str | None = None,
+        max_new_tokens: int | None = None,
+        streaming: bool = False,
+        record_timestamps: bool = False,
+        eos_token_id: int | list[int] | None = None,
+        **options: Any,
+    ) -> str | None:
+        """`options` replace those of the generation config. Only the first rank's call counts."""
+        options |= {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id}
+        request = self._request(input_ids, request_id, streaming, record_timestamps, options)
+        self.submit([request])
+        return request.name if self.is_tp_driver else None
+
+    def add_requests(
+        self,
+        inputs: list[list[int]],
+        max_new_tokens: int | None = None,
+        streaming: bool = False,
+        record_timestamps: bool = False,
+        **options: Any,
+    ) -> list[str]:
+        options["max_new_tokens"] = max_new_tokens
+        requests = [
+            self._request(ids, None, streaming, record_timestamps, options) for ids in inputs
+        ]
+        self.submit(requests)
+        return [each.name for each in requests]
+
+    def _request(
+        self, ids: Any, name: str | None, streams: bool, is_timed: bool, options: dict[str, Any]
+    ) -> Request:
+        name = f"req_{next(self._numbers)}" if name is None else name
+        request = request_of(name, list(ids), self.generation_config, options, self._seeds)
+        for each in request, *request.forks:
+            each.streams, each.timestamps = streams, [] if is_timed else None
+            each.logprobs = [] if self.continuous_batching_config.return_logprobs else None
+        return request
+
+    def cancel_request(self, request_id: str) -> None:
+        """With all the answers that it asked for."""
+        forks = f"{request_id}__child#"
+        names = copy(self._results.under_way)
+        self._worker.cancel(
+            [each for each in names if each == request_id or each.startswith(forks)]
         )
+
+    def get_result(self, request_id: str | None = None, timeout: float | None = None) -> Any:
+        """The next output, or None after `timeout` or once the manager has stopped."""
+        return self._results.take(request_id, timeout, self.is_running)
+
+    def __iter__(self) -> Iterator[Any]:
+        while (output := self.get_result()) is not None:
+            yield output
+
+    def request_id_iter(self, request_id: str) -> Iterator[Any]:
+        """The outputs of one request, until it ends or is cancelled."""
+
+        def may_come() -> bool:
+            is_expected = request_id in self._results.under_way or not self.is_tp_driver
+            return is_expected and self.is_running()
+
+        while (output := self._results.take(request_id, None, may_come)) is not None:
+            yield output
+            if output.is_finished():
+                return
+
+    def register_result_handler(self, request_id: str, callback: Callable[[Any], object]) -> None:
+        """`callback` gets the request's outputs, on the event loop that makes this call."""
+        self._results.handle(request_id, callback)

@@ -106,6 +106,9 @@ class GeneratingModel(Mixin):
             self, generation_config, continuous_batching_config, workload_hints
         )
 
+    def destroy_cached_continuous_batching_manager(self) -> None:
+        batching.destroy_kept(self)
+
     def _sample(
         self,
         input_ids: Any,
