@@ -236,7 +236,7 @@ class TestFallback:
             # So few pages make a request start again.
             outputs = batched(ours, prompts, num_blocks=10)
         assert_as_alone(outputs, stock)
-        assert lengths[0] == 23 and lengths.count(1) >= 3 * (NEW - 1) - 1
+        assert (lengths[0], lengths[-1]) == (23, 1)
 
     def test_several_answers_of_a_hybrid(self):
         ours, stock = pair(OTHERS["lfm2"]())

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import copy
-from functools import partial
 
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
@@ -69,7 +68,7 @@ class Results:
     def handle(self, name: str, callback: Callable[[GenerationOutput], object]) -> None:
         with self._changed:
             loop = asyncio.get_running_loop()
-            self._handlers[name] = partial(loop.call_soon_threadsafe, callback)
+            self._handlers[name] = lambda output: loop.call_soon_threadsafe(callback, output)
             while name in self._handlers and (early := self._pop(name)):
                 self._deliver(early)
 
