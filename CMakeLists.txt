@@ -17,5 +17,5 @@ install(TARGETS _cpu LIBRARY DESTINATION xpu_llm/backends)
 
 # The SYCL launcher ships as source, and is built against the user's own SYCL runtime.
 set(launcher_root xpu_llm/backends/sycl/csrc)
-install(FILES csrc/ops.h csrc/scalars.h DESTINATION ${launcher_root})
+install(FILES csrc/op_structs.h csrc/ops.h csrc/scalars.h DESTINATION ${launcher_root})
 install(DIRECTORY csrc/sycl DESTINATION ${launcher_root} PATTERN kernels EXCLUDE)

@@ -1,4 +1,4 @@
-"""Times each family's decode beside Llama's, as GB/s of the weights that a token uses.
+"""Times each family beside Llama, in weights multiplied per second.
 
     python benchmarks/families.py
 
@@ -18,7 +18,7 @@ import transformers
 import xpu_llm
 from xpu_llm.quant import PackedExperts, PackedWeight
 
-TOKENS = 32
+TOKENS, PROMPT = 32, 512
 _NAMES = "hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
 # Each type's sizes, in the order above, are those of the model that its comment names.
 SIZES = {
@@ -34,6 +34,22 @@ SIZES = {
             "num_experts": 32,
             "num_experts_per_tok": 8,
             "moe_intermediate_size": 768,
+        },
+    ),
+    "qwen3_5_text": (  # 0.8B
+        (1024, 3584, 8, 2, 248320),
+        {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16},
+    ),
+    "qwen3_5_moe_text": (  # 35B-A3B, with an eighth of its experts
+        (2048, 512, 16, 2, 248320),
+        {
+            "head_dim": 256,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 32,
+            "num_experts": 32,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 512,
+            "shared_expert_intermediate_size": 512,
         },
     ),
 }
@@ -58,22 +74,32 @@ def random_model(model_type, layers, device):
     return xpu_llm.optimize_model(model.eval()).to(device)
 
 
-def active_bytes(model):
-    """Of the packed weights, without the experts that a token passes over."""
+def active_weights(model):
+    """Of the packed ones, without the experts that a token passes over."""
     packed = [each for each in model.parameters() if isinstance(each, PackedWeight)]
     chosen = getattr(model.config, "num_experts_per_tok", 0)
     return sum(
-        each.packed.nbytes * (chosen / len(each) if isinstance(each, PackedExperts) else 1)
+        each.numel() * (chosen / len(each) if isinstance(each, PackedExperts) else 1)
         for each in packed
     )
 
 
-def bytes_per_second(model):
-    ids = torch.tensor([[100]], device=model.device)
+def weights_per_second(model, prompt, new):
+    ids = 100 + torch.arange(prompt, device=model.device)[None]
     options = {"attention_mask": torch.ones_like(ids), "eos_token_id": None, "pad_token_id": 0}
+    # Only a prompt's last token meets the head.
+    head = model.get_output_embeddings().weight.numel()
+    weights = (prompt + new - 1) * (active_weights(model) - head) + new * head
     start = time.perf_counter()
-    model.generate(ids, max_new_tokens=TOKENS, do_sample=False, **options).cpu()
-    return TOKENS * active_bytes(model) / (time.perf_counter() - start)
+    model.generate(ids, max_new_tokens=new, do_sample=False, **options).cpu()
+    return weights / (time.perf_counter() - start)
+
+
+def compared(models, runs, *work):
+    """The first model's rate, and its ratio to the second's."""
+    pairs = [[weights_per_second(each, *work) for each in models] for _ in range(runs + 1)][1:]
+    ratio = median(own / other for own, other in pairs)
+    return f"{median(own for own, _ in pairs) / 1e9:.0f} | {ratio:.2f}x"
 
 
 @torch.no_grad()
@@ -92,15 +118,11 @@ def main():
 
     build = partial(random_model, layers=options.layers, device=options.device)
     llama = build("llama")
-    print("| Family | MB a token | GB/s | Llama's | Ratio |\n|---|--:|--:|--:|--:|")
+    print("| Family | Decode, billions/s | To Llama | Prefill | To Llama |\n|---|--:|--:|--:|--:|")
     for name in options.families:
-        model = build(name)
-        pairs = [
-            [bytes_per_second(each) for each in (model, llama)] for _ in range(options.runs + 1)
-        ][1:]
-        rates = " | ".join(f"{median(each) / 1e9:.1f}" for each in zip(*pairs, strict=True))
-        ratio = median(own / other for own, other in pairs)
-        print(f"| {name} | {active_bytes(model) / 1e6:,.0f} | {rates} | {ratio:.0%} |", flush=True)
+        models = build(name), llama
+        cells = (compared(models, options.runs, *work) for work in ((1, TOKENS), (PROMPT, 1)))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-// The ops as both native backends receive them. src/xpu_llm/backends/structs.py mirrors these
-// structs, and ops.py beside it says what each op computes. Python has checked every size.
+// What both native backends receive. src/xpu_llm/backends/structs.py mirrors these structs, and
+// Python has checked every size.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 namespace xpu_llm {
 
@@ -10,7 +11,8 @@ namespace xpu_llm {
 constexpr int kTileRows = 16;
 constexpr int kBlock = 32;
 constexpr int kMaxSegments = 3;
-constexpr int kMaxBuffers = 32;
+constexpr int kMaxBuffers = 48;
+constexpr int kMaxTaps = 8;
 
 // Each quantized format's name, and the arguments of its Tile in tiles.h.
 #define XPU_LLM_TILE_FORMATS(ROW)           \
@@ -34,12 +36,8 @@ enum class Format : int32_t { f32, f16, bf16, XPU_LLM_TILE_FORMATS(XPU_LLM_FORMA
 #undef XPU_LLM_FORMAT_NAME
 
 enum class DType : int32_t { f32, f16, bf16, e4m3, e5m2, int8 };
-enum class NormKind : int32_t { none, rms, layer };
-enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu, relu2, sigmoid, quick_gelu };
-enum class Combine : int32_t { store, add, multiply };
-enum class Scoring : int32_t { softmax, sigmoid };
 
-// A 1-D parameter in the model's own dtype. `data` is null when there is none.
+// A parameter in the model's own dtype. `data` is null when there is none.
 struct Vector {
   const void* data;
   DType dtype;
@@ -55,19 +53,12 @@ struct Segment {
   int32_t transposed;  // floats only
 };
 
-struct Norm {
-  Vector weight;
-  Vector bias;
-  NormKind kind;
-  float eps;
-  float weight_offset;
-};
-
-struct Heads {
-  int32_t queries;
-  int32_t keys;
-  int32_t dim;
-  int32_t grouped;
+struct Stack {
+  Segment first;
+  int64_t data_stride;          // in bytes
+  int64_t column_scale_stride;  // in floats
+  int32_t count;
+  int32_t columns;
 };
 
 // An index into Step::buffers, and the length of that buffer's rows.
@@ -76,125 +67,7 @@ struct Buffer {
   int32_t width;
 };
 
-struct EmbedOp {
-  Segment table;
-  Buffer output;
-};
-
-struct RopeTableOp {
-  Vector frequencies;
-  Buffer output;
-  float scale;
-};
-
-struct NormOp {
-  Norm norm;
-  Buffer input;
-  Buffer output;
-  int32_t first_column;
-  int32_t groups;
-  int32_t group_width;
-  int32_t adds;
-  float scale;
-};
-
-struct LinearOp {
-  Segment segments[kMaxSegments];
-  Norm norm;
-  Buffer input;
-  Buffer output;
-  int32_t segment_count;
-  int32_t gated;
-  Activation activation;
-  Combine combine;
-  float scale;
-  int32_t first_column;  // of the output
-};
-
-struct GateOp {
-  Buffer input;  // as wide as the output: gates without ups
-  Buffer output;
-  Activation activation;
-  int32_t groups;
-  int32_t interleaved;
-  float limit;  // infinity: none
-  float up_offset;
-};
-
-struct RouteOp {
-  Vector bias;
-  Buffer logits;
-  Buffer output;
-  Scoring scoring;
-  int32_t groups;  // 16 at most
-  int32_t open_groups;
-  int32_t normalizes;
-  float scale;
-};
-
-struct ExpertLinearOp {
-  Segment first_expert;
-  int64_t data_stride;          // in bytes
-  int64_t column_scale_stride;  // in floats
-  Buffer input;
-  Buffer routes;
-  Buffer output;
-  int32_t experts;
-  int32_t columns;
-};
-
-struct MixOp {
-  Buffer input;
-  Buffer weights;
-  Buffer output;
-  int32_t adds;
-  float scale;
-};
-
-struct RopeAppendOp {
-  Norm query_norm;
-  Norm key_norm;
-  Buffer qkv;
-  Buffer angles;        // width 0: no rotation
-  Buffer query_scales;  // width 0: none
-  Heads heads;
-  int32_t layer;
-  int32_t interleaved;
-};
-
-struct BlockPattern {
-  int32_t size;  // 0: dense
-  int32_t local;
-  int32_t stride;
-  int32_t head_step;
-  int32_t first_head;
-};
-
-struct AttentionOp {
-  Vector sinks;
-  Vector slopes;
-  Buffer queries;
-  Buffer output;
-  Heads heads;
-  BlockPattern blocks;
-  int32_t layer;
-  int32_t window;  // 0: unlimited
-  int32_t causal;
-  float scale;
-  float softcap;  // 0: none
-};
-
-#define XPU_LLM_OPS(ROW)             \
-  ROW(embed, EmbedOp)                \
-  ROW(rope_table, RopeTableOp)       \
-  ROW(norm, NormOp)                  \
-  ROW(linear, LinearOp)              \
-  ROW(rope_append, RopeAppendOp)     \
-  ROW(attention, AttentionOp)        \
-  ROW(gate, GateOp)                  \
-  ROW(route, RouteOp)                \
-  ROW(expert_linear, ExpertLinearOp) \
-  ROW(mix, MixOp)
+#include "op_structs.h"
 
 #define XPU_LLM_OP_NAME(name, Type) name,
 enum class OpKind : int32_t { XPU_LLM_OPS(XPU_LLM_OP_NAME) };
@@ -209,16 +82,26 @@ struct Op {
   };
 };
 
+// Python sends a backend only the ops that it has kernels for.
 template <class Body>
 static inline void visit(const Op& op, Body body) {
   switch (op.kind) {
-#define XPU_LLM_OP_CASE(name, Type) \
-  case OpKind::name:                \
-    return body(op.name);
+#define XPU_LLM_OP_CASE(name, Type)                                      \
+  case OpKind::name:                                                     \
+    if constexpr (std::is_invocable_v<Body, const Type&>) body(op.name); \
+    return;
     XPU_LLM_OPS(XPU_LLM_OP_CASE)
 #undef XPU_LLM_OP_CASE
   }
 }
+
+// A bit for each kind of op that `Kernels` can be called with.
+template <class Kernels>
+constexpr int64_t kOpKindsOf =
+#define XPU_LLM_OP_BIT(name, Type) \
+  int64_t{std::is_invocable_v<Kernels, const Type&>} << static_cast<int>(OpKind::name) |
+    XPU_LLM_OPS(XPU_LLM_OP_BIT) 0;
+#undef XPU_LLM_OP_BIT
 
 // In elements.
 struct Strides {
@@ -235,12 +118,24 @@ struct Pages {
   Strides scale_strides;
 };
 
+// A gated delta net's state.
+struct Recurrent {
+  void* inputs;     // [slot, channel, input_count]: the convolution's last, oldest first
+  float* matrices;  // [slot, head, key_dim, value_dim]
+  float* history;   // [history_length, slot, ...]: those before each of a sequence's last tokens
+  DType dtype;      // of the inputs
+  int32_t input_count;
+  int32_t history_length;
+  int32_t slots;
+};
+
 struct KvLayer {
   Pages keys;
   Pages values;
   // [head, dim] each, or both null. The pages then hold (key - center) / spread.
   const float* key_centers;
   const float* key_spreads;
+  Recurrent recurrent;
   DType dtype;
   int32_t page_count;
   int32_t page_size;
@@ -251,11 +146,12 @@ struct KvLayer {
 struct Step {
   float* buffers[kMaxBuffers];
   const KvLayer* layers;
-  const int64_t* ids;
-  const int64_t* positions;      // null: a token's index in its sequence
+  int64_t* ids;
+  const int64_t* positions;      // [tokens, position_axes]; null: its index in its sequence
   const int32_t* starts;         // [sequences + 1]; null: each sequence has max_queries tokens
   const int32_t* lengths;        // [sequences]; null: each sequence has max_length keys
   const int32_t* block_table;    // [sequences, table_width]; null: sequence s is page s
+  const int32_t* slots;          // [sequences]; null: sequence s has slot s of recurrent state
   const uint8_t* mask;           // [sequence, query, key]; null: no key is hidden
   const int32_t* key_positions;  // [sequences, max_length]; null: a key's index in its sequence
   int64_t* bad_id;               // SYCL only: host memory, for a flag and then the id
@@ -264,6 +160,7 @@ struct Step {
   int64_t mask_sequence_stride;
   int64_t mask_query_stride;  // 0: one row serves all of a sequence's queries
   int32_t table_width;
+  int32_t position_axes;
   int32_t tokens;
   int32_t sequences;
   int32_t max_queries;
@@ -271,8 +168,6 @@ struct Step {
 };
 
 // Python compares this with its mirror's, so that a stale build is an error and not a crash.
-constexpr int64_t kLayoutRevision = 1;  // for a change that leaves the sizes as they were
-constexpr int64_t kLayoutSignature =
-    kLayoutRevision << 48 | sizeof(Op) << 32 | sizeof(Step) << 16 | sizeof(KvLayer);
+constexpr int64_t kLayoutSignature = kSchemaHash << 32 | sizeof(Step) << 16 | sizeof(KvLayer);
 
 }  // namespace xpu_llm

@@ -34,6 +34,8 @@ static constexpr int size_of(DType dtype) {
   return dtype == DType::f32 ? 4 : is_code(dtype) ? 1 : 2;
 }
 
+// Added to the squared length of the delta rule's queries and keys.
+constexpr float kUnitEps = 1e-6f;
 // Below this a block counts as zero, which keeps reciprocals finite.
 constexpr float kTiny = 1e-30f;
 
@@ -197,6 +199,20 @@ static inline int key_head_at(Heads heads, int key) {
 }
 static inline int value_head_at(Heads heads, int key) {
   return key_head_at(heads, key) + (heads.grouped ? 1 : heads.keys);
+}
+
+// The first sequence's mask for the last query, which shows all tokens but padding.
+static inline const uint8_t* last_mask_row(const Step& step) {
+  return step.mask ? step.mask + (step.max_queries - 1) * step.mask_query_stride : nullptr;
+}
+
+// A null mask hides nothing.
+static inline bool is_hidden(const uint8_t* mask, int64_t stride, Sequence sequence, int token) {
+  return mask && !mask[sequence.index * stride + sequence.place_of(token)];
+}
+
+static inline float limit_of(const GateOp& op) {
+  return op.limit == 0 ? from_bits(0x7F800000) : op.limit;
 }
 
 // The query heads of a KV head that see the same blocks, and so can share each read of a key.

@@ -20,7 +20,13 @@ from run import ROOT, TORCH, Environment
 PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
 BUILD_FILES = "pyproject.toml", "CMakeLists.txt", "README.md", "LICENSE", "csrc", "src"
 # The SYCL launcher is built from these on the user's machine.
-LAUNCHER_FILES = "csrc/ops.h", "csrc/scalars.h", "csrc/sycl/arguments.h", "csrc/sycl/launcher"
+LAUNCHER_FILES = (
+    "csrc/op_structs.h",
+    "csrc/ops.h",
+    "csrc/scalars.h",
+    "csrc/sycl/arguments.h",
+    "csrc/sycl/launcher",
+)
 SYSTEM_LIBRARIES = r"lib(c|m|dl|pthread|gcc_s|stdc\+\+|gomp)\.so\.\d+|ld-linux.*"
 # The files that may use more than the baseline, since dispatch.cpp asks the processor first.
 DISPATCHED = r"isa/(avx2|avx_vnni|avx512_vnni|neon_dot)\.cpp"

@@ -14,6 +14,7 @@ NOT_RUN = {
     "docs/batching.md": {"python3 scripts/run.py benchmarks/": BENCHMARK},
     "docs/contributing.md": {
         "python3 scripts/run.py -m ": IN_CI,
+        "python3 scripts/run.py scripts/write": "is covered by tests/test_boundary.py",
         "python3 scripts/run.py scripts/": IN_CI,
         "python3 scripts/run.py tests/check_parallel_families.py": IN_CI,
         "micromamba create": INSTALLS,

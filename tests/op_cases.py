@@ -12,7 +12,7 @@ import torch
 import reference
 from xpu_llm.backends import ops
 from xpu_llm.backends.ops import Buffer, Heads
-from xpu_llm.backends.step import Batch, KvPages, KvTable, Step
+from xpu_llm.backends.step import Batch, KvPages, KvTable, RecurrentState, Step
 from xpu_llm.quant.formats import FORMATS, PLAIN_FORMATS
 
 LARGEST_CODE = {torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344, torch.int8: 127}
@@ -652,9 +652,172 @@ def _attention_variants():
             yield partial(case, blocks=ops.BlockPattern(130, 1, 5, 0), mask="holes")
 
 
+def gather(machine, run, multiplies):
+    x, y, starts = Buffer("x", 4 * run + 9), Buffer("y", 3 * run), [3 * run + 9, 0, run + 1]
+    inputs, before = torch.randn(5, x.width), torch.randn(5, y.width)
+    op = ops.Gather(x, y, torch.tensor(starts).int(), "silu" if multiplies else "none", multiplies)
+    actual = machine.run(op, rows_step(5, {x: inputs, y: before.clone()}))[y]
+    picked = torch.cat([inputs[:, first : first + run] for first in starts], 1).double()
+    assert_close(actual, reference.ACTIVATIONS["silu"](picked) * before if multiplies else picked)
+
+
+def shared_norm(machine, width):
+    x, norm, inputs = Buffer("x", 3 * width), norm_of("layer", width), torch.randn(4, 3 * width)
+    op = ops.Normalize(norm, x, x, groups=3, groups_share_norm=True)
+    actual = machine.run(op, rows_step(4, {x: inputs.clone()}))[x]
+    assert_close(actual, reference.normalized(norm, inputs.view(4, 3, -1)).flatten(1))
+
+
+def multimodal_rope(machine, axes):
+    y, frequencies, chosen = Buffer("y", 42), torch.rand(21), torch.arange(21).int() % 3
+    positions = torch.randint(100, (6, 3))
+    step = rows_step(6, {}, positions=positions if axes else positions[:, 0].contiguous())
+    actual = machine.run(ops.RopeTable(frequencies, 1.0, y, chosen), step)[y]
+    angles = (positions[:, chosen * axes] * frequencies).double()
+    assert_close(actual, torch.cat([angles.cos(), angles.sin()], 1))
+
+
+def _recurrent_step(counts, state, buffers, masked):
+    """Also returns each sequence's rows, its slot, and which of its tokens are shown."""
+    lengths, is_dense = [count + 3 for count in counts], len(set(counts)) == 1
+    slots = list(range(len(counts))) if is_dense else [3, 0, 2][: len(counts)]
+    batch = Batch.packed(counts, lengths, None, CPU, slots)
+    batch = Batch.dense(len(counts), counts[0], lengths[0]) if is_dense else batch
+    mask = torch.rand(len(counts), 1, max(lengths)) > 0.3 * masked
+    rows = itertools.pairwise([0, *itertools.accumulate(counts)])
+    shown = [mask[s, 0, 3:length, None] for s, length in enumerate(lengths)]
+    step = Step(batch, buffers, KvTable([state]), mask=mask if masked else None)
+    return step, zip(itertools.starmap(slice, rows), slots, shown, strict=True)
+
+
+def causal_conv(machine, counts, channels, taps, held, precision=torch.float32, masked=False):
+    x, y = Buffer("x", channels + 5), Buffer("y", channels)
+    op = ops.CausalConv(x, y, torch.randn(channels, taps).to(precision), 0, "silu")
+    before, inputs = torch.randn(4, channels, held).to(precision), torch.randn(sum(counts), x.width)
+    state, after = RecurrentState(before.clone(), torch.zeros(4, 1)), before.clone()
+    step, sequences = _recurrent_step(counts, state, {x: inputs}, masked)
+    actual = machine.run(op, step)[y]
+    for rows, slot, shown in sequences:
+        expected, after[slot] = reference.causal_conv(
+            op, before[slot], inputs[rows, :channels] * shown
+        )
+        assert_close(actual[rows], expected)
+    assert torch.equal(state.inputs, after)
+
+
+def delta_rule(machine, counts, shape, recorded=0, masked=False):
+    heads = ops.DeltaHeads(*shape)
+    x, g, y = (
+        Buffer("x", heads.qkv_width),
+        Buffer("g", 2 * heads.values),
+        Buffer("y", heads.value_width),
+    )
+    # From heads that forget nothing to ones that forget all.
+    a_log = torch.linspace(-6, 3, heads.values)
+    op = ops.DeltaRule(x, g, y, heads, a_log, torch.randn(heads.values).bfloat16(), 0)
+    before = torch.randn(4, *shape[1:])
+    qkv, gates = torch.randn(sum(counts), x.width) + 0.5, 2 * torch.randn(sum(counts), g.width)
+    qkv[0, : 2 * heads.keys * heads.key_dim] *= sum(counts) == 1 or not masked
+    gates[-1, -1] = 100
+    history = torch.zeros(recorded, *before.shape) if recorded else None
+    state, untouched = RecurrentState(torch.zeros(4, 1, 1), before.clone(), history), {0, 1, 2, 3}
+    step, sequences = _recurrent_step(counts, state, {x: qkv, g: gates}, masked)
+    actual = machine.run(op, step)[y]
+    for rows, slot, shown in sequences:
+        expected, states = reference.delta_rule(op, before[slot], qkv[rows], gates[rows] * shown)
+        assert_close(actual[rows], expected)
+        assert_close(state.matrices[slot].flatten(), states[-1].flatten())
+        for age in range(1, min(recorded, len(expected)) + 1):
+            assert_close(history[-age, slot].flatten(), states[-1 - age].flatten())
+        untouched.remove(slot)
+    assert all(torch.equal(state.matrices[slot], before[slot]) for slot in untouched)
+
+
+_FILTERS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 1, 0), (1.5, 0, 0.8, 0), (1, 0, 1, 0.05)]
+_FILTERS += [(0.8, 50, 0.9, 0.02), (1, 1, 1, 0), (1, 0, 0, 0), (2, 1500, 0.99, 0), (1, 10**6, 1, 1)]
+
+
+def _sampled(machine, logits, settings, precision="float32", **optional):
+    given = {
+        "logits": logits,
+        "settings": settings,
+        "output": torch.zeros(len(logits), 1),
+    } | optional
+    buffers = {name: Buffer(name, values.shape[1]) for name, values in given.items()}
+    step = rows_step(len(logits), {buffers[name]: values.clone() for name, values in given.items()})
+    step.ids = torch.full((len(logits),), -7)
+    after = machine.run(ops.Sample(**buffers, precision=precision), step)
+    return {name: after[buffer] for name, buffer in buffers.items()} | {"ids": step.ids}
+
+
+def sample(machine, width, precision, extras):
+    rows = [[*each, 1.3, 0.2, 0.4, seed, 99, seed * 7] for seed, each in enumerate(_FILTERS * 3)]
+    logits, settings = 3 * torch.randn(len(rows), width), torch.tensor(rows)
+    scores, optional = logits.to(getattr(torch, precision)).float(), {}
+    if extras:
+        counts = torch.randint(6, logits.shape) / 2 * (torch.rand(logits.shape) < 0.5)
+        mask = torch.zeros_like(logits).masked_fill(torch.rand(logits.shape) < 0.3, -torch.inf)
+        mask[:, 0], optional = 0, {"counts": counts, "mask": mask}
+        scores = torch.where(
+            counts > 0, torch.where(scores < 0, scores * 1.3, scores / 1.3), scores
+        )
+        scores = scores + mask - (counts >= 1) * (counts.floor() * 0.2 + 0.4)
+    after = _sampled(machine, logits, settings, precision, **optional)
+    tokens = after["ids"]
+    for row, own, token in zip(rows, scores, tokens, strict=True):
+        if row[0] == 0:
+            assert token == own.argmax()
+        else:
+            p = reference.chances(own, *row[:4])
+            place = p[: token + 1].sum() - reference.uniform(*row[7:])
+            assert p[token] > 0 and -1e-5 < place < p[token] + 1e-5
+    assert torch.equal(after["output"][:, 0], tokens.float())
+    assert torch.equal(after["settings"] - settings, torch.eye(10)[[9] * len(rows)])
+    if extras:
+        assert torch.equal(
+            after["counts"] - counts, torch.nn.functional.one_hot(tokens, width).float()
+        )
+
+
+def sample_from_odd_scores(machine, temperature):
+    logits = torch.randn(5, 3000)
+    logits[0, 1234], logits[1], logits[2, [2500, 7]] = torch.nan, -torch.inf, torch.inf
+    logits[3:], logits[3, 2999], logits[4, 2048] = -torch.inf, -3e38, 3e38
+    settings = torch.tensor([[temperature, 5, 0.9, 0.1, 1, 0, 0, 1, 2, 3]] * 5)
+    after = _sampled(machine, logits, settings)
+    assert after["output"][:, 0].tolist() == [ops.NOT_A_NUMBER, ops.NOTHING_ALLOWED, 7, 2999, 2048]
+    assert after["ids"].tolist() == [0, 0, 7, 2999, 2048]
+
+
+def _recurrent_table():
+    for run in (1, 20, 600):
+        yield from (partial(gather, run=run, multiplies=each) for each in (False, True))
+    yield from (partial(shared_norm, width=width) for width in (7, 128))
+    yield from (partial(multimodal_rope, axes=axes) for axes in (False, True))
+    for counts in ([1, 1], [14, 14], [2, 9, 1]):
+        case = partial(causal_conv, counts=counts)
+        for precision in (torch.float32, torch.float16, torch.bfloat16):
+            yield partial(case, channels=300, taps=4, held=4, precision=precision)
+        for taps, held in ((4, 9), (2, 1), (3, 4), (8, 8), (1, 1)):
+            yield partial(case, channels=37, taps=taps, held=held, masked=True)
+        case = partial(delta_rule, counts=counts)
+        yield partial(case, shape=(1, 2, 128, 128))
+        yield partial(case, shape=(2, 6, 20, 41), masked=True)
+        yield partial(case, shape=(3, 3, 8, 160), recorded=3)
+    yield partial(delta_rule, counts=[150], shape=(2, 4, 32, 16))
+
+
+def _sampling_table():
+    for width in (1, 50, 5000):
+        for precision, extras in (("float32", True), ("bfloat16", False), ("float16", False)):
+            yield partial(sample, width=width, precision=precision, extras=extras)
+    yield from (partial(sample_from_odd_scores, temperature=each) for each in (0.0, 1.0))
+
+
 def _name(case):
     values = (f"{key}={value}" for key, value in case.keywords.items())
     return "-".join([case.func.__name__, *values]).replace("torch.", "").replace(" ", "")
 
 
-CASES = {_name(case): case for case in (*_table(), *_mlp_table(), *_attention_variants())}
+_TABLES = _table, _mlp_table, _attention_variants, _recurrent_table, _sampling_table
+CASES = {_name(case): case for table in _TABLES for case in table()}

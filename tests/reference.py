@@ -196,3 +196,54 @@ def attention(op, queries, keys, values, shown, positions):
         weights = scores.softmax(-1)[:, : len(v)].nan_to_num(0)
         out[i] = torch.einsum("hk,khd->hd", weights, v)
     return out.flatten(1)
+
+
+def causal_conv(op, past, x):
+    """One sequence: `past` is [channel, token], and `x` [token, channel]."""
+    every, taps = torch.cat([past.double().T, x.double()]), op.weight.shape[1]
+    ends = range(past.shape[1] + 1, len(every) + 1)
+    y = torch.stack([(every[end - taps : end] * op.weight.double().T).sum(0) for end in ends])
+    return ACTIVATIONS[op.activation](y), every[len(x) :].T
+
+
+def delta_rule(op, state, qkv, gates):
+    """One sequence's outputs, and its state before each token and after the last."""
+    heads, states, outputs = op.heads, [state.double()], []
+    width = heads.keys * heads.key_dim
+    for row, (b, a) in zip(qkv.double(), gates.double().view(len(qkv), 2, -1), strict=True):
+        q, k = (
+            row[: 2 * width]
+            .view(2, heads.keys, -1)
+            .repeat_interleave(heads.values // heads.keys, 1)
+        )
+        q, k = (x / (x.square().sum(1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+        rate = op.a_log.double().exp() * (1 + (a + op.dt_bias.double()).exp()).log()
+        s = states[-1] * (-rate).exp()[:, None, None]
+        wrong = row[2 * width :].view(heads.values, -1) - torch.einsum("hk,hkv->hv", k, s)
+        states.append(s + torch.einsum("hk,hv,h->hkv", k, wrong, b.sigmoid()))
+        outputs.append(torch.einsum("hk,hkv->hv", q, states[-1]).flatten() / heads.key_dim**0.5)
+    return torch.stack(outputs), states
+
+
+def chances(scores, temperature, top_k, top_p, min_p):
+    """Of each token, where filters keep all that tie."""
+    scores = scores.double()
+    if 0 < top_k < len(scores):
+        scores = scores.where(scores >= scores.topk(int(top_k)).values[-1], -torch.inf)
+    p = (scores / temperature).softmax(0)
+    levels, level_of = p.unique(return_inverse=True)
+    masses = torch.zeros_like(levels).index_add(0, level_of, p)
+    above = (masses.sum() - masses.cumsum(0))[level_of]
+    p = p.where((p == p.max()) | ((above < top_p) & (p >= min_p * p.max())), 0)
+    return p / p.sum()
+
+
+def uniform(*words):
+    """The sampler's number from 0 to 1, for the two halves of a seed and the count of draws."""
+    x = 0
+    for word in words:
+        x = (x + int(word) + 0x9E3779B9) % 2**32
+        x = (x ^ x >> 15) * 0x21F0AAAD % 2**32
+        x = (x ^ x >> 15) * 0x735A2D97 % 2**32
+        x ^= x >> 15
+    return (x >> 8) / 2**24

@@ -41,7 +41,7 @@ _SIZES = {
 
 def tiny(model_type="llama", auto=transformers.AutoModelForCausalLM, **overrides):
     config = transformers.AutoConfig.for_model(model_type, **_SIZES | overrides)
-    # SDPA, which Transformers 5.17 picks for these too, would leave the cap out.
+    # SDPA would leave the cap out.
     is_capped = getattr(config, "attn_logit_softcapping", None)
     options = {"attn_implementation": "eager"} if is_capped else {}
     return randomized(auto.from_config(config, **options))

@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+import write_op_structs
 from op_cases import CPU, segment_of
 from support import needs_sycl
 from xpu_llm.backends import get_backend, ops
 from xpu_llm.backends.ops import Buffer, Heads
-from xpu_llm.backends.step import Batch, KvPages, KvTable, Step
+from xpu_llm.backends.step import Batch, KvPages, KvTable, RecurrentState, Step
 
 native = pytest.mark.parametrize("name", ["cpu", pytest.param("sycl", marks=needs_sycl)])
 X, Y, HEADS = Buffer("x", 64), Buffer("y", 32), Heads(2, 1, 16)
@@ -50,6 +51,12 @@ BAD_OPS = {
     "few_expert_scales": lambda: _experts(column_scale=torch.ones(2, 64)),
     "unweighted_part": lambda: ops.Mix(X, Buffer("weights", 1), Y),
     "short_sinks": lambda: ops.Attention(X, Y, HEADS, 0, 1.0, sinks=torch.zeros(1)),
+    "gather_past_the_row": lambda: ops.Gather(X, Y, torch.tensor([0, 49]).int()),
+    "long_convolution": lambda: ops.CausalConv(X, Y, torch.zeros(32, 9), 0),
+    "short_rates": lambda: ops.DeltaRule(
+        X, Buffer("gates", 4), Y, ops.DeltaHeads(1, 2, 16, 16), torch.zeros(1), torch.zeros(2), 0
+    ),
+    "short_counts": lambda: ops.Sample(X, Buffer("settings", 10), Buffer("token", 1), Y),
     "zero_stride": lambda: ops.Attention(X, Y, HEADS, 0, 1.0, blocks=ops.BlockPattern(4, 1, 0, 1)),
 }
 
@@ -91,3 +98,32 @@ def test_bad_steps(name, changes, runs):
     with pytest.raises(ValueError, match="The kernels cannot run this"):
         plan.run(replace(good, **changes))
     assert len(runs) == 1
+
+
+@native
+@pytest.mark.parametrize(
+    "state",
+    [
+        RecurrentState(torch.zeros(1, 32, 4), torch.zeros(1, 1)),
+        RecurrentState(torch.zeros(2, 31, 4), torch.zeros(2, 1)),
+        RecurrentState(torch.zeros(2, 32, 2), torch.zeros(2, 1)),
+        KvPages(torch.zeros(2, 1, 8, 16), torch.zeros(2, 1, 8, 16)),
+    ],
+    ids=["few_slots", "few_channels", "few_inputs", "keys"],
+)
+def test_bad_recurrent_state(name, state):
+    plan = get_backend(name, CPU).plan([ops.CausalConv(X, Y, torch.zeros(32, 4), 0)])
+    with pytest.raises(ValueError, match="The kernels cannot run this"):
+        plan.run(Step(Batch.dense(2, 2, 5), plan.allocate(4, {}), KvTable([state])))
+
+
+def test_a_bound_step_cannot_outgrow_its_cache():
+    plan = get_backend("cpu", CPU).plan([ops.RopeAppend(X, None, HEADS, 0)])
+    step = Step(Batch.dense(2, 1, 5), {X: torch.zeros(2, 64)}, _pages())
+    for call in (lambda: plan.bind(step, 9), lambda: plan.bind(step, 8)(9)):
+        with pytest.raises(ValueError, match="longer than its cache"):
+            call()
+
+
+def test_the_header_follows_the_schemas():
+    assert write_op_structs.HEADER.read_text(encoding="utf-8") == write_op_structs.TEXT

@@ -19,7 +19,7 @@ NAMED = [
     *("starcoder2", "mistral", "qwen2", "qwen3", "smollm3", "granite", "phi3", "gemma", "gemma2"),
     *("gemma3_text", "glm4", "olmo2", "olmo3", "cohere", "stablelm", "phi", "gpt_neox", "falcon"),
     *("gpt2", "gpt_bigcode", "bloom", "mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "opt"),
-    *("qwen", "phi3small"),
+    *("qwen", "phi3small", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
 ]
 COMPLETE = ["starcoder2", "opt", "qwen", "phi3small"]
 native = pytest.mark.parametrize("backend", ["cpu", pytest.param("sycl", marks=needs_sycl)])
@@ -148,10 +148,6 @@ def test_every_rope_type(family, kind, runs):
         rope = {"full_attention": rope, "sliding_attention": local}
     longest = 22 if kind == "dynamic" else 88
     model = model_of(family, rope_parameters=rope, max_position_embeddings=longest, head_dim=16)
-    try:
-        in_steps(copy.deepcopy(model), IDS, STEPS)
-    except UnboundLocalError:
-        pytest.skip("Transformers 5.17 itself fails on longrope with several kinds of layer")
     assert token_errors(*pair(model), runs, "cpu").max() < EXACT
 
 

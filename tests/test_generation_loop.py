@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from support import CACHE, cache_of, greedy, ids_of, left_padded, pair, tiny
 from xpu_llm import SlowPathWarning, optimize_model
-from xpu_llm.patches.generation import choice, loop
+from xpu_llm.backends.boundary import Encoder
+from xpu_llm.patches.generation import loop
+from xpu_llm.patches.generation.processors import Processors
 
 IDS, MASK = left_padded([2, 6, 4])
 
@@ -173,13 +175,11 @@ def test_anything_else_goes_to_the_stock_loop(name, both_loops):
 @given(
     k=st.integers(1, 80),
     p=st.floats(0.1, 0.99),
-    levels=st.sampled_from([0.01, 1, 30, 1e6]),
     allowed=st.sampled_from([3, 1000]),
 )
-def test_the_shortlist_gives_each_token_its_stock_probability(k, p, levels, allowed):
-    """Which of several equal scores top-p drops is arbitrary, so those are counted together."""
+def test_the_op_draws_what_the_stock_processors_weigh(k, p, allowed):
     torch.manual_seed(k)
-    processors = transformers.LogitsProcessorList(
+    stock = transformers.LogitsProcessorList(
         [
             transformers.RepetitionPenaltyLogitsProcessor(1.3),
             transformers.TemperatureLogitsWarper(0.7),
@@ -188,23 +188,18 @@ def test_the_shortlist_gives_each_token_its_stock_probability(k, p, levels, allo
             transformers.MinPLogitsWarper(0.01),
         ]
     )
-    logits = (torch.randn(3, 1000) * levels).round() / levels
+    logits = torch.randn(3, 1000)
     logits[:, allowed:] = -torch.inf
-    expected = processors(IDS, logits).softmax(-1)
 
-    actual = torch.zeros_like(expected)
-    chooser = choice.Chooser(processors, samples=True, keeps_scores=False)
-    with pytest.MonkeyPatch.context() as patch:
-        chances = chooser(IDS, logits.clone())[1].softmax(-1)
-        for index in chances.any(0).nonzero():
-            patch.setattr(torch, "multinomial", lambda *args, index=index, **_: index.expand(3, 1))
-            actual[torch.arange(3), chooser(IDS, logits.clone())[0]] = chances[:, int(index)]
-            if chances.shape[1] == 1000:
-                break
-    assert chances.shape[1] < 1000 or levels <= 1
-    level = processors[0](IDS, logits).unique(return_inverse=True)[1]
-    both = chances if chances.shape[1] == 1000 else actual, expected
-    torch.testing.assert_close(*(torch.zeros(3, 3000).scatter_add(1, level, each) for each in both))
+    def draws(processors, logits):
+        torch.manual_seed(0)
+        split = Processors(processors, samples=True, backend="cpu")
+        sampler = split.sampler_for(IDS, logits, torch.float32)
+        sampler.draw(logits.clone())
+        assert not split.in_python
+        return sampler.read()
+
+    assert draws(stock, logits) == draws([], stock(IDS, logits))
 
 
 def test_sampled_tokens_have_the_stock_distribution(both_loops):
@@ -230,3 +225,29 @@ def test_a_seed_gives_one_text_whatever_else_is_returned(flag, top_k):
         return model.generate(IDS, attention_mask=MASK, max_new_tokens=12, **options).sequences
 
     assert torch.equal(text(), text(**{flag: True}))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mistral"])
+@pytest.mark.parametrize("kv_cache", ["normal", "int8"])
+def test_the_step_is_encoded_again_only_when_the_cache_grows(
+    family, kv_cache, both_loops, monkeypatch
+):
+    window = {"sliding_window": 9} if family in ("gemma2", "mistral") else {}
+    model, encoded = optimize_model(tiny(family, **window), kv_cache=kv_cache), []
+    step = Encoder.step
+    monkeypatch.setattr(Encoder, "step", lambda *args: encoded.append(args[-1]) or step(*args))
+
+    def generate():
+        encoded.clear()
+        return greedy(model, IDS, 300, attention_mask=MASK, streamer=Recorder()), sum(encoded)
+
+    ours, stock = both_loops(generate)
+    assert torch.equal(ours[0], stock[0]) and ours[1] < 20 < 300 <= stock[1]
+
+
+@pytest.mark.parametrize("samples", [False, True])
+def test_nan_gives_no_token(samples):
+    model = optimize_model(tiny())
+    model.model.norm.weight[0] = torch.nan
+    with pytest.raises(RuntimeError, match="NaN"):
+        model.generate(ids_of(1, 3), max_new_tokens=2, do_sample=samples)

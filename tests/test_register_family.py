@@ -7,9 +7,19 @@ import pytest
 import torch
 import transformers
 
-from support import EXACT, error, ids_of, in_steps, pair, randomized, tiny
+from census import tiny_model
+from support import EXACT, error, greedy, ids_of, in_steps, pair, randomized, tiny
 from xpu_llm import SlowPathWarning, explain, register_family
-from xpu_llm.families import registry
+from xpu_llm.families import (
+    Block,
+    BlockList,
+    CallSpec,
+    Family,
+    attention_of,
+    norm_of,
+    registry,
+    rope_of,
+)
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 IDS = ids_of(2, 12)
@@ -65,3 +75,23 @@ def test_bad_arguments():
         register_family("renamed", "lama")
     with pytest.raises(TypeError, match="Family"):
         register_family("renamed", print)
+
+
+def test_an_unknown_block_costs_only_itself(backend, runs):
+    def read_layer(layer, decoder, index):
+        attention = attention_of(layer.self_attn, rope=rope_of(decoder, index))
+        first = Block(attention, norm_of(layer.attention_layernorm))
+        return BlockList((first, Block(CallSpec(layer.mlp), norm_of(layer.feedforward_layernorm))))
+
+    register_family("apertus", Family(read_layer))
+    ours, stock = pair(tiny_model("apertus"), backend=backend)
+    ids, expected = IDS % 80, greedy(stock, IDS % 80, eos_token_id=None, pad_token_id=0)
+    runs.clear()
+    assert error(in_steps(ours, ids, [10, 1, 1]), stock(ids).logits) < EXACT
+    assert torch.equal(greedy(ours, ids, eos_token_id=None, pad_token_id=0), expected)
+    assert explain(ours).fused and set(runs.fused) == {backend}
+
+
+def test_a_registered_hybrid_passes_the_probes():
+    register_family("qwen3_next", registry.FAMILIES["qwen3_next"])
+    assert explain(pair(tiny_model("qwen3_next"), "sym_int4")[0]).fused

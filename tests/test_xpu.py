@@ -371,3 +371,32 @@ def test_generate_waits_for_the_device_once_a_token(options, xpu):
         model.generate(ids, attention_mask=mask, max_new_tokens=new_tokens, **options)
         reads.append(xpu.host_reads)
     assert reads[2] - reads[1] == 10
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("keeps_cache", [False, True])
+def test_the_next_step_is_queued_before_a_token_is_read(family, keeps_cache, xpu, runs):
+    ours, stock = pair(tiny_model(family))
+    ids, events = IDS[:1] % 80, []
+    expected = greedy(stock, ids, 9, eos_token_id=None, pad_token_id=0)[0, ids.shape[1] :].tolist()
+    count = expected.index(expected[5]) + 1
+
+    class Streamer(transformers.generation.BaseStreamer):
+        def put(self, tokens):
+            events.append((len(runs.fused), xpu.host_reads))
+
+        def end(self):
+            pass
+
+    ours.to("xpu")(ids.to("xpu"))
+    options = {"eos_token_id": expected[5], "pad_token_id": 0, "streamer": Streamer()}
+    runs.clear()
+    output = greedy(ours, ids.to("xpu"), 9, return_dict_in_generate=keeps_cache, **options)
+    tokens = output.sequences if keeps_cache else output
+    assert tokens[0, ids.shape[1] :].tolist() == expected[:count] and count > 2
+    # Recurrent state cannot be taken back, so a cache that is kept gets no step too many.
+    ahead = family == "llama" or not keeps_cache
+    steps, reads = torch.tensor(events[1:]).T
+    assert steps.tolist() == list(range(1 + ahead, count + 1 + ahead)) and reads.diff().eq(1).all()
+    if keeps_cache:
+        assert cache_of(output).get_seq_length() == tokens.shape[1] - 1

@@ -16,6 +16,8 @@ NB_MODULE(_cpu, module) {
     return names;
   });
 
+  module.def("op_kinds", [](size_t isa) { return supported_isas().at(isa).entries.op_kinds; });
+
   // `ops` and `step` are the addresses of structs that Python built and checked.
   module.def(
       "run",

@@ -27,6 +27,7 @@ extern const bool kIsZen4;
 struct Entries {
   void (*run)(const Op* ops, int count, const Step& step, int threads);
   void (*search)(const SearchJob& job, int threads);
+  int64_t op_kinds;
 };
 
 extern const Entries portable_entries, avx2_entries, avx_vnni_entries, avx512_vnni_entries,

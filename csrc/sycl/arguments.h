@@ -57,6 +57,7 @@ struct DecodeRows {
 struct RopeTableShape {
   BatchShape batch;
   int32_t half;
+  int32_t position_axes;
   DType dtype;
   float scale;
 };
@@ -66,6 +67,7 @@ template <class Body = void>
 struct RopeTable {
   static constexpr int kItems = 64;
   const uint8_t* frequencies;
+  const int32_t* axes;
   const int64_t* positions;
   const int32_t* starts;
   const int32_t* lengths;
@@ -74,7 +76,7 @@ struct RopeTable {
 
   template <class F>
   void each(F f) const {
-    f(frequencies, positions, starts, lengths, output, shape);
+    f(frequencies, axes, positions, starts, lengths, output, shape);
   }
   XPU_LLM_KERNEL_BODY
 };
@@ -84,6 +86,7 @@ struct NormalizeShape {
   int32_t row_width;
   int32_t groups;
   int32_t width;
+  int32_t groups_share_norm;
   int32_t adds;
   float scale;
 };
@@ -126,6 +129,109 @@ struct Gate {
   template <class F>
   void each(F f) const {
     f(input, output, shape);
+  }
+  XPU_LLM_KERNEL_BODY
+};
+
+struct GatherShape {
+  int32_t outputs;
+  int32_t input_width;
+  int32_t width;
+  int32_t run;
+  Activation activation;
+  int32_t multiplies;
+};
+
+// A work-item for each output.
+template <class Body = void>
+struct Gather {
+  static constexpr int kItems = 128;
+  const float* input;
+  const int32_t* starts;
+  float* output;
+  GatherShape shape;
+
+  template <class F>
+  void each(F f) const {
+    f(input, starts, output, shape);
+  }
+  XPU_LLM_KERNEL_BODY
+};
+
+struct CausalConvShape {
+  int64_t mask_stride;
+  BatchShape batch;
+  int32_t input_width;
+  int32_t channels;
+  int32_t taps;
+  int32_t input_count;
+  DType weight_dtype;
+  DType state_dtype;
+  Activation activation;
+};
+
+// A work-item for each sequence and channel.
+template <class Body = void>
+struct CausalConv {
+  static constexpr int kItems = 64;
+  const float* input;
+  float* output;
+  const uint8_t* weight;
+  uint8_t* inputs;
+  const int32_t *starts, *lengths, *slots;
+  const uint8_t* mask;
+  CausalConvShape shape;
+
+  template <class F>
+  void each(F f) const {
+    f(input, output, weight, inputs, starts, lengths, slots, mask, shape);
+  }
+  XPU_LLM_KERNEL_BODY
+};
+
+struct DeltaRuleShape {
+  int64_t mask_stride;
+  BatchShape batch;
+  DeltaHeads heads;
+  int32_t history_length;
+  int32_t slot_count;
+  DType a_log_dtype;
+  DType dt_bias_dtype;
+};
+
+// A work-group for each sequence, value head and 16 of its channels.
+template <class Body = void>
+struct DeltaRule {
+  static constexpr int kItems = 128;
+  const float *qkv, *gates;
+  float* output;
+  const uint8_t *a_log, *dt_bias;
+  float *matrices, *history;
+  const int32_t *starts, *lengths, *slots;
+  const uint8_t* mask;
+  DeltaRuleShape shape;
+
+  template <class F>
+  void each(F f) const {
+    f(qkv, gates, output, a_log, dt_bias, matrices, history, starts, lengths, slots, mask, shape);
+  }
+  XPU_LLM_KERNEL_BODY
+};
+
+// A work-group for each row.
+template <class Body = void>
+struct Sample {
+  static constexpr int kItems = 256;
+  float *logits, *settings, *counts;
+  const float* mask;
+  float* output;
+  int64_t* ids;
+  int32_t width;
+  Precision precision;
+
+  template <class F>
+  void each(F f) const {
+    f(logits, settings, counts, mask, output, ids, width, precision);
   }
   XPU_LLM_KERNEL_BODY
 };

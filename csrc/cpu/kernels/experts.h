@@ -18,25 +18,26 @@ float score_experts(const RouteOp& op, const float* logits, float* scores) {
   for (int i = 1; i < experts; ++i) largest = larger(largest, logits[i]);
   for (int i = 0; i < experts; i += kLanes) {
     const Floats x = load_up_to(logits + i, experts - i);
-    store(scores + i, op.scoring == Scoring::sigmoid
+    store(scores + i, op.routing.scoring == Scoring::sigmoid
                           ? sigmoid(x)
                           : exp_of_negative(negated(magnitude(x - splat(largest)))));
   }
-  if (op.scoring == Scoring::sigmoid) return 1;
+  if (op.routing.scoring == Scoring::sigmoid) return 1;
   for (int i = 0; i < experts; ++i) total += scores[i];
   return total;
 }
 
 void close_groups(const RouteOp& op, float* ranks) {
-  const int size = op.logits.width / op.groups;
+  const int size = op.logits.width / op.routing.groups;
   float sums[kLanes];
-  for (int g = 0; g < op.groups; ++g)
+  for (int g = 0; g < op.routing.groups; ++g)
     sums[g] = group_rank([&](int i) { return ranks[i]; }, g * size, size);
-  for (int g = 0; g < op.groups; ++g) {
+  for (int g = 0; g < op.routing.groups; ++g) {
     int better = 0;
-    for (int other = 0; other < op.groups; ++other)
+    for (int other = 0; other < op.routing.groups; ++other)
       better += sums[other] > sums[g] || (sums[other] == sums[g] && other < g);
-    for (int i = 0; better >= op.open_groups && i < size; ++i) ranks[g * size + i] = -INFINITY;
+    for (int i = 0; better >= op.routing.open_groups && i < size; ++i)
+      ranks[g * size + i] = -INFINITY;
   }
 }
 
@@ -51,11 +52,12 @@ void run(const RouteOp& op, const Step& step, Worker& worker) {
       const int count = experts - i;
       store(scores + i, load(scores + i) / splat(total));
       // Without a bias the logits rank alike, and do not round into ties.
-      store(ranks + i, op.bias.data ? load(scores + i) + load_up_to(op.bias, i, count)
-                                    : load_up_to(logits + i, count));
+      store(ranks + i, op.routing.bias.data
+                           ? load(scores + i) + load_up_to(op.routing.bias, i, count)
+                           : load_up_to(logits + i, count));
     }
     for (int i = 0; i < experts; ++i) ranks[i] = rank_of(ranks[i]);
-    if (op.open_groups < op.groups) close_groups(op, ranks);
+    if (op.routing.open_groups < op.routing.groups) close_groups(op, ranks);
 
     float *out = row_of(step, op.output, token), sum = 0;
     for (int c = 0; c < chosen; ++c) {
@@ -65,20 +67,21 @@ void run(const RouteOp& op, const Step& step, Worker& worker) {
       sum += out[c] = scores[best];
       out[chosen + c] = static_cast<float>(best);
     }
-    for (int c = 0; c < chosen; ++c) out[c] *= op.normalizes ? op.scale / (sum + kTiny) : op.scale;
+    for (int c = 0; c < chosen; ++c)
+      out[c] *= op.routing.normalizes ? op.routing.scale / (sum + kTiny) : op.routing.scale;
   });
 }
 
 // One expert as a linear op over its own inputs.
 LinearOp linear_of(const ExpertLinearOp& op, int expert) {
   LinearOp linear{};
-  Segment& segment = linear.segments[0] = op.first_expert;
-  segment.data = static_cast<const std::byte*>(segment.data) + expert * op.data_stride;
-  if (segment.column_scale) segment.column_scale += expert * op.column_scale_stride;
+  Segment& segment = linear.segments[0] = op.experts.first;
+  segment.data = static_cast<const std::byte*>(segment.data) + expert * op.experts.data_stride;
+  if (segment.column_scale) segment.column_scale += expert * op.experts.column_scale_stride;
   if (segment.bias.data)
     segment.bias.data = static_cast<const std::byte*>(segment.bias.data) +
                         int64_t{expert} * segment.rows * size_of(segment.bias.dtype);
-  linear.input.width = op.columns;
+  linear.input.width = op.experts.columns;
   linear.segment_count = 1;
   return linear;
 }
@@ -98,14 +101,15 @@ struct SortedChoices {
       : count(step.tokens * (op.routes.width / 2)),
         experts(reinterpret_cast<int*>(memory)),
         order(experts + count),
-        runs(reinterpret_cast<Run*>(order + count + op.experts + 1)) {
+        runs(reinterpret_cast<Run*>(order + count + op.experts.count + 1)) {
     int* starts = order + count;
-    std::memset(starts, 0, (op.experts + 1) * sizeof(int));
+    std::memset(starts, 0, (op.experts.count + 1) * sizeof(int));
     for (int c = 0; c < count; ++c) {
-      experts[c] = expert_of(step.buffers[op.routes.index], op.routes.width / 2, c, op.experts);
+      experts[c] =
+          expert_of(step.buffers[op.routes.index], op.routes.width / 2, c, op.experts.count);
       ++starts[experts[c] + 1];
     }
-    for (int e = 0; e < op.experts; ++e) {
+    for (int e = 0; e < op.experts.count; ++e) {
       starts[e + 1] += starts[e];
       for (int first = starts[e]; first < starts[e + 1]; first += kTokenBlock)
         runs[run_count++] = {e, first, smaller(kTokenBlock, starts[e + 1] - first)};
@@ -123,19 +127,19 @@ struct SortedChoices {
 ScratchSize scratch_size(const ExpertLinearOp& op, const Step& step) {
   const int choices = step.tokens * (op.routes.width / 2);
   const PreparedInputs inputs(linear_of(op, 0), choices);
-  return {inputs.bytes, inputs.temporary_bytes() + SortedChoices::bytes(choices, op.experts)};
+  return {inputs.bytes, inputs.temporary_bytes() + SortedChoices::bytes(choices, op.experts.count)};
 }
 
 void run(const ExpertLinearOp& op, const Step& step, Worker& worker) {
-  const int chosen = op.routes.width / 2, rows = op.first_expert.rows;
+  const int chosen = op.routes.width / 2, rows = op.experts.first.rows;
   const PreparedInputs inputs(linear_of(op, 0), step.tokens * chosen);
   const SortedChoices sorted(op, step, worker.own + inputs.temporary_bytes());
   worker.share(sorted.count, [&](int64_t place) {
     const int choice = sorted.order[place];
-    const int64_t row = op.input.width == op.columns ? choice / chosen : choice;
+    const int64_t row = op.input.width == op.experts.columns ? choice / chosen : choice;
     const LinearOp linear = linear_of(op, sorted.experts[choice]);
     look_ahead(linear);
-    prepare_token(linear, inputs, step.buffers[op.input.index] + row * op.columns, place,
+    prepare_token(linear, inputs, step.buffers[op.input.index] + row * op.experts.columns, place,
                   reinterpret_cast<float*>(worker.own), worker.shared);
   });
 
@@ -144,7 +148,7 @@ void run(const ExpertLinearOp& op, const Step& step, Worker& worker) {
     const SortedChoices::Run run = sorted.runs[item / strips];
     const int row = static_cast<int>(item % strips) * kStripRows;
     TileSums sums[kTokenBlock];
-    multiply_strip(linear_of(op, run.expert).segments[0], row, op.columns,
+    multiply_strip(linear_of(op, run.expert).segments[0], row, op.experts.columns,
                    worker.shared + inputs.offset_of(0, run.first), run.count, sums);
     for (int t = 0; t < run.count; ++t) {
       float* out = step.buffers[op.output.index] + int64_t{sorted.order[run.first + t]} * rows;

@@ -10,7 +10,7 @@ constexpr int kColumnRun = 512;
 
 void run(const GateOp& op, const Step& step, Worker& worker) {
   const int width = op.output.width / op.groups, runs = ceil_div(width, kColumnRun);
-  const Floats limit = splat(op.limit), infinity = splat(INFINITY);
+  const Floats limit = splat(limit_of(op)), infinity = splat(INFINITY);
   const auto limited = [&](Floats x) {
     return if_less(limit, x, if_less(x, infinity, limit, x), x);
   };
@@ -34,6 +34,22 @@ void run(const GateOp& op, const Step& step, Worker& worker) {
         y = y * (up + splat(op.up_offset));
       }
       store_up_to(out + first + i, y, count - i);
+    }
+  });
+}
+
+void run(const GatherOp& op, const Step& step, Worker& worker) {
+  const int runs = op.output.width / op.run, together = ceil_div(kColumnRun, op.run);
+  const int pieces = ceil_div(runs, together);
+  worker.share(int64_t{step.tokens} * pieces, [&](int64_t item) {
+    const int first = static_cast<int>(item % pieces) * together;
+    for (int r = first; r < smaller(runs, first + together); ++r) {
+      const float* x = row_of(step, op.input, item / pieces) + op.starts[r];
+      float* out = row_of(step, op.output, item / pieces) + r * op.run;
+      for (int i = 0; i < op.run; i += kLanes) {
+        const Floats y = activate(op.activation, load_up_to(x + i, op.run - i));
+        store_up_to(out + i, op.multiplies ? y * load_up_to(out + i, op.run - i) : y, op.run - i);
+      }
     }
   });
 }

@@ -35,12 +35,12 @@ void normalize(const Norm& norm, const float* x, int width, float* out) {
   normalize(norm, 0, x, width, [&](int i, Floats y) { store_up_to(out + i, y, width - i); });
 }
 
-void run(const NormOp& op, const Step& step, Worker& worker) {
+void run(const NormalizeOp& op, const Step& step, Worker& worker) {
   worker.share(int64_t{step.tokens} * op.groups, [&](int64_t item) {
     const int width = op.group_width, first = static_cast<int>(item % op.groups) * width;
     const float* x = row_of(step, op.input, item / op.groups) + op.first_column + first;
     float* out = row_of(step, op.output, item / op.groups) + op.first_column + first;
-    normalize(op.norm, first, x, width, [&](int i, Floats y) {
+    normalize(op.norm, op.groups_share_norm ? 0 : first, x, width, [&](int i, Floats y) {
       y = y * splat(op.scale);
       store_up_to(out + i, op.adds ? y + load_up_to(out + i, width - i) : y, width - i);
     });

@@ -9,15 +9,15 @@ void run(const RopeTableOp& op, const Step& step, Worker& worker) {
   const int half = op.output.width / 2;
   worker.share(step.tokens, [&](int64_t item) {
     const int token = static_cast<int>(item);
-    const int64_t position =
-        step.positions
-            ? step.positions[token]
-            : sequence_of_token(shape_of(step), step.starts, step.lengths, token).place_of(token);
+    const int64_t place =
+        sequence_of_token(shape_of(step), step.starts, step.lengths, token).place_of(token);
+    const int64_t* positions = step.positions ? step.positions + item * step.position_axes : &place;
+    const int32_t* axes = step.position_axes > 1 ? op.axes : nullptr;
     float* out = row_of(step, op.output, token);
     for (int i = 0; i < half; i += kLanes)
       store_up_to(out + i, load_up_to(op.frequencies, i, half - i), half - i);
     for (int i = 0; i < half; ++i) {
-      const float angle = out[i] * static_cast<float>(position);
+      const float angle = out[i] * static_cast<float>(positions[axes ? axes[i] : 0]);
       out[i] = cosf(angle) * op.scale;
       out[half + i] = sinf(angle) * op.scale;
     }

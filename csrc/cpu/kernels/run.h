@@ -4,12 +4,15 @@
 
 #include "cpu/entry.h"
 #include "cpu/kernels/attention.h"
+#include "cpu/kernels/causal_conv.h"
+#include "cpu/kernels/delta_rule.h"
 #include "cpu/kernels/embed.h"
 #include "cpu/kernels/experts.h"
 #include "cpu/kernels/gate.h"
 #include "cpu/kernels/linear.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/rope.h"
+#include "cpu/kernels/sample.h"
 #include "cpu/kernels/search.h"
 
 namespace xpu_llm {
@@ -26,12 +29,23 @@ struct Call {
   const Step& step;
 };
 
+// Can be called with each op that has a `run`.
+struct Kernels {
+  const Step& step;
+  Worker& worker;
+
+  template <class AnyOp>
+  auto operator()(const AnyOp& op) const -> decltype(run(op, step, worker)) {
+    run(op, step, worker);
+  }
+};
+
 void run_ops(Worker& worker, const void* context) {
   const Call& call = *static_cast<const Call*>(context);
   for (int i = 0; i < call.count; ++i) {
-    if (i + 1 < call.count && call.ops[i + 1].kind == OpKind::linear)
-      look_ahead(call.ops[i + 1].linear);
-    visit(call.ops[i], [&](const auto& op) { run(op, call.step, worker); });
+    if (i + 1 < call.count && call.ops[i + 1].kind == OpKind::Linear)
+      look_ahead(call.ops[i + 1].Linear);
+    visit(call.ops[i], Kernels{call.step, worker});
   }
 }
 
@@ -54,6 +68,6 @@ void search_in_team(const SearchJob& job, int threads) {
 
 }  // namespace
 
-const Entries XPU_LLM_ENTRY{run_in_team, search_in_team};
+const Entries XPU_LLM_ENTRY{run_in_team, search_in_team, kOpKindsOf<Kernels>};
 
 }  // namespace xpu_llm

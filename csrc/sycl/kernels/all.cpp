@@ -6,7 +6,9 @@
 #include "sycl/kernels/gate.h"
 #include "sycl/kernels/gemv.h"
 #include "sycl/kernels/norm.h"
+#include "sycl/kernels/recurrent.h"
 #include "sycl/kernels/rope.h"
+#include "sycl/kernels/sample.h"
 
 using namespace xpu_llm;
 
@@ -49,3 +51,7 @@ KERNEL(reduce_splits, ReduceSplits<ReduceSplitsBody>)
 KERNEL(normalize, Normalize<NormalizeBody>)
 KERNEL(rope_table, RopeTable<RopeTableBody>)
 KERNEL(rope_append, RopeAppend<RopeAppendBody>)
+KERNEL(gather, Gather<GatherBody>)
+KERNEL(causal_conv, CausalConv<CausalConvBody>)
+KERNEL(delta_rule, DeltaRule<DeltaRuleBody>)
+KERNEL(sample, Sample<SampleBody>)

@@ -1,4 +1,4 @@
-// Activations, and the op that gates one half of a row by the other.
+// Activations, and the ops that gate some columns by others.
 #pragma once
 
 #include "sycl/kernels/common.h"
@@ -45,6 +45,19 @@ struct GateBody {
     const int column = index % shape.width, at = shape.interleaved ? 2 * column : column;
     const float up = -limited(-limited(x[at + (shape.interleaved ? 1 : shape.width)]));
     args.output[index] = activate(shape.activation, limited(x[at])) * (up + shape.up_offset);
+  }
+};
+
+struct GatherBody {
+  static void run(const Gather<GatherBody>& args, Item item) {
+    const GatherShape& shape = args.shape;
+    const int index = item.group * args.kItems + item.index;
+    if (index >= shape.outputs) return;
+    const int column = index % shape.width;
+    const float* x = args.input + row_offset(index / shape.width, shape.input_width);
+    const float y =
+        activate(shape.activation, x[args.starts[column / shape.run] + column % shape.run]);
+    args.output[index] = shape.multiplies ? args.output[index] * y : y;
   }
 };
 

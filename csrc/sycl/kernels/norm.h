@@ -66,7 +66,8 @@ struct NormalizeBody {
         local.statistics);
     const RowStatistics statistics = local.statistics[0];
     for (int i = item.index; i < shape.width; i += args.kItems) {
-      const float y = statistics.apply(row[i], shape.norm, args.weight, args.bias, first + i);
+      const float y = statistics.apply(row[i], shape.norm, args.weight, args.bias,
+                                       (shape.groups_share_norm ? 0 : first) + i);
       float& out = args.output[offset + i];
       out = shape.adds ? sycl::fma(y, shape.scale, out) : y * shape.scale;
     }

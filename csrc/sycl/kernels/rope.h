@@ -8,12 +8,12 @@ struct RopeTableBody {
   static void run(const RopeTable<RopeTableBody>& args, Item item) {
     const RopeTableShape& shape = args.shape;
     const int token = item.group;
-    const float position = static_cast<float>(
-        args.positions
-            ? static_cast<int>(args.positions[token])
-            : sequence_of_token(shape.batch, args.starts, args.lengths, token).place_of(token));
+    const int place =
+        sequence_of_token(shape.batch, args.starts, args.lengths, token).place_of(token);
     float* out = args.output + row_offset(token, 2 * shape.half);
     for (int i = item.index; i < shape.half; i += args.kItems) {
+      const int at = token * shape.position_axes + (args.axes ? args.axes[i] : 0);
+      const float position = args.positions ? static_cast<int>(args.positions[at]) : place;
       const float angle = position * element(args.frequencies, shape.dtype, i);
       out[i] = sycl::cos(angle) * shape.scale;
       out[shape.half + i] = sycl::sin(angle) * shape.scale;

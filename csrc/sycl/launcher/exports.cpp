@@ -57,6 +57,8 @@ Status submit_all(Device& device, sycl::queue& queue, Emit emit) {
 
 XPU_LLM_EXPORT int64_t xpu_llm_layout_signature() { return kLayoutSignature; }
 
+XPU_LLM_EXPORT int64_t xpu_llm_op_kinds() { return kOpKindsOf<Launches<int>>; }
+
 // The error, the missing kernels' names or the description that this thread's last call left.
 XPU_LLM_EXPORT const char* xpu_llm_message() { return message.c_str(); }
 

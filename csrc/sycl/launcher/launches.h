@@ -59,34 +59,79 @@ class Launches {
   }
 
   void operator()(const RopeTableOp& op) const {
-    const RopeTableShape shape{shape_of(step_), op.output.width / 2, op.frequencies.dtype,
-                               op.scale};
+    const RopeTableShape shape{shape_of(step_), op.output.width / 2, step_.position_axes,
+                               op.frequencies.dtype, op.scale};
     sink_("rope_table", step_.tokens,
-          RopeTable<>{bytes(op.frequencies.data), step_.positions, step_.starts, step_.lengths,
-                      data(op.output), shape});
+          RopeTable<>{bytes(op.frequencies.data), step_.position_axes > 1 ? op.axes : nullptr,
+                      step_.positions, step_.starts, step_.lengths, data(op.output), shape});
   }
 
-  void operator()(const NormOp& op) const {
-    const NormalizeShape shape{shape_of(op.norm), op.input.width, op.groups,
-                               op.group_width,    op.adds,        op.scale};
+  void operator()(const NormalizeOp& op) const {
+    const NormalizeShape shape{shape_of(op.norm),    op.input.width, op.groups, op.group_width,
+                               op.groups_share_norm, op.adds,        op.scale};
     sink_("normalize", int64_t{step_.tokens} * op.groups,
           Normalize<>{data(op.input) + op.first_column, bytes(op.norm.weight.data),
                       bytes(op.norm.bias.data), data(op.output) + op.first_column, shape});
   }
 
   void operator()(const GateOp& op) const {
-    const GateShape shape{
-        size(op.output), op.output.width / op.groups,      op.interleaved, op.activation, op.limit,
-        op.up_offset,    op.input.width != op.output.width};
+    const GateShape shape{size(op.output),
+                          op.output.width / op.groups,
+                          op.interleaved,
+                          op.activation,
+                          limit_of(op),
+                          op.up_offset,
+                          op.input.width != op.output.width};
     sink_("gate", ceil_div<int64_t>(shape.outputs, Gate<>::kItems),
           Gate<>{data(op.input), data(op.output), shape});
   }
 
+  void operator()(const GatherOp& op) const {
+    const GatherShape shape{size(op.output), op.input.width, op.output.width,
+                            op.run,          op.activation,  op.multiplies};
+    sink_("gather", ceil_div<int64_t>(shape.outputs, Gather<>::kItems),
+          Gather<>{data(op.input), op.starts, data(op.output), shape});
+  }
+
+  void operator()(const CausalConvOp& op) const {
+    const Recurrent& state = step_.layers[op.layer].recurrent;
+    const CausalConvShape shape{
+        step_.mask_sequence_stride, shape_of(step_), op.input.width, op.output.width, op.taps,
+        state.input_count,          op.weight.dtype, state.dtype,    op.activation};
+    sink_("causal_conv", int64_t{step_.sequences} * ceil_div(op.output.width, CausalConv<>::kItems),
+          CausalConv<>{data(op.input), data(op.output), bytes(op.weight.data), bytes(state.inputs),
+                       step_.starts, step_.lengths, step_.slots, last_mask_row(step_), shape});
+  }
+
+  void operator()(const DeltaRuleOp& op) const {
+    if (op.heads.key_dim > DeltaRule<>::kItems) throw std::invalid_argument("a key is too wide");
+    const Recurrent& state = step_.layers[op.layer].recurrent;
+    const DeltaRuleShape shape{step_.mask_sequence_stride,
+                               shape_of(step_),
+                               op.heads,
+                               state.history_length,
+                               state.slots,
+                               op.a_log.dtype,
+                               op.dt_bias.dtype};
+    sink_("delta_rule",
+          int64_t{step_.sequences} * op.heads.values * ceil_div(op.heads.value_dim, kSubGroup),
+          DeltaRule<>{data(op.qkv), data(op.gates), data(op.output), bytes(op.a_log.data),
+                      bytes(op.dt_bias.data), state.matrices, state.history, step_.starts,
+                      step_.lengths, step_.slots, last_mask_row(step_), shape});
+  }
+
+  void operator()(const SampleOp& op) const {
+    sink_("sample", step_.tokens,
+          Sample<>{data(op.logits), data(op.settings), data(op.counts), data(op.mask),
+                   data(op.output), step_.ids, op.logits.width, op.precision});
+  }
+
   void operator()(const RouteOp& op) const {
-    const RouteShape shape{op.logits.width, op.output.width / 2, op.bias.dtype, op.scoring,
-                           op.groups,       op.open_groups,      op.normalizes, op.scale};
+    const RouteShape shape{op.logits.width,       op.output.width / 2, op.routing.bias.dtype,
+                           op.routing.scoring,    op.routing.groups,   op.routing.open_groups,
+                           op.routing.normalizes, op.routing.scale};
     sink_("route", step_.tokens,
-          Route<>{data(op.logits), bytes(op.bias.data), data(op.output), shape});
+          Route<>{data(op.logits), bytes(op.routing.bias.data), data(op.output), shape});
   }
 
   void operator()(const MixOp& op) const {
@@ -97,17 +142,18 @@ class Launches {
   }
 
   void operator()(const ExpertLinearOp& op) const {
-    if (larger(op.data_stride, op.column_scale_stride) > UINT32_MAX)
+    if (larger(op.experts.data_stride, op.experts.column_scale_stride) > UINT32_MAX)
       throw std::invalid_argument("an expert is over 4 GB");
     const int chosen = op.routes.width / 2;
     LinearOp linear{};
-    linear.segments[0] = op.first_expert;
-    linear.input = {op.input.index, op.columns};
-    linear.output = {op.output.index, op.first_expert.rows};
+    linear.segments[0] = op.experts.first;
+    linear.input = {op.input.index, op.experts.columns};
+    linear.output = {op.output.index, op.experts.first.rows};
     linear.scale = 1;
     gemv(linear, 0, 1, data(op.routes),
-         {op.experts, chosen, op.input.width == op.columns ? chosen : 1,
-          static_cast<uint32_t>(op.data_stride), static_cast<uint32_t>(op.column_scale_stride)});
+         {op.experts.count, chosen, op.input.width == op.experts.columns ? chosen : 1,
+          static_cast<uint32_t>(op.experts.data_stride),
+          static_cast<uint32_t>(op.experts.column_scale_stride)});
   }
 
   // One launch for each run of segments that share a format.

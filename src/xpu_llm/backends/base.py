@@ -1,7 +1,7 @@
 """The interface that every backend has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -39,6 +39,14 @@ class Plan(ABC):
     def run(self, step: Step, start: int = 0, stop: int | None = None) -> None:
         """Run `ops[start:stop]`. Python may work on the step's buffers between two ranges."""
 
+    def bind(self, step: Step, longest: int) -> Callable[[int], None]:
+        """A function that runs all ops on this step again, given the sequences' length by then.
+
+        The batch is dense, and a mask has a column for each of the `longest` keys. No tensor's
+        memory may move while the function is in use.
+        """
+        return lambda length: self.run(step.at_length(length))
+
 
 class Backend(ABC):
     name: str
@@ -52,6 +60,10 @@ class Backend(ABC):
     def detail(self) -> str:
         """What the kernels run on, for people to read."""
         return str(self.device)
+
+    def supports(self, op: Op) -> bool:
+        """The `torch` backend runs any other op, on the same device."""
+        return True
 
     @abstractmethod
     def plan(self, ops: Sequence[Op]) -> Plan: ...

@@ -13,8 +13,8 @@ import torch
 from ..errors import BackendUnavailableError, choose, warn_slow_path
 from .base import Backend
 from .native import NativePlan
-from .ops import Op
-from .structs import LAYOUT_SIGNATURE
+from .ops import Op, Sample
+from .structs import LAYOUT_SIGNATURE, ops_in
 
 _REINSTALL = "Install a C++ compiler, then run `pip install --force-reinstall --no-deps .` again."
 
@@ -66,9 +66,11 @@ class CpuPlan(NativePlan):
     def __init__(self, ops: Sequence[Op], device: torch.device, isa: int) -> None:
         super().__init__(ops, device)
         self._isa = isa
+        self._only_samples = all(isinstance(op, Sample) for op in ops)
 
     def _launch(self, ops_address: int, count: int, step: Any) -> None:
-        threads = torch.get_num_threads()
+        # A row is one thread's work.
+        threads = 1 if self._only_samples and step.tokens == 1 else torch.get_num_threads()
         _extension().run(self._isa, ops_address, count, ctypes.addressof(step), threads)
 
 
@@ -84,11 +86,15 @@ class CpuBackend(Backend):
         super().__init__(device)
         self.isa = _chosen_isa(isa)
         self._isa_index = supported_isas().index(self.isa)
+        self._ops = ops_in(_extension().op_kinds(self._isa_index))
 
     @property
     def detail(self) -> str:
         threads = torch.get_num_threads()
         return f"{self.isa}, {threads} thread{'s' * (threads > 1)}"
+
+    def supports(self, op: Op) -> bool:
+        return type(op) in self._ops
 
     def plan(self, ops: Sequence[Op]) -> CpuPlan:
         return CpuPlan(ops, self.device, self._isa_index)

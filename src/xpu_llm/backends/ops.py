@@ -1,72 +1,53 @@
-"""The ops that a plan is made of. Backends know these, and nothing about models.
+"""The schema of each op. Backends know these, and nothing about models.
 
-Ops read and write buffers: float32 matrices with one row for each token of a step.
+Ops read and write buffers: float32 matrices with one row for each token of a step. The structs of
+csrc/op_structs.h, their encoding and the checks before it all follow from these classes.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Literal, Protocol
+from dataclasses import astuple, dataclass, field
+from typing import Any, Literal
 
-import torch
 from torch import Tensor
+
+from .operands import (
+    Buffer,
+    Indices,
+    Op,
+    Record,
+    Rules,
+    Segment,
+    Stack,
+    Table,
+    WeightFormat,
+    derived,
+)
+
+__all__ = ["Buffer", "Op", "Segment", "WeightFormat"]
 
 TILE_ROWS = 16
 BLOCK = 32
 MAX_HEAD_DIM = 512
+MAX_SEGMENTS = 3
+MAX_CONV_KERNEL = 8
+POSITION_AXES = 3
+SAMPLING_SETTINGS = (
+    *("temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+    *("low_seed", "high_seed", "draws"),
+)
+NOT_A_NUMBER, NOTHING_ALLOWED = -1, -2
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "quick_gelu"]
-
-
-class WeightFormat(Protocol):
-    """How a weight matrix is stored. The first stored dimension runs over groups of rows."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def stored_dtype(self) -> torch.dtype: ...
-    @property
-    def group_rows(self) -> int: ...
-    def stored_shape(self, rows: int, columns: int) -> tuple[int, ...]: ...
-    def encode(self, weight: Tensor) -> Tensor: ...
-    def decode(self, data: Tensor, columns: int) -> Tensor:
-        """Whole groups of rows, as float32."""
-
-    def decode_rows(self, data: Tensor, rows: Tensor, columns: int) -> Tensor:
-        """The rows at the given indices, as float32."""
-
-
-@dataclass(frozen=True)
-class Buffer:
-    name: str
-    width: int
+Combine = Literal["store", "add", "multiply"]
+NormKind = Literal["none", "rms", "layer"]
+Precision = Literal["float32", "float16", "bfloat16"]
+Scoring = Literal["softmax", "sigmoid"]
 
 
 @dataclass(frozen=True, eq=False)
-class Segment:
-    """Rows of a linear layer that are stored together.
-
-    Stored column `i` multiplies `x[permutation[i]] * column_scale[i]`. Floats may be stored
-    column by column, with `data` a transposed view.
-    """
-
-    data: Tensor
-    format: WeightFormat
-    rows: int
-    columns: int
-    bias: Tensor | None = None
-    column_scale: Tensor | None = None
-    permutation: Tensor | None = None
-
-    def expert(self, index: int) -> "Segment":
-        """One of a stack, whose tensors all have the expert as their first dimension."""
-        tensors = {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
-        picked: dict[str, Any] = {name: each[index] for name, each in tensors.items()}
-        return replace(self, **picked)
-
-
-@dataclass(frozen=True, eq=False)
-class Norm:
-    kind: Literal["rms", "layer"]
+class Norm(Record):
+    kind: NormKind
     eps: float
     weight: Tensor | None = None
     bias: Tensor | None = None
@@ -75,7 +56,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Heads:
+class Heads(Record):
     queries: int
     keys: int
     dim: int
@@ -90,26 +71,44 @@ class Heads:
     def qkv_width(self) -> int:
         return (self.queries + 2 * self.keys) * self.dim
 
+    def rules(self) -> Rules:
+        yield min(self.queries, self.keys, self.dim) > 0, f"{self} is empty"
+        yield self.queries % self.keys == 0, f"{self} makes unequal groups"
+        yield self.dim <= MAX_HEAD_DIM, f"{self} is too wide"
+
 
 @dataclass(frozen=True, eq=False)
-class Embed:
+class Embed(Op):
     """Look up the step's ids. The rows come out multiplied by the table's column scales."""
 
-    table: Segment
+    table: Table
     output: Buffer
+
+    def sizes(self) -> dict[str, Any]:
+        return {"table": self.output.width}
+
+    def rules(self) -> Rules:
+        is_plain = self.table.bias is self.table.permutation is None
+        yield is_plain, "an embedding table has a bias or a permutation"
 
 
 @dataclass(frozen=True, eq=False)
-class RopeTable:
+class RopeTable(Op):
     """Write each token's cosines, then its sines, of position times frequency, times `scale`."""
 
     frequencies: Tensor
     scale: float
     output: Buffer
+    axes: Indices | None = None
+    """Multimodal rope: which of a token's three positions each frequency takes."""
+
+    def sizes(self) -> dict[str, Any]:
+        half = self.output.width // 2
+        return {"frequencies": half, "output": 2 * half, "axes": (half, POSITION_AXES)}
 
 
 @dataclass(frozen=True, eq=False)
-class Normalize:
+class Normalize(Op):
     """`norm(input) * scale`, which replaces the output or is added to it. They may be one buffer.
 
     Only `columns` take part, as `groups` equal runs that each have statistics of their own.
@@ -120,16 +119,35 @@ class Normalize:
     output: Buffer
     adds: bool = False
     scale: float = 1
-    columns: range | None = None
+    columns: range | None = field(default=None, metadata={"native": False})
     groups: int = 1
+    groups_share_norm: bool = False
+    """The norm's weight is as wide as one group."""
 
     @property
     def span(self) -> range:
         return range(self.input.width) if self.columns is None else self.columns
 
+    @derived
+    def first_column(self) -> int:
+        return self.span.start
+
+    @derived
+    def group_width(self) -> int:
+        return len(self.span) // self.groups
+
+    def sizes(self) -> dict[str, Any]:
+        width = self.group_width if self.groups_share_norm else len(self.span)
+        return {"norm": width, "output": self.input.width}
+
+    def rules(self) -> Rules:
+        span = self.span
+        fits = span.step == 1 and 0 <= span.start < span.stop <= self.input.width
+        yield fits and self.groups > 0 and len(span) % self.groups == 0, "a norm's columns are odd"
+
 
 @dataclass(frozen=True, eq=False)
-class Linear:
+class Linear(Op):
     """`activation(segments @ norm(input) + bias)`, with the segments' results side by side.
 
     If `gated`, there are two segments, and the result is `activation(first) * second`. Times
@@ -144,14 +162,32 @@ class Linear:
     norm: Norm | None = None
     activation: Activation = "none"
     gated: bool = False
-    combine: Literal["store", "add", "multiply"] = "store"
+    combine: Combine = "store"
     scale: float = 1
     first_column: int | None = None
     """Where the result starts, if it is only a part of the output."""
 
+    @derived
+    def segment_count(self) -> int:
+        return len(self.segments)
+
+    def sizes(self) -> dict[str, Any]:
+        return {"segments": self.input.width, "norm": self.input.width}
+
+    def rules(self) -> Rules:
+        rows = [segment.rows for segment in self.segments]
+        yield 0 < len(rows) <= MAX_SEGMENTS, f"a linear has {len(rows)} segments"
+        yield self.input != self.output, "a linear overwrites its input"
+        if self.gated:
+            kinds = {(segment.rows, segment.format.name) for segment in self.segments}
+            yield len(rows) == 2 and len(kinds) == 1, "a gated linear needs two like segments"
+        spare = self.output.width - (rows[0] if self.gated else sum(rows))
+        fits = spare == 0 if self.first_column is None else 0 <= self.first_column <= spare
+        yield fits, f"a linear's results do not fit {self.output}"
+
 
 @dataclass(frozen=True, eq=False)
-class Gate:
+class Gate(Op):
     """`activation(gate) * (up + up_offset)`, for each of `groups` runs of gate|up in a row.
 
     If `interleaved`, gates and ups alternate. `limit` bounds finite gates from above, and finite
@@ -166,9 +202,38 @@ class Gate:
     limit: float | None = None
     up_offset: float = 0
 
+    def rules(self) -> Rules:
+        width = self.output.width
+        yield self.groups > 0 and width % self.groups == 0, "a gate's groups are unequal"
+        widths = (2 * width,) if self.interleaved else (width, 2 * width)
+        yield self.input.width in widths, "a gate's input has the wrong width"
+        yield self.limit is None or self.limit > 0, "a gate's limit is not positive"
+
 
 @dataclass(frozen=True, eq=False)
-class Routing:
+class Gather(Op):
+    """`activation` of equal runs of the input's columns. It replaces or multiplies the output."""
+
+    input: Buffer
+    output: Buffer
+    starts: Indices
+    activation: Activation = "none"
+    multiplies: bool = False
+
+    @derived
+    def run(self) -> int:
+        return self.output.width // len(self.starts)
+
+    def sizes(self) -> dict[str, Any]:
+        return {"starts": (len(self.starts), self.input.width - self.run + 1)}
+
+    def rules(self) -> Rules:
+        yield len(self.starts) and self.output.width % len(self.starts) == 0, "runs are unequal"
+        yield self.input != self.output, "a gather overwrites its input"
+
+
+@dataclass(frozen=True, eq=False)
+class Routing(Record):
     """How a router's logits choose and weigh experts.
 
     A weight is `scale` times the expert's score, over the chosen ones' sum if `normalizes`. The
@@ -177,7 +242,7 @@ class Routing:
     """
 
     chosen: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Scoring = "softmax"
     normalizes: bool = True
     scale: float = 1
     bias: Tensor | None = None
@@ -186,29 +251,50 @@ class Routing:
 
 
 @dataclass(frozen=True, eq=False)
-class Route:
+class Route(Op):
     """Write the weights of each token's best experts, and then their indices, the best first."""
 
     logits: Buffer
     output: Buffer
     routing: Routing
 
+    def sizes(self) -> dict[str, Any]:
+        return {"routing": self.logits.width, "output": 2 * self.routing.chosen}
+
+    def rules(self) -> Rules:
+        rule = self.routing
+        size, rest = divmod(self.logits.width, max(rule.groups, 1))
+        are_sane = 0 < rule.open_groups <= rule.groups <= 16 and not rest and size < 2**20
+        can_rank = rule.open_groups == rule.groups or (size > 1 and rule.bias is not None)
+        yield are_sane and can_rank, "the groups of experts are unequal, or cannot be ranked"
+        yield rule.chosen <= size * rule.open_groups, "more experts are chosen than there are"
+        yield self.logits != self.output, "routing overwrites its input"
+
 
 @dataclass(frozen=True, eq=False)
-class ExpertLinear:
+class ExpertLinear(Op):
     """Multiply by each expert that `routes` names, with the results side by side.
 
     `experts` is a stack. A row of the input is one vector for them all, or one for each.
     """
 
-    experts: Segment
+    experts: Stack
     input: Buffer
     routes: Buffer
     output: Buffer
 
+    def sizes(self) -> dict[str, Any]:
+        chosen, stack = self.routes.width // 2, self.experts
+        return {"experts": stack.columns, "routes": 2 * chosen, "output": chosen * stack.rows}
+
+    def rules(self) -> Rules:
+        widths = self.experts.columns, self.routes.width // 2 * self.experts.columns
+        yield self.input.width in widths, "experts get a wrong width"
+        yield self.output not in (self.input, self.routes), "experts overwrite their input"
+
 
 @dataclass(frozen=True, eq=False)
-class Mix:
+class Mix(Op):
     """The sum of the vectors in a row, each times its entry of `weights`, all times `scale`."""
 
     input: Buffer
@@ -217,9 +303,14 @@ class Mix:
     adds: bool = False
     scale: float = 1
 
+    def rules(self) -> Rules:
+        parts, rest = divmod(self.input.width, self.output.width)
+        yield rest == 0 and parts <= self.weights.width, "a mix lacks a weight for some part"
+        yield self.output not in (self.input, self.weights), "a mix overwrites its input"
+
 
 @dataclass(frozen=True, eq=False)
-class RopeAppend:
+class RopeAppend(Op):
     """Rotate the queries of a qkv buffer in place, and append the rotated k, and v, to the cache.
 
     The norms come first, on each head. The first `angles.width` channels of a head rotate, each
@@ -236,9 +327,17 @@ class RopeAppend:
     key_norm: Norm | None = None
     query_scales: Buffer | None = None
 
+    def sizes(self) -> dict[str, Any]:
+        norms = dict.fromkeys(["query_norm", "key_norm"], self.heads.dim)
+        return norms | {"qkv": self.heads.qkv_width, "query_scales": 1}
+
+    def rules(self) -> Rules:
+        width = 0 if self.angles is None else self.angles.width
+        yield width % 2 == 0 and width <= self.heads.dim, "the rotary width is odd, or too wide"
+
 
 @dataclass(frozen=True)
-class BlockPattern:
+class BlockPattern(Record):
     """Head h in query block q sees key block k if it is near, or on one of the head's verticals.
 
     That is, if `q - k < local`, or `(k + h * head_step + 1) % stride == 0`.
@@ -253,7 +352,7 @@ class BlockPattern:
 
 
 @dataclass(frozen=True, eq=False)
-class Attention:
+class Attention(Op):
     """Attend from the queries in each row to a layer's cache.
 
     A window counts the query's own key. A query that sees no key gives zeros. A score becomes
@@ -277,9 +376,130 @@ class Attention:
     def uses_positions(self) -> bool:
         return self.slopes is not None or self.blocks is not None
 
+    def sizes(self) -> dict[str, Any]:
+        each_head = dict.fromkeys(["sinks", "slopes"], self.heads.queries)
+        return each_head | {"output": self.heads.query_width}
+
+    def rules(self) -> Rules:
+        heads = self.heads
+        least = heads.qkv_width if heads.grouped else heads.query_width
+        yield self.queries.width >= least, "the queries' buffer is too narrow"
+        yield self.queries != self.output, "attention overwrites its queries"
+        yield self.window is None or self.window > 0, "a window is not positive"
+        yield self.softcap is None or self.softcap > 0, "a soft cap is not positive"
+        if self.blocks is not None:
+            *counts, step, first = astuple(self.blocks)
+            is_sane = 0 < min(counts) <= max(counts) < 2**24 and 0 <= first < 2**24
+            is_sane = is_sane and 0 <= step * (first + heads.queries) < 2**24
+            yield is_sane, f"{self.blocks} is out of range"
+
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class CausalConv(Op):
+    """`activation` of a depthwise convolution over time, of the input's first columns.
+
+    The layer's state holds each sequence's last inputs. A token that the mask hides is zeros.
+    """
+
+    input: Buffer
+    output: Buffer
+    weight: Tensor
+    """[channel, tap], with the newest token's tap last."""
+    layer: int
+    activation: Activation = "none"
+
+    @derived
+    def taps(self) -> int:
+        return self.weight.shape[-1]
+
+    def sizes(self) -> dict[str, Any]:
+        return {"weight": (self.output.width, self.taps)}
+
+    def rules(self) -> Rules:
+        yield 0 < self.taps <= MAX_CONV_KERNEL, f"a convolution has {self.taps} taps"
+        yield self.output.width <= self.input.width, "a convolution has too few channels"
+        yield self.input != self.output, "a convolution overwrites its input"
+
+
+@dataclass(frozen=True)
+class DeltaHeads(Record):
+    """Neighbouring value heads share a query and a key."""
+
+    keys: int
+    values: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def value_width(self) -> int:
+        return self.values * self.value_dim
+
+    @property
+    def qkv_width(self) -> int:
+        return 2 * self.keys * self.key_dim + self.value_width
+
+    def rules(self) -> Rules:
+        yield min(astuple(self)) > 0, f"{self} is empty"
+        yield self.values % self.keys == 0, f"{self} makes unequal groups"
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule(Op):
+    """The gated delta rule, on the layer's [key_dim, value_dim] matrix S for each value head.
+
+    With q and k scaled to length 1, each token does `S *= exp(-exp(a_log) * softplus(a + dt_bias))`
+    and `S += outer(k, sigmoid(b) * (v - k @ S))`, and gives `q @ S / sqrt(key_dim)`. A row of
+    `gates` is b|a, which counts as zeros for a token that the mask hides.
+    """
+
+    qkv: Buffer
+    gates: Buffer
+    output: Buffer
+    heads: DeltaHeads
+    a_log: Tensor
+    dt_bias: Tensor
+    layer: int
+
+    def sizes(self) -> dict[str, Any]:
+        heads = self.heads
+        widths = {"qkv": heads.qkv_width, "gates": 2 * heads.values, "output": heads.value_width}
+        return widths | dict.fromkeys(["a_log", "dt_bias"], heads.values)
+
+    def rules(self) -> Rules:
+        yield self.output not in (self.qkv, self.gates), "the delta rule overwrites its input"
+
+
+@dataclass(frozen=True, eq=False)
+class Sample(Op):
+    """Choose a token from each row of `logits`, which it overwrites.
+
+    The logits are rounded to `precision`, `mask` is added, and the penalties apply to the tokens in
+    `counts`: how often each was generated, plus a half if the prompt has it. At a temperature of 0,
+    the first of the best is chosen. Otherwise top-k, top-p and min-p apply in turn, and keep ties.
+    The draw is a hash of the seed and the number of draws, on the cumulative sum in token order.
+
+    The token is counted, as is the draw. It goes to `output`, and to the step's ids if it has any.
+    Where there is none, `output` gets NOT_A_NUMBER or NOTHING_ALLOWED, and the ids get 0.
+    """
+
+    logits: Buffer
+    settings: Buffer
+    """A column for each of SAMPLING_SETTINGS."""
+    output: Buffer
+    counts: Buffer | None = None
+    mask: Buffer | None = None
+    precision: Precision = "float32"
+
+    def sizes(self) -> dict[str, Any]:
+        each_token = dict.fromkeys(["counts", "mask"], self.logits.width)
+        return each_token | {"settings": len(SAMPLING_SETTINGS), "output": 1}
+
+    def rules(self) -> Rules:
+        yield self.logits.width <= 2**24, "a float cannot hold every token's id"
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Op):
     """`function(input) * scale`, which replaces the output or is added to it.
 
     Python runs it, so only a `SplitPlan` takes one. The function may overwrite its input.
@@ -292,20 +512,9 @@ class Call:
     scale: float = 1
 
 
-Op = (
-    Embed
-    | RopeTable
-    | Normalize
-    | Linear
-    | Gate
-    | Route
-    | ExpertLinear
-    | Mix
-    | RopeAppend
-    | Attention
-    | Call
-)
-
-
 def buffers_of(op: Op) -> list[Buffer]:
     return [value for value in vars(op).values() if isinstance(value, Buffer)]
+
+
+NATIVE_OPS: tuple[Any, ...] = tuple(op for op in Op.__subclasses__() if op is not Call)
+"""In the order of the C++ enum."""

@@ -1,20 +1,38 @@
-"""A plan whose ops are on several devices, or have Python's between them."""
+"""A plan whose ops are on several devices or backends, or have Python's between them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..errors import warn_slow_path
 from .base import Backend, Plan
 from .ops import Buffer, Call, Op
 from .step import KvTable, Step
+from .torch_backend import TorchBackend
+
+
+@cache
+def _torch_instead_of(backend: Backend, kind: str) -> Backend:
+    warn_slow_path(f"running this {kind} op on torch: the {backend.name} backend lacks it.")
+    return _torch_on(backend.device)
+
+
+_torch_on = cache(TorchBackend)
+
+
+def _backend_for(op: Op, backend: Backend) -> Backend:
+    is_served = isinstance(op, Call) or backend.supports(op)
+    return backend if is_served else _torch_instead_of(backend, type(op).__name__)
 
 
 def plan_of(ops: Sequence[Op], backends: Sequence[Backend], carried: Collection[Buffer]) -> Plan:
     """`backends` has one for each op. Only the `carried` buffers' values go on to another."""
+    backends = list(map(_backend_for, ops, backends))
     if len(set(backends)) == 1 and not any(isinstance(op, Call) for op in ops):
         return backends[0].plan(ops)
     return SplitPlan(ops, backends, carried)
@@ -32,10 +50,10 @@ class _Piece:
 
 @dataclass(frozen=True)
 class _Tables:
-    """A table's memo serves one plan, so each device gets a table of its own."""
+    """A table's memo serves one plan, so each backend gets a table of its own."""
 
     owner: object
-    by_device: dict[torch.device, KvTable]
+    by_backend: dict[Backend, KvTable]
 
 
 class SplitPlan(Plan):
@@ -82,11 +100,11 @@ class SplitPlan(Plan):
                 )
         tables = step.kv.memo
         if tables is None or tables.owner is not self._identity:
-            devices = (backend.device for backend in self._plans)
-            by_device = {each: KvTable(step.kv.layers) for each in devices}
-            tables = step.kv.memo = _Tables(self._identity, by_device)
+            by_backend = {each: KvTable(step.kv.layers) for each in self._plans}
+            tables = step.kv.memo = _Tables(self._identity, by_backend)
         batch = replace(step.batch, **_tensors_on(device, step.batch))
-        return replace(step, batch=batch, kv=tables.by_device[device], **_tensors_on(device, step))
+        kv = tables.by_backend[piece.backend]
+        return replace(step, batch=batch, kv=kv, **_tensors_on(device, step))
 
 
 def _tensors_on(device: torch.device, holder: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What changes from one run of a plan to the next: tokens, buffers and caches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -25,6 +25,9 @@ class Batch:
     starts: Tensor | None = None
     lengths: Tensor | None = None
     block_table: Tensor | None = None
+    slots: Tensor | None = None
+    """Where each sequence has its recurrent state. By default, at its own index."""
+    slots_used: int = 0
 
     @classmethod
     def dense(cls, sequences: int, queries: int, length: int) -> "Batch":
@@ -38,6 +41,7 @@ class Batch:
         key_counts: Sequence[int],
         block_table: Sequence[Sequence[int]] | None,
         device: torch.device,
+        slots: Sequence[int] | None = None,
     ) -> "Batch":
         """Sequences of any sizes. `block_table[s]` lists the pages of sequence `s`, in order."""
         sequences = len(query_counts)
@@ -54,6 +58,10 @@ class Batch:
                 raise ValueError("A block table cannot hold a negative page.")
             batch.block_table = on_device(block_table)
             batch.pages_used = max(map(max, block_table)) + 1
+        if slots is not None:
+            if len(set(slots)) != sequences or min(slots) < 0:
+                raise ValueError("Each sequence of a batch needs a slot of its own.")
+            batch.slots, batch.slots_used = on_device(slots), max(slots) + 1
         return batch
 
     @property
@@ -99,11 +107,27 @@ def _restore_pages(keys: Tensor, values: Tensor, dtype: torch.dtype, *rest: Any)
     return KvPages(keys.view(dtype), values.view(dtype), *rest)
 
 
-class KvTable:
-    """Every layer's pages. Reuse one while they stay the same: backends keep work in `memo`."""
+@dataclass(frozen=True, eq=False)
+class RecurrentState:
+    """One gated delta net's state, which has the same size for a sequence of any length."""
 
-    def __init__(self, layers: Sequence[KvPages] = ()) -> None:
-        self.layers = list(layers)
+    inputs: Tensor
+    """[slot, channel, token]: the convolution's last inputs."""
+    matrices: Tensor
+    """Float32 [slot, head, key_dim, value_dim]."""
+    history: Tensor | None = None
+    """Gets the matrices as they were before each of a sequence's last tokens in the step."""
+
+    @property
+    def parts(self) -> tuple[Tensor, Tensor]:
+        return self.inputs, self.matrices
+
+
+class KvTable:
+    """Every layer's state. Reuse one while they stay the same: backends keep work in `memo`."""
+
+    def __init__(self, layers: Sequence[KvPages | RecurrentState] = ()) -> None:
+        self.layers: list[Any] = list(layers)
         self.memo: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,7 +142,7 @@ class Step:
     kv: KvTable = field(default_factory=KvTable)
     ids: Tensor | None = None
     positions: Tensor | None = None
-    """One for each token. By default, its index in its sequence."""
+    """One for each token, or three for a multimodal rope. By default, its index in its sequence."""
     mask: Tensor | None = None
     """Boolean [sequence, query or 1, key]: false hides a key."""
     dtype: torch.dtype = torch.float32
@@ -128,3 +152,10 @@ class Step:
 
     By default, a key's index in its sequence.
     """
+
+    def at_length(self, length: int) -> "Step":
+        """The same dense step, once each sequence has this many keys."""
+        batch = Batch.dense(self.batch.sequences, self.batch.query_counts[0], length)
+        return replace(
+            self, batch=batch, mask=None if self.mask is None else self.mask[..., :length]
+        )

@@ -1,13 +1,20 @@
-"""The structs of csrc/ops.h, field for field."""
+"""The structs that native code reads: those of csrc/ops.h, and one for each op's schema."""
 
 import ctypes
+import dataclasses
+import types
+import typing
+import zlib
 from ctypes import c_float, c_int32, c_int64, c_void_p
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-MAX_SEGMENTS = 3
-MAX_BUFFERS = 32
+from . import operands, ops
+
+MAX_BUFFERS = 48
 
 # Each in the order of its C++ enum.
 DTYPES = (
@@ -18,10 +25,9 @@ FORMATS = (
     *("fp32", "fp16", "bf16", "sym_int4", "sym_int8", "asym_int4", "zp_int4", "nf4", "fp4"),
     *("iq4_nl", "q4_k", "sym_int5", "asym_int5", "q5_k", "q6_k", "fp8_e4m3", "fp8_e5m2"),
 )
-NORM_KINDS = ("none", "rms", "layer")
-ACTIVATIONS = ("none", "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "quick_gelu")
-SCORINGS = ("softmax", "sigmoid")
-COMBINES = ("store", "add", "multiply")
+_ENUMS = {
+    kind: name for name, kind in vars(ops).items() if typing.get_origin(kind) is typing.Literal
+}
 
 
 def _struct(name: str, base: type = ctypes.Structure, /, **fields: Any) -> Any:
@@ -39,119 +45,35 @@ Segment = _struct(
     rows=c_int32,
     transposed=c_int32,
 )
-Segments = Segment * MAX_SEGMENTS
-Norm = _struct("Norm", weight=Vector, bias=Vector, kind=c_int32, eps=c_float, weight_offset=c_float)
-Heads = _struct("Heads", queries=c_int32, keys=c_int32, dim=c_int32, grouped=c_int32)
-Buffer = _struct("Buffer", index=c_int32, width=c_int32)
-
-EmbedOp = _struct("EmbedOp", table=Segment, output=Buffer)
-RopeTableOp = _struct("RopeTableOp", frequencies=Vector, output=Buffer, scale=c_float)
-NormOp = _struct(
-    "NormOp",
-    norm=Norm,
-    input=Buffer,
-    output=Buffer,
-    first_column=c_int32,
-    groups=c_int32,
-    group_width=c_int32,
-    adds=c_int32,
-    scale=c_float,
-)
-LinearOp = _struct(
-    "LinearOp",
-    segments=Segments,
-    norm=Norm,
-    input=Buffer,
-    output=Buffer,
-    segment_count=c_int32,
-    gated=c_int32,
-    activation=c_int32,
-    combine=c_int32,
-    scale=c_float,
-    first_column=c_int32,
-)
-GateOp = _struct(
-    "GateOp",
-    input=Buffer,
-    output=Buffer,
-    activation=c_int32,
-    groups=c_int32,
-    interleaved=c_int32,
-    limit=c_float,
-    up_offset=c_float,
-)
-RouteOp = _struct(
-    "RouteOp",
-    bias=Vector,
-    logits=Buffer,
-    output=Buffer,
-    scoring=c_int32,
-    groups=c_int32,
-    open_groups=c_int32,
-    normalizes=c_int32,
-    scale=c_float,
-)
-ExpertLinearOp = _struct(
-    "ExpertLinearOp",
-    first_expert=Segment,
+Stack = _struct(
+    "Stack",
+    first=Segment,
     data_stride=c_int64,
     column_scale_stride=c_int64,
-    input=Buffer,
-    routes=Buffer,
-    output=Buffer,
-    experts=c_int32,
+    count=c_int32,
     columns=c_int32,
 )
-MixOp = _struct("MixOp", input=Buffer, weights=Buffer, output=Buffer, adds=c_int32, scale=c_float)
-RopeAppendOp = _struct(
-    "RopeAppendOp",
-    query_norm=Norm,
-    key_norm=Norm,
-    qkv=Buffer,
-    angles=Buffer,
-    query_scales=Buffer,
-    heads=Heads,
-    layer=c_int32,
-    interleaved=c_int32,
-)
-BlockPattern = _struct(
-    "BlockPattern",
-    size=c_int32,
-    local=c_int32,
-    stride=c_int32,
-    head_step=c_int32,
-    first_head=c_int32,
-)
-AttentionOp = _struct(
-    "AttentionOp",
-    sinks=Vector,
-    slopes=Vector,
-    queries=Buffer,
-    output=Buffer,
-    heads=Heads,
-    blocks=BlockPattern,
-    layer=c_int32,
-    window=c_int32,
-    causal=c_int32,
-    scale=c_float,
-    softcap=c_float,
-)
-
-OP_KINDS = (
-    *(EmbedOp, RopeTableOp, NormOp, LinearOp, RopeAppendOp, AttentionOp),
-    *(GateOp, RouteOp, ExpertLinearOp, MixOp),
-)
-AnyOp = _struct("AnyOp", ctypes.Union, **{kind.__name__: kind for kind in OP_KINDS})
-Op = _struct("Op", kind=c_int32, body=AnyOp)
+Buffer = _struct("Buffer", index=c_int32, width=c_int32)
 
 Strides = _struct("Strides", page=c_int64, head=c_int64, slot=c_int64)
 Pages = _struct("Pages", data=c_void_p, scales=c_void_p, strides=Strides, scale_strides=Strides)
+Recurrent = _struct(
+    "Recurrent",
+    inputs=c_void_p,
+    matrices=c_void_p,
+    history=c_void_p,
+    dtype=c_int32,
+    input_count=c_int32,
+    history_length=c_int32,
+    slots=c_int32,
+)
 KvLayer = _struct(
     "KvLayer",
     keys=Pages,
     values=Pages,
     key_centers=c_void_p,
     key_spreads=c_void_p,
+    recurrent=Recurrent,
     dtype=c_int32,
     page_count=c_int32,
     page_size=c_int32,
@@ -166,6 +88,7 @@ Step = _struct(
     starts=c_void_p,
     lengths=c_void_p,
     block_table=c_void_p,
+    slots=c_void_p,
     mask=c_void_p,
     key_positions=c_void_p,
     bad_id=c_void_p,
@@ -174,14 +97,84 @@ Step = _struct(
     mask_sequence_stride=c_int64,
     mask_query_stride=c_int64,
     table_width=c_int32,
+    position_axes=c_int32,
     tokens=c_int32,
     sequences=c_int32,
     max_queries=c_int32,
     max_length=c_int32,
 )
 
+# How each annotation crosses: its ctypes type, and its declaration in C++.
+_KINDS: dict[Any, tuple[Any, str]] = {
+    bool: (c_int32, "int32_t {}"),
+    int: (c_int32, "int32_t {}"),
+    float: (c_float, "float {}"),
+    Tensor: (Vector, "Vector {}"),
+    operands.Indices: (c_void_p, "const int32_t* {}"),
+    operands.Buffer: (Buffer, "Buffer {}"),
+    operands.Segment: (Segment, "Segment {}"),
+    operands.Table: (Segment, "Segment {}"),
+    operands.Stack: (Stack, "Stack {}"),
+    tuple[operands.Segment, ...]: (Segment * ops.MAX_SEGMENTS, "Segment {}[kMaxSegments]"),
+}
+
+
+class Field(NamedTuple):
+    name: str
+    kind: Any
+    """Its annotation, without `None`."""
+    ctype: Any
+    declaration: str
+
+
+def _field(name: str, kind: Any) -> Field:
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        (kind,) = set(typing.get_args(kind)) - {type(None)}
+    if kind in _ENUMS:
+        return Field(name, kind, c_int32, f"{_ENUMS[kind]} {name}")
+    if kind in _KINDS:
+        return Field(name, kind, _KINDS[kind][0], _KINDS[kind][1].format(name))
+    return Field(name, kind, struct_of(kind), f"{kind.__name__} {name}")
+
+
+@cache
+def fields_of(record: Any) -> list[Field]:
+    kinds = {f.name: f.type for f in dataclasses.fields(record) if f.metadata.get("native", True)}
+    for name, member in vars(record).items():
+        if isinstance(member, operands.derived):
+            kinds[name] = member.fget.__annotations__["return"]
+    return [_field(name, kind) for name, kind in kinds.items()]
+
+
+@cache
+def struct_of(record: Any) -> Any:
+    name = record.__name__ + "Op" * issubclass(record, ops.Op)
+    return _struct(name, **{field.name: field.ctype for field in fields_of(record)})
+
+
+def _declarations() -> typing.Iterator[str]:
+    for kind, name in _ENUMS.items():
+        yield f"enum class {name} : int32_t {{ {', '.join(typing.get_args(kind))} }};"
+    records: list[Any] = [each for each in ops.Record.__subclasses__() if each is not ops.Op]
+    settings = "".join(f"  float {name};\n" for name in ops.SAMPLING_SETTINGS)
+    yield f"struct SamplingSettings {{\n{settings}}};"
+    for record in [*records, *ops.NATIVE_OPS]:
+        fields = "".join(f"  {field.declaration};\n" for field in fields_of(record))
+        yield f"struct {struct_of(record).__name__} {{\n{fields}}};"
+    rows = (f"  ROW({op.__name__}, {struct_of(op).__name__})" for op in ops.NATIVE_OPS)
+    yield " \\\n".join(["#define XPU_LLM_OPS(ROW)", *rows])
+
+
+DECLARATIONS = "\n\n".join(_declarations())
+"""What scripts/write_op_structs.py puts in csrc/op_structs.h."""
+SCHEMA_HASH = zlib.crc32(DECLARATIONS.encode()) >> 1
+
+AnyOp = _struct("AnyOp", ctypes.Union, **{op.__name__: struct_of(op) for op in ops.NATIVE_OPS})
+Op = _struct("Op", kind=c_int32, body=AnyOp)
 OP_SIZE = ctypes.sizeof(Op)
-_REVISION = 1
-LAYOUT_SIGNATURE = (
-    _REVISION << 48 | OP_SIZE << 32 | ctypes.sizeof(Step) << 16 | ctypes.sizeof(KvLayer)
-)
+LAYOUT_SIGNATURE = SCHEMA_HASH << 32 | ctypes.sizeof(Step) << 16 | ctypes.sizeof(KvLayer)
+
+
+def ops_in(mask: int) -> frozenset[type]:
+    """From a bit for each kind, as a native backend reports those that it has kernels for."""
+    return frozenset(op for bit, op in enumerate(ops.NATIVE_OPS) if mask >> bit & 1)

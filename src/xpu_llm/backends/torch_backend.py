@@ -13,6 +13,8 @@ from .base import Backend, Plan, check_ids
 from .step import Step
 from .torch_attention import attend, places, rope_append
 from .torch_norm import normalize
+from .torch_recurrent import causal_conv, delta_rule
+from .torch_sample import sample
 
 # Weights are decoded this many at a time, so that no float copy of a large one exists.
 _SLAB_ELEMENTS = 1 << 22
@@ -133,18 +135,28 @@ def _run(op: ops.Op, step: Step) -> None:
             buffers[output].copy_(table.format.decode_rows(table.data, rows, table.columns))
             if table.column_scale is not None:
                 buffers[output].mul_(table.column_scale)
-        case ops.RopeTable(frequencies, scale, output):
+        case ops.RopeTable(frequencies, scale, output, axes):
             positions = step.positions
             if positions is None:
                 positions = places(step.batch, frequencies.device)
-            angles = positions[:, None].float() * frequencies.float()
+            positions = positions.view(len(positions), -1)
+            is_multimodal = axes is not None and positions.shape[1] > 1
+            angles = positions[:, axes if is_multimodal else slice(1)].float() * frequencies.float()
             buffers[output].copy_(torch.cat([angles.cos(), angles.sin()], -1) * scale)
         case ops.Normalize(norm, source, output, adds, scale):
             span = slice(op.span.start, op.span.stop)
-            y = normalize(norm, buffers[source][:, span], op.groups) * scale
+            x = buffers[source][:, span]
+            if op.groups_share_norm:
+                y = normalize(norm, x.unflatten(1, (op.groups, -1))).flatten(1) * scale
+            else:
+                y = normalize(norm, x, op.groups) * scale
             _COMBINES["add" if adds else "store"](buffers[output][:, span], y)
         case ops.Gate():
             buffers[op.output].copy_(_gate(op, buffers[op.input]))
+        case ops.Gather(source, output, starts, activation, multiplies):
+            columns = (starts[:, None] + torch.arange(op.run, device=starts.device)).flatten()
+            y = ACTIVATIONS[activation](buffers[source][:, columns])
+            _COMBINES["multiply" if multiplies else "store"](buffers[output], y)
         case ops.Route():
             buffers[op.output].copy_(_route(op.routing, buffers[op.logits]))
         case ops.ExpertLinear():
@@ -159,6 +171,14 @@ def _run(op: ops.Op, step: Step) -> None:
             rope_append(op, step)
         case ops.Attention():
             attend(op, step)
+        case ops.CausalConv():
+            causal_conv(op, step, ACTIVATIONS[op.activation])
+        case ops.DeltaRule():
+            delta_rule(op, step)
+        case ops.Sample():
+            sample(op, step)
+        case _:
+            raise NotImplementedError(f"The torch backend has no {type(op).__name__}.")
 
 
 class TorchPlan(Plan):

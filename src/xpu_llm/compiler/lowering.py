@@ -1,14 +1,26 @@
-"""Turns a `LayerSpec` into the ops that a backend runs."""
+"""Turns a layer's blocks into the ops that a backend runs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..backends import ops
 from ..backends.ops import Buffer, Norm, Op
-from ..families.spec import AttentionSpec, ExpertsSpec, Gating, LayerSpec, MlpSpec, NotFusable
+from ..families.spec import (
+    AttentionSpec,
+    Block,
+    BlockList,
+    CallSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    Gating,
+    MlpSpec,
+    NotFusable,
+)
 from . import adapters, segments
 from .exchanges import PartialLinear
 
@@ -51,6 +63,10 @@ def _block(first: list[Op], output: nn.Module, source: Buffer, target: Buffer) -
     return first, [*terms, ops.Call(output.sum_over_ranks, partial, target)]
 
 
+def _indices(values: Sequence[int], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
 def _head_norms(
     norm: Norm | tuple[Norm, ...] | None, qkv: Buffer, columns: range, dim: int
 ) -> tuple[Norm | None, list[Op]]:
@@ -74,8 +90,7 @@ def _attention(
     layer: int,
     scales_queries: bool,
 ) -> _Block:
-    heads, device = spec.heads, spec.output.weight.device
-    assert isinstance(device, torch.device)
+    heads, device = spec.heads, segments.linear(spec.output).data.device
     qkv, attended = Buffer("qkv", heads.qkv_width), Buffer("attended", heads.query_width)
     keys = range(heads.query_width, heads.query_width + heads.keys * heads.dim)
     query_norm, query_ops = _head_norms(spec.query_norm, qkv, range(keys.start), heads.dim)
@@ -86,14 +101,77 @@ def _attention(
     scales = QUERY_SCALES if scales_queries else None
     slopes = None if spec.slopes is None else spec.slopes.to(device)
     modifiers = spec.softcap, spec.sinks, slopes, spec.blocks
+    projected = Buffer("qkv and gates", qkv.width + attended.width) if spec.gated else qkv
+    ungate: list[Op] = []
+    gate: list[Op] = []
+    if spec.gated:
+        dim, width = heads.dim, 2 * attended.width
+        starts = [*range(0, width, 2 * dim), *range(width, projected.width, dim)]
+        gates = _indices(range(dim, width, 2 * dim), device)
+        ungate = [ops.Gather(projected, qkv, _indices(starts, device))]
+        gate = [ops.Gather(projected, attended, gates, "sigmoid", multiplies=True)]
     first: list[Op] = [
-        *lower_linears(spec.qkv, hidden, qkv, norm),
+        *lower_linears(spec.qkv, hidden, projected, norm),
+        *ungate,
         *query_ops,
         *key_ops,
         ops.RopeAppend(qkv, angles, heads, layer, interleaved, query_norm, key_norm, scales),
         ops.Attention(qkv, attended, heads, layer, spec.scale, spec.window, True, *modifiers),
+        *gate,
     ]
     return _block(first, spec.output, attended, hidden)
+
+
+def _starts_by_part(sizes: Sequence[int], groups: int, run: int) -> list[list[int]]:
+    """Where each part has its runs, in a row that has every part of one group after another."""
+    return [
+        [group * sum(sizes) + first + at for group in range(groups) for at in range(0, size, run)]
+        for first, size in zip(accumulate([0, *sizes]), sizes, strict=False)
+    ]
+
+
+def _delta_net(spec: DeltaNetSpec, norm: Norm | None, hidden: Buffer, layer: int) -> _Block:
+    heads, device = spec.heads, spec.a_log.device
+    if any(segments.linear(each).bias is not None for each in (*spec.qkvz, *spec.ba)):
+        # Padding would then reach the state.
+        raise NotFusable("the inputs of its delta net have a bias")
+    qkv = qkvz = Buffer("qkvz", heads.qkv_width + heads.value_width)
+    gates = ba = Buffer("ba", 2 * heads.values)
+    mixed, values = Buffer("convolved", heads.qkv_width), Buffer("delta", heads.value_width)
+    first: list[Op] = [
+        *lower_linears(spec.qkvz, hidden, qkvz, norm),
+        *lower_linears(spec.ba, hidden, ba, norm),
+    ]
+    z = list(range(heads.qkv_width, qkvz.width, heads.value_dim))
+    if spec.grouped:
+        share, run = heads.values // heads.keys, math.gcd(heads.key_dim, heads.value_dim)
+        sizes = [heads.key_dim] * 2 + [share * heads.value_dim] * 2
+        q, k, v, z = _starts_by_part(sizes, heads.keys, run)
+        b, a = _starts_by_part([share] * 2, heads.keys, share)
+        qkv, gates = Buffer("ungrouped qkv", mixed.width), Buffer("ungrouped ba", ba.width)
+        first += [
+            ops.Gather(qkvz, qkv, _indices(q + k + v, device)),
+            ops.Gather(ba, gates, _indices(b + a, device)),
+        ]
+    first += [
+        ops.CausalConv(qkv, mixed, spec.conv_weight, layer, spec.activation),
+        ops.DeltaRule(mixed, gates, values, heads, spec.a_log, spec.dt_bias, layer),
+        ops.Normalize(spec.norm, values, values, groups=heads.values, groups_share_norm=True),
+        ops.Gather(qkvz, values, _indices(z, device), "silu", multiplies=True),
+    ]
+    return _block(first, spec.output, values, hidden)
+
+
+def _call(spec: CallSpec, norm: Norm | None, hidden: Buffer) -> _Block:
+    floats = (each.dtype for each in spec.module.parameters() if each.is_floating_point())
+    dtype, result = next(floats, torch.float32), Buffer("called", hidden.width)
+
+    def call(rows: Tensor) -> Tensor:
+        return spec.module(rows[None].to(dtype, copy=True))[0]
+
+    first: list[Op] = [] if norm is None else [ops.Normalize(norm, hidden, result)]
+    first.append(ops.Call(call, hidden if norm is None else result, result))
+    return first, [ops.Call(Tensor.detach, result, hidden)]
 
 
 def _gate(gating: Gating, both: Buffer, output: Buffer, groups: int = 1) -> ops.Gate:
@@ -153,7 +231,7 @@ def _experts(spec: ExpertsSpec, norm: Norm | None, hidden: Buffer) -> _Block:
     return [*first, *shared_first, *shared_last, gate], [*last, ops.Mix(shared, weight, hidden)]
 
 
-def _join(last: list[_Last], norm: Norm | None, spec: LayerSpec, hidden: Buffer) -> list[Op]:
+def _join(last: list[_Last], norm: Norm | None, spec: BlockList, hidden: Buffer) -> list[Op]:
     """Add a block's result to the residual stream."""
 
     def into(op: _Last, output: Buffer, adds: bool, scale: float = 1) -> Op:
@@ -175,17 +253,29 @@ def _join(last: list[_Last], norm: Norm | None, spec: LayerSpec, hidden: Buffer)
 
 
 def lower_layer(
-    spec: LayerSpec, hidden: Buffer, angles: Buffer | None, layer: int, scales_queries: bool
+    spec: BlockList, hidden: Buffer, angles: Buffer | None, layer: int, scales_queries: bool
 ) -> list[Op]:
     """Ops that update `hidden` in place."""
-    attend, attended = _attention(
-        spec.attention, spec.attention_norm, hidden, angles, layer, scales_queries
-    )
-    if isinstance(spec.mlp, ExpertsSpec):
-        widen, narrow = _experts(spec.mlp, spec.mlp_norm, hidden)
-    else:
-        widen, narrow = _mlp(spec.mlp, spec.mlp_norm, hidden, hidden)
-    add_attention = _join(attended, spec.attention_output_norm, spec, hidden)
-    add_mlp = _join(narrow, spec.mlp_output_norm, spec, hidden)
-    middle = widen + add_attention if spec.parallel else add_attention + widen
-    return attend + middle + add_mlp
+
+    def lower(block: Block) -> tuple[list[Op], list[Op]]:
+        match block.body:
+            case AttentionSpec() as body:
+                first, last = _attention(body, block.norm, hidden, angles, layer, scales_queries)
+            case DeltaNetSpec() as body:
+                first, last = _delta_net(body, block.norm, hidden, layer)
+            case MlpSpec() as body:
+                first, last = _mlp(body, block.norm, hidden, hidden)
+            case ExpertsSpec() as body:
+                first, last = _experts(body, block.norm, hidden)
+            case CallSpec() as body:
+                first, last = _call(body, block.norm, hidden)
+            case other:
+                raise NotFusable(f"a block's body is a {type(other).__name__}")
+        return first, _join(last, block.output_norm, spec, hidden)
+
+    reads, adds = zip(*map(lower, spec.blocks), strict=True)
+    if not spec.parallel:
+        return [op for pair in zip(reads, adds, strict=True) for part in pair for op in part]
+    if len({type(block.body) for block in spec.blocks}) < len(spec.blocks) or len(reads) > 2:
+        raise NotFusable("its parallel blocks would share their buffers")
+    return [op for part in (*reads, *adds) for op in part]

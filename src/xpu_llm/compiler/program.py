@@ -9,7 +9,8 @@ from torch import nn
 
 from ..backends import ops
 from ..families.reading import norm_of
-from ..families.spec import Family, LayerSpec, Rope
+from ..families.spec import AttentionSpec, BlockList, Family, Rope, mixer_of, rope_in
+from ..kv.specs import KvSpec, RecurrentSpec, StateSpec
 from . import rotary, segments
 from .exchanges import GatheredLinear, peers_of, with_borders
 from .lowering import QUERY_SCALES, lower_layer, lower_linears
@@ -37,10 +38,10 @@ class Program:
 
 
 def program_of(
-    decoder: Any, family: Family, layers: list[LayerSpec], head: nn.Module | None
+    decoder: Any, family: Family, layers: list[BlockList], head: nn.Module | None
 ) -> Program:
     device = device_of(layers[0])
-    hidden = ops.Buffer("hidden", segments.linear(layers[0].attention.output).rows)
+    hidden = ops.Buffer("hidden", segments.linear(mixer_of(layers[0]).output).rows)
     op_list: list[ops.Op] = []
     devices: list[torch.device] = []
 
@@ -55,7 +56,7 @@ def program_of(
 
     angles: dict[Rope | None, ops.Buffer] = {}
     called = {}
-    for rope in filter(None, dict.fromkeys(layer.attention.rope for layer in layers)):
+    for rope in filter(None, dict.fromkeys(map(rope_in, layers))):
         angles[rope] = ops.Buffer(f"angles {len(angles)}", rotary.width_of(rope))
         if (op := rotary.table_op(rope, angles[rope], device)) is not None:
             add([op], device)
@@ -66,7 +67,7 @@ def program_of(
     bounds = [len(op_list)]
     modules = getattr(decoder, family.layers)
     for index, (module, layer) in enumerate(zip(modules, layers, strict=True)):
-        own = angles.get(layer.attention.rope)
+        own = angles.get(rope_in(layer))
         lowered = lower_layer(layer, hidden, own, index, family.query_scales is not None)
         add(with_borders(module, lowered, hidden), device_of(layer))
         bounds.append(len(op_list))
@@ -97,5 +98,12 @@ def program_of(
     )
 
 
-def device_of(layer: LayerSpec) -> torch.device:
-    return segments.linear(layer.attention.output).data.device
+def device_of(layer: BlockList) -> torch.device:
+    return segments.linear(mixer_of(layer).output).data.device
+
+
+def state_of(layer: BlockList) -> StateSpec:
+    mixer = mixer_of(layer)
+    if isinstance(mixer, AttentionSpec):
+        return KvSpec(mixer.heads, mixer.window)
+    return RecurrentSpec(mixer.heads, mixer.conv_weight.shape[1])

@@ -26,7 +26,15 @@ def table_op(rope: Rope, output: ops.Buffer, device: torch.device) -> ops.RopeTa
     if (kind[rope.layer_type] if rope.layer_type else kind) not in _FIXED_TYPES:
         return None
     frequencies = _field(rope, "inv_freq").to(device)
-    return ops.RopeTable(frequencies, _field(rope, "attention_scaling"), output)
+    axes = _axes(rope).to(device) if rope.multimodal else None
+    return ops.RopeTable(frequencies, _field(rope, "attention_scaling"), output, axes)
+
+
+def _axes(rope: Rope) -> Tensor:
+    """Which position each frequency takes: token i has a position of 1 on axis i alone."""
+    device = _field(rope, "inv_freq").device
+    positions = torch.eye(ops.POSITION_AXES, dtype=torch.int64, device=device)[None]
+    return call(rope, positions, None)[0].chunk(2, 1)[1].abs().cpu().argmax(0).int()
 
 
 def as_angles(rope: Rope, cos: Tensor, sin: Tensor) -> Tensor:
@@ -35,6 +43,8 @@ def as_angles(rope: Rope, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def call(rope: Rope, positions: Tensor, cache: Any) -> Tensor:
+    """`positions` is [batch, token], or [batch, token, axis]."""
+    positions = positions.movedim(2, 0) if positions.ndim == 3 else positions
     extras = [rope.layer_type] if rope.layer_type else [cache] if rope.takes_cache else []
     like = torch.empty(0, dtype=torch.float32, device=positions.device)
     return as_angles(rope, *rope.module(like, positions, *extras))

@@ -1,6 +1,6 @@
 """What `register_family` takes, and the readers that fill it. docs/models.md has an example."""
 
-from ..backends.ops import BlockPattern, Heads, Norm, Routing
+from ..backends.ops import BlockPattern, DeltaHeads, Heads, Norm, Routing
 from .llama import LlamaLayer
 from .reading import (
     activation_of,
@@ -14,6 +14,10 @@ from .reading import (
 from .registry import register_family
 from .spec import (
     AttentionSpec,
+    Block,
+    BlockList,
+    CallSpec,
+    DeltaNetSpec,
     ExpertsSpec,
     Family,
     Gating,
@@ -25,7 +29,12 @@ from .spec import (
 
 __all__ = [
     "AttentionSpec",
+    "Block",
+    "BlockList",
     "BlockPattern",
+    "CallSpec",
+    "DeltaHeads",
+    "DeltaNetSpec",
     "ExpertsSpec",
     "Family",
     "Gating",

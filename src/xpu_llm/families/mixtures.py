@@ -10,7 +10,7 @@ from .reading import experts_of, first_of, mlp_of
 from .spec import ExpertsSpec, Family, Gating, MlpSpec, NotFusable
 
 
-def _softmax(block: Any) -> ExpertsSpec:
+def softmax_experts(block: Any) -> ExpertsSpec:
     router = first_of(block, "gate", "router")
     normalizes = bool(getattr(router, "norm_topk_prob", True))
     return experts_of(block, Routing(router.top_k, normalizes=normalizes))
@@ -48,7 +48,7 @@ def granite_mlp(layer: Any) -> MlpSpec | ExpertsSpec:
     shared = first_of(layer, "shared_mlp")
     if not getattr(layer, "has_experts", True):
         return mlp_of(shared)
-    spec = _softmax(layer.block_sparse_moe)
+    spec = softmax_experts(layer.block_sparse_moe)
     return spec if shared is None else replace(spec, shared=mlp_of(shared))
 
 
@@ -60,10 +60,10 @@ def _mixture(read: Callable[[Any], ExpertsSpec], **options: Any) -> Family:
 
 
 FAMILIES = {
-    **dict.fromkeys(["aria_text", "olmoe"], _mixture(_softmax)),
-    "qwen3_vl_moe_text": replace(_mixture(_softmax), by_layer=True),
-    **dict.fromkeys(["mixtral", "qwen3_moe"], _mixture(_softmax, windows="all")),
-    **dict.fromkeys(["qwen2_moe", "mellum"], _mixture(_softmax, windows="by_type")),
+    **dict.fromkeys(["aria_text", "olmoe"], _mixture(softmax_experts)),
+    "qwen3_vl_moe_text": replace(_mixture(softmax_experts), by_layer=True),
+    **dict.fromkeys(["mixtral", "qwen3_moe"], _mixture(softmax_experts, windows="all")),
+    **dict.fromkeys(["qwen2_moe", "mellum"], _mixture(softmax_experts, windows="by_type")),
     **dict.fromkeys(
         ["glm4_moe", "hy_v3", "minimax_m2", "param2moe", "sarvam_moe", "solar_open"],
         _mixture(_sigmoid),
@@ -75,6 +75,6 @@ FAMILIES = {
     "dots1": _mixture(_sigmoid, windows="by_type"),
     "ernie4_5_moe": _mixture(_ernie, interleaved_rope=True),
     "exaone_moe": _mixture(_sigmoid, windows="by_type", has_rope=exaone_has_rope),
-    "flex_olmo": _mixture(_softmax, norms=NORMS_AFTER),
+    "flex_olmo": _mixture(softmax_experts, norms=NORMS_AFTER),
     "gpt_oss": _mixture(_gpt_oss, windows="by_type"),
 }

@@ -64,11 +64,13 @@ def window_of(decoder: Any, index: int) -> int | None:
     return decoder.config.sliding_window if slides else None
 
 
-def heads_of(qkv: tuple[Any, ...], output: Any, dim: int, grouped: bool = False) -> Heads:
+def heads_of(
+    qkv: tuple[Any, ...], output: Any, dim: int, grouped: bool = False, gated: bool = False
+) -> Heads:
     """From the sizes of the linears."""
     queries = first_of(output, "in_features", "nx") // dim
     every = sum(first_of(each, "out_features", "nf") for each in qkv) // dim
-    return Heads(queries, (every - queries) // 2, dim, grouped)
+    return Heads(queries, (every - (1 + gated) * queries) // 2, dim, grouped)
 
 
 def attention_of(
@@ -97,7 +99,8 @@ def attention_of(
         "softcap": getattr(module, "attn_logit_softcapping", None),
         "sinks": None if sinks is None else sinks.detach(),
     }
-    heads = heads_of(qkv, output, first_of(module, "head_dim", "head_size"), grouped)
+    dim = first_of(module, "head_dim", "head_size")
+    heads = heads_of(qkv, output, dim, grouped, fields.get("gated", False))
     return AttentionSpec(qkv, output, heads, **found | fields)
 
 

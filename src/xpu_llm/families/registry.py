@@ -5,12 +5,12 @@ from transformers import PreTrainedModel
 
 from .. import internals
 from ..errors import choose
-from . import bundled, gemma, gpt, hybrids, llama, mixtures, opt
+from . import bundled, gemma, gpt, hybrids, llama, mixtures, opt, qwen3_5
 from .spec import Family
 
 FAMILIES: dict[str, Family] = {
     name: family
-    for module in (llama, gemma, mixtures, gpt, opt, bundled, hybrids)
+    for module in (llama, gemma, mixtures, gpt, opt, bundled, hybrids, qwen3_5)
     for name, family in module.FAMILIES.items()
 }
 _from_users: set[str] = set()

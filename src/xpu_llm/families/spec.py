@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..backends.ops import Activation, BlockPattern, Heads, Norm, Routing
+from ..backends.ops import Activation, BlockPattern, DeltaHeads, Heads, Norm, Routing
 
 
 class NotFusable(Exception):
@@ -26,6 +26,8 @@ class Rope:
     """The module gives its cosines as a a b b, and not as a b a b."""
     takes_cache: bool = False
     """The module's forward has the cache as its third argument."""
+    multimodal: bool = False
+    """A token has a position in time, height and width, and each frequency takes one of them."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,27 @@ class AttentionSpec:
     slopes: Tensor | None = None
     blocks: BlockPattern | None = None
     causal: bool = True
+    gated: bool = False
+    """Each query head is followed by as many gates, whose sigmoid multiplies its output."""
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """A gated delta net. `ops.CausalConv` and `ops.DeltaRule` say what the fields do."""
+
+    qkvz: tuple[nn.Module, ...]
+    """Linears that give the queries, keys, values and output gates."""
+    ba: tuple[nn.Module, ...]
+    output: nn.Module
+    heads: DeltaHeads
+    conv_weight: Tensor
+    activation: Activation
+    a_log: Tensor
+    dt_bias: Tensor
+    norm: Norm
+    """Of each head's output, which the SiLU of its gates then multiplies."""
+    grouped: bool = False
+    """The linears give all that belongs to each key head in turn."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +104,53 @@ class ExpertsSpec:
 
 
 @dataclass(frozen=True)
+class CallSpec:
+    """A module that Python calls. It has no state, and treats each token by itself."""
+
+    module: nn.Module
+
+
+Mixer = AttentionSpec | DeltaNetSpec
+
+
+@dataclass(frozen=True)
+class Block:
+    body: Mixer | MlpSpec | ExpertsSpec | CallSpec
+    norm: Norm | None = None
+    output_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class BlockList:
+    """A layer. For each block in turn: x += residual_scale * output_norm(body(norm(x)))"""
+
+    blocks: tuple[Block, ...]
+    residual_scale: float = 1
+    parallel: bool = False
+    """All blocks read the layer's input."""
+    norms_follow_sums: bool = False
+    """x = output_norm(x + body(norm(x)))"""
+
+
+def bodies_of(layer: BlockList, kind: Any) -> list[Any]:
+    return [block.body for block in layer.blocks if isinstance(block.body, kind)]
+
+
+def mixer_of(layer: BlockList) -> Mixer:
+    """The block that has the layer's state."""
+    mixers = bodies_of(layer, Mixer)
+    if len(mixers) != 1:
+        raise NotFusable(f"a layer has {len(mixers)} blocks with state, and the cache has one")
+    return mixers[0]
+
+
+def rope_in(layer: BlockList) -> Rope | None:
+    return getattr(mixer_of(layer), "rope", None)
+
+
+@dataclass(frozen=True)
 class LayerSpec:
-    """For attention and then the MLP: x += residual_scale * output_norm(block(norm(x)))"""
+    """The usual `BlockList`: attention, and then the MLP."""
 
     attention: AttentionSpec
     mlp: MlpSpec | ExpertsSpec
@@ -92,16 +160,24 @@ class LayerSpec:
     mlp_output_norm: Norm | None = None
     residual_scale: float = 1
     parallel: bool = False
-    """Both blocks read the layer's input."""
     norms_follow_sums: bool = False
-    """x = output_norm(x + block(norm(x)))"""
+
+
+def as_blocks(layer: LayerSpec | BlockList) -> BlockList:
+    if isinstance(layer, BlockList):
+        return layer
+    blocks = (
+        Block(layer.attention, layer.attention_norm, layer.attention_output_norm),
+        Block(layer.mlp, layer.mlp_norm, layer.mlp_output_norm),
+    )
+    return BlockList(blocks, layer.residual_scale, layer.parallel, layer.norms_follow_sums)
 
 
 @dataclass(frozen=True)
 class Family:
     """How to read one model type. The strings name children of its decoder."""
 
-    read_layer: Callable[[Any, Any, int], LayerSpec | None]
+    read_layer: Callable[[Any, Any, int], LayerSpec | BlockList | None]
     """Given a layer, the decoder and the layer's index. None leaves the layer to Transformers."""
     layers: str = "layers"
     final_norm: str = "norm"
@@ -121,3 +197,5 @@ class Family:
     """What padding then gets, if not the position before it."""
     by_layer: bool = False
     """The decoder's own forward always runs, and calls the fused layers one at a time."""
+    owner_adds_nothing: bool = False
+    """For text tokens, a vision-language model around this decoder only applies its head."""

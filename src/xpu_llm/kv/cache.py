@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from ..backends.ops import Heads
-from ..backends.step import Batch, KvPages, KvTable
+from ..backends.step import Batch, KvTable
 from . import beams, ntk
 from .layer import E5m2Layer, Fp8Layer, Int8Layer, NormalLayer
+from .recurrent import RecurrentLayer
+from .specs import KvSpec, StateSpec
 
 C = TypeVar("C", bound="SteppedCache")
 LegacyCache = Iterable[Sequence[Tensor | None]]
@@ -42,7 +43,7 @@ class SteppedCache(DynamicCache):
     def _forget_table(self) -> None:
         self._table = _NO_TABLE
         # The storage that the table shows, and whether it shows it cut into pages.
-        self._shown: tuple[list[KvPages], bool] = [], False
+        self._shown: tuple[list[Any], bool] = [], False
 
     def __getstate__(self) -> dict[str, Any]:
         # In a copy, the table's views would no longer be views of the layers' storage.
@@ -102,7 +103,7 @@ class SteppedCache(DynamicCache):
     def crop(self, tokens_to_remove: int) -> None:
         # Ask every layer first, so that a refusal leaves them all as they were.
         for layer in self.layers:
-            if isinstance(layer, NormalLayer):
+            if isinstance(layer, NormalLayer | RecurrentLayer):
                 layer.length_after_crop(tokens_to_remove)
         super().crop(tokens_to_remove)
 
@@ -115,7 +116,8 @@ class SteppedCache(DynamicCache):
             raise
 
     def _reorder(self, beam_idx: Tensor) -> None:
-        layers = [layer for layer in self.layers if _is_in_use(layer)]
+        recurrent = [layer for layer in self.layers if isinstance(layer, RecurrentLayer)]
+        layers = [layer for layer in self.layers if layer not in recurrent and _is_in_use(layer)]
         if (parents := _parents_in_place(layers, beam_idx)) is None:
             return super().reorder_cache(beam_idx)
         moves = [(row, parent) for row, parent in enumerate(parents) if row != parent]
@@ -124,59 +126,71 @@ class SteppedCache(DynamicCache):
             rows, sources = torch.tensor(moves, device=layers[0].device).T.contiguous()
             for layer in layers:
                 layer.reorder_in_place(ancestry, rows, sources)
+            for layer in recurrent:
+                layer.reorder_cache(beam_idx)
 
     @property
     def nbytes(self) -> int:
-        """The memory that keys, values and scales take, room to spare included."""
+        """The memory that keys, values, scales and recurrent state take, room to spare included."""
         pages = [layer.pages for layer in self.layers if isinstance(layer, NormalLayer)]
         parts = (part for each in filter(None, pages) for part in each.parts)
-        return sum(part.nbytes for part in parts if part is not None)
+        states = (layer.nbytes for layer in self.layers if isinstance(layer, RecurrentLayer))
+        return sum(part.nbytes for part in parts if part is not None) + sum(states)
 
-    def fits(self, windows: Sequence[int | None]) -> bool:
-        """Whether the kernels can append to the layers of a model with these windows."""
+    def _serves(self, layer: Any, spec: StateSpec) -> bool:
+        if isinstance(spec, KvSpec):
+            return type(layer) is self.layer_class and layer.sliding_window in (None, spec.window)
+        return RecurrentLayer.take_over(layer)
+
+    def fits(self, specs: Sequence[StateSpec]) -> bool:
+        """Whether the kernels can use these layers for a model with such state."""
         if self.layer_class_to_replicate is not None:
-            self.layers += [self.layer_class(window) for window in windows[len(self.layers) :]]
-        return len(self.layers) >= len(windows) and all(
-            type(layer) is self.layer_class
-            and layer.length == self.layers[0].length
-            and layer.sliding_window in (None, window)
-            for layer, window in zip(self.layers, windows, strict=False)
+            self.layers += [
+                self.layer_class(spec.window) if isinstance(spec, KvSpec) else RecurrentLayer()
+                for spec in specs[len(self.layers) :]
+            ]
+        return (
+            len(self.layers) >= len(specs)
+            and all(map(self._serves, self.layers, specs))
+            and len({layer.length for layer in self.layers[: len(specs)]}) == 1
         )
 
     def reserve(
-        self, heads: Sequence[Heads], sequences: int, tokens: int, likes: Sequence[Tensor]
+        self, specs: Sequence[StateSpec], sequences: int, tokens: int, likes: Sequence[Tensor]
     ) -> KvTable:
         """Make room for `tokens` in every layer, and give the kernels' view of the cache.
 
         A new layer gets the dtype and the device of its entry in `likes`.
         """
-        used = self.layers[: len(heads)]
-        ancestry = used[0].ancestry
-        if self._shown != ([layer.pages for layer in used], ancestry is not None) or not all(
-            layer.ancestry is ancestry and layer.has_room(tokens) for layer in used
-        ):
+        used = self.layers[: len(specs)]
+        keyed = [layer for layer in used if isinstance(layer, NormalLayer)]
+        ancestry = keyed[0].ancestry if keyed else None
+        is_paged = ancestry is not None and all(layer.ancestry is ancestry for layer in keyed)
+        is_settled = is_paged or all(layer.ancestry is None for layer in keyed)
+        is_shown = is_settled and self._shown == ([layer.pages for layer in used], is_paged)
+        if not (is_shown and all(layer.has_room(tokens) for layer in used)):
             # First, or the old storage of all layers would outlive the growth of each.
             self._forget_table()
-            is_paged = ancestry is not None and all(layer.ancestry is ancestry for layer in used)
             if is_paged:
-                NormalLayer.line_up(used, tokens)
-            else:
-                for layer, shape, like in zip(used, heads, likes, strict=True):
-                    layer.initialize_for(shape, sequences, like)
+                NormalLayer.line_up(keyed, tokens)
+            for layer, spec, like in zip(used, specs, likes, strict=True):
+                if not (is_paged and layer.ancestry):
+                    layer.initialize_for(spec, sequences, like)
                     layer.make_room(tokens)
-            pages = [layer.pages for layer in used]
-            self._table = KvTable(list(map(beams.as_pages, pages)) if is_paged else pages)
-            self._shown = pages, is_paged
-        used[0].check_batch(sequences)
+            views = [beams.as_pages(each.pages) if each.ancestry else each.pages for each in used]
+            self._table, self._shown = KvTable(views), ([each.pages for each in used], is_paged)
+        if keyed:
+            keyed[0].check_batch(sequences)
         return self._table
 
     def batch(self, sequences: int, tokens: int) -> Batch:
         """Where the kernels find each sequence, once `reserve` has made room for `tokens`."""
-        length, (pages, is_paged) = self.get_seq_length() + tokens, self._shown
+        length, (_, is_paged) = self.get_seq_length() + tokens, self._shown
         if not is_paged:
             return Batch.dense(sequences, tokens, length)
-        table = self.layers[0].ancestry.block_table(pages[0], length)
-        return Batch.packed([tokens] * sequences, [length] * sequences, table, pages[0].keys.device)
+        layer = next(each for each in self.layers if each.ancestry)
+        table = layer.ancestry.block_table(layer.pages, length)
+        return Batch.packed([tokens] * sequences, [length] * sequences, table, layer.device)
 
     def advance(self, layers: int, tokens: int) -> None:
         for layer in self.layers[:layers]:

@@ -1,12 +1,13 @@
 """A pool of pages for many sequences, which block tables index."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..backends.pages import raw
-from ..backends.step import KvPages, KvTable
+from ..backends.step import KvPages, KvTable, RecurrentState
 from .storage import map_pages
 
 # An Arc A770 refuses a larger one.
@@ -22,51 +23,63 @@ def token_bytes(layer: KvPages) -> list[int]:
     return [each.shape[1] * each.shape[3:].numel() * each.itemsize for each in _tensors(layer)]
 
 
+def _mapped(layer: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(layer, KvPages):
+        return map_pages(layer, change, first=0)
+    with torch.inference_mode(False):
+        return RecurrentState(change(layer.inputs), change(layer.matrices))
+
+
 class PagePool:
-    """Each layer's keys are a tensor of their own, and so are its values."""
+    """Pages of keys and values, and slots of recurrent state. Each layer has tensors of its own."""
 
-    def __init__(self, samples: Sequence[KvPages], count: int, page_size: int, slots: int) -> None:
-        """`samples` give each layer its heads, dtype, device and keys' profile."""
+    def __init__(
+        self, samples: Sequence[KvPages | RecurrentState], count: int, page_size: int, slots: int
+    ) -> None:
+        """`samples` give each layer its kind, heads, dtype, device and keys' profile."""
 
+        # Not zeroed: a CPU then gives a page or a slot memory only when it is first written.
         def pages_like(sample: Tensor) -> Tensor:
-            # Not zeroed: a CPU then gives a page memory only when it is first written.
             return sample.new_empty(count, sample.shape[1], page_size, *sample.shape[3:])
 
-        self.count, self.page_size, self.slots = count, page_size, slots
-        self._states: list[Tensor] = []
-        """Those of the recurrent layers, each with a row for every slot."""
-        self.table = KvTable([map_pages(sample, pages_like, first=0) for sample in samples])
-        self._devices = [sample.keys.device for sample in samples]
+        def slots_like(sample: Tensor) -> Tensor:
+            return sample.new_empty(slots, *sample.shape[1:])
 
-    @property
-    def has_recurrent_state(self) -> bool:
-        return bool(self._states)
+        self.count, self.page_size, self.slots = count, page_size, slots
+        self.table = KvTable(
+            [
+                _mapped(each, pages_like if isinstance(each, KvPages) else slots_like)
+                for each in samples
+            ]
+        )
+        self.has_recurrent_state = bool(self._tensors_of(RecurrentState))
+        self._devices = [sample.parts[0].device for sample in samples]
+
+    def _tensors_of(self, kind: Any) -> list[Tensor]:
+        layers = (layer for layer in self.table.layers if isinstance(layer, kind))
+        return [tensor for layer in layers for tensor in _tensors(layer)]
 
     def clear_slot(self, slot: int) -> None:
-        for state in self._states:
+        for state in self._tensors_of(RecurrentState):
             state[slot] = 0
 
     def copy_slot(self, source: int, target: int) -> None:
-        for state in self._states:
+        for state in self._tensors_of(RecurrentState):
             state[target] = state[source]
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for layer in self.table.layers:
-            where, to = (
-                torch.tensor(each, device=layer.keys.device) for each in (sources, targets)
-            )
-            for tensor in map(raw, _tensors(layer)):
-                tensor[to] = tensor[where]
+        for tensor in map(raw, self._tensors_of(KvPages)):
+            where, to = (torch.tensor(each, device=tensor.device) for each in (sources, targets))
+            tensor[to] = tensor[where]
 
     def move_to_host(self) -> int:
         """Returns the bytes that this frees on other devices."""
-        layers = self.table.layers
-        self.table = KvTable([map_pages(layer, Tensor.cpu, first=0) for layer in layers])
-        moved = [sum(token_bytes(layer)) for layer in layers if not layer.keys.is_cpu]
-        return sum(moved) * self.count * self.page_size
+        moved = sum(each.nbytes for each in self._tensors_of(object) if not each.is_cpu)
+        self.table = KvTable([_mapped(layer, Tensor.cpu) for layer in self.table.layers])
+        return moved
 
     def move_back(self) -> None:
-        def moved(layer: KvPages, device: torch.device) -> KvPages:
-            return map_pages(layer, lambda tensor: tensor.to(device), first=0)
+        def moved(layer: Any, device: torch.device) -> Any:
+            return _mapped(layer, lambda tensor: tensor.to(device))
 
         self.table = KvTable(list(map(moved, self.table.layers, self._devices)))

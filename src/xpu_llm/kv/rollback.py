@@ -7,6 +7,7 @@ from typing import Any
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 from .layer import NormalLayer
+from .recurrent import RecurrentLayer
 
 # These come from checking the arguments, before any layer has run.
 _REFUSALS = (IndexError, TypeError, ValueError)
@@ -36,7 +37,7 @@ def _undo(layers: list[Any], before: list[int | None], error: BaseException) -> 
 
 def refuse_torn(layers: list[Any]) -> None:
     """Layers may differ in length only if somebody has assigned their keys, as pruning does."""
-    ours = [layer for layer in layers if isinstance(layer, NormalLayer)]
+    ours = [layer for layer in layers if isinstance(layer, NormalLayer | RecurrentLayer)]
     if len({layer.length for layer in ours}) > 1 and not any(layer.is_edited for layer in ours):
         raise _unusable_cache_error()
 

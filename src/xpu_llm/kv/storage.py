@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..backends import pages as page_io
-from ..backends.ops import Heads
 from ..backends.step import KvPages
 from .beams import Ancestry, page_start
 from .key_profile import ENOUGH_TOKENS, profile_of
+from .specs import KvSpec
 from .states import CachedStates
 
 # Room is added this many tokens at a time, or an eighth of the length if that is more.
@@ -119,6 +119,12 @@ class LayerStorage:
         self._oldest, self._end = oldest, first + capacity
         self._is_lent = self._is_read_by_row = False
 
+    @property
+    def room(self) -> int:
+        """How many tokens the kernels can append one by one without `make_room`."""
+        end = min(self._end, ENOUGH_TOKENS) if 0 < self._profiled < ENOUGH_TOKENS else self._end
+        return end - self.length
+
     def has_room(self, new_tokens: int) -> bool:
         fits = self.length + new_tokens <= self._end
         return fits and not self._assigned and not self._has_outgrown_profile()
@@ -176,10 +182,10 @@ class LayerStorage:
         if is_wasteful and self.ancestry is None:
             self._reallocate(0)
 
-    def initialize_for(self, heads: Heads, sequences: int, like: Tensor) -> None:
+    def initialize_for(self, spec: KvSpec, sequences: int, like: Tensor) -> None:
         """For kernels, which append without any keys to take the shape from."""
         if self.pages is None:
-            empty = like.new_empty(sequences, heads.keys, 0, heads.dim)
+            empty = like.new_empty(sequences, spec.heads.keys, 0, spec.heads.dim)
             self.lazy_initialization(empty, empty)
 
     def check_batch(self, sequences: int) -> None:

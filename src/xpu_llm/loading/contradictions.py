@@ -166,7 +166,7 @@ class Expectations:
         return new | resized
 
     def check_shapes(self, expected: Mapping[str, Sequence[int]]) -> None:
-        """Transformers 5.17 checks none while a quantizer is at work."""
+        """Whatever Transformers lets through while a quantizer is at work."""
         for name, shape in shapes_of(self._model).items():
             self.check_shape(name, shape, expected.get(name, shape))
 

@@ -1,8 +1,6 @@
 """What the families share: rope, attention, and the forwards of a decoder and of its head."""
 
-import inspect
 from collections.abc import Callable
-from dataclasses import fields
 from functools import wraps
 from typing import Any, ClassVar
 
@@ -18,14 +16,11 @@ from transformers.utils.output_capturing import capture_outputs
 
 from .. import internals
 
-# What the installed Transformers calls the cache: "cache", or earlier "past_key_values".
-CACHE: str = fields(BaseModelOutputWithPast)[1].name
-
 Angles = tuple[Tensor, Tensor]
 
 
 def either_cache_name(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Take the cache by both names, and show the one that `generate` looks for."""
+    """Take the cache as `past_key_values` too, as the models of Transformers do."""
 
     @wraps(forward)
     def renamed(*args: Any, **kwargs: Any) -> Any:
@@ -33,17 +28,11 @@ def either_cache_name(forward: Callable[..., Any]) -> Callable[..., Any]:
             kwargs["cache"] = cache
         return forward(*args, **kwargs)
 
-    signature = inspect.signature(forward)
-    parameters = [
-        each.replace(name=CACHE) if name == "cache" else each
-        for name, each in signature.parameters.items()
-    ]
-    vars(renamed)["__signature__"] = signature.replace(parameters=parameters)
     return renamed
 
 
 class Config(PreTrainedConfig):
-    keys_to_ignore_at_inference: ClassVar[list[str]] = [CACHE]
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
 
     def __post_init__(self, **kwargs: Any) -> None:
         # It names files that we neither run nor save.
@@ -149,7 +138,7 @@ class Model(PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
     _supports_attention_backend = True
-    _skip_keys_device_placement: ClassVar[list[str]] = [CACHE]
+    _skip_keys_device_placement: ClassVar[list[str]] = ["cache"]
 
     def __init__(self, config: Config) -> None:
         config.check()
@@ -213,13 +202,13 @@ class Decoder(Model):
             inputs_embeds=embeds,
             attention_mask=attention_mask,
             position_ids=position_ids,
-            **{CACHE: cache},
+            cache=cache,
         )
         hidden, positional = self.begin(embeds, position_ids, cache)
         layers, norm = self.stack()
         for layer in layers:
             # Gradient checkpointing withholds the cache by this name.
-            hidden = layer(hidden, attention_mask=mask, **{CACHE: cache}, **positional, **kwargs)
+            hidden = layer(hidden, attention_mask=mask, cache=cache, **positional, **kwargs)
         return BaseModelOutputWithPast(norm(hidden), cache)
 
 
@@ -257,7 +246,7 @@ class CausalLM(Model, GenerationMixin):
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
             return_dict=True,
-            **{CACHE: cache},
+            cache=cache,
             **kwargs,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
@@ -268,5 +257,5 @@ class CausalLM(Model, GenerationMixin):
                 logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs
             )
         return CausalLMOutputWithPast(
-            loss, logits, output.get(CACHE), output.hidden_states, output.attentions
+            loss, logits, output.cache, output.hidden_states, output.attentions
         )

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..families.reading import first_of
 from ..families.registry import family_of
-from ..families.spec import Family, LayerSpec, NotFusable
+from ..families.spec import BlockList, Family, LayerSpec, NotFusable
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,11 @@ class Outline:
             decoder, family = found[0]
             modules = enumerate(getattr(decoder, family.layers))
             read = [family.read_layer(layer, decoder, index) for index, layer in modules]
-            layers = [spec for spec in read if spec is not None and spec.attention.causal]
+            if any(isinstance(spec, BlockList) for spec in read):
+                raise NotFusable("its layers have other blocks than attention and an MLP")
+            layers = [
+                spec for spec in read if isinstance(spec, LayerSpec) and spec.attention.causal
+            ]
             if family.by_layer or len(layers) < len(read):
                 raise NotFusable("it is only partly fused")
         except NotFusable as error:

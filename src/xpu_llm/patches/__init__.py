@@ -10,7 +10,7 @@ from ..families.registry import family_of
 from ..mixins import extend
 from ..settings import Settings
 from . import attention
-from .decoder import FusedDecoder, own_decoder
+from .decoder import FusedDecoder, stepped_decoder
 from .dynamic_rope import make_stateless
 from .fusion import Fusion
 from .generation import GeneratingModel
@@ -33,7 +33,7 @@ def fused_decoders(model: Any) -> list[tuple[FusedDecoder, nn.Module | None]]:
     """Each decoder of a fused family, with the model that adds a head to it."""
     # The outermost comes last, and so wins.
     patched = [module for module in model.modules() if isinstance(module, PatchedModel)][::-1]
-    owners = {own_decoder(each): each for each in patched if own_decoder(each) is not each}
+    owners = {stepped_decoder(each): each for each in patched if stepped_decoder(each) is not each}
     return [(each, owners.get(each)) for each in model.modules() if isinstance(each, FusedDecoder)]
 
 

@@ -100,7 +100,7 @@ def has_built_mask(call: dict[str, Any]) -> bool:
     return isinstance(mask, dict) or getattr(mask, "ndim", None) == 4
 
 
-def whole_obstacle(call: dict[str, Any], tokens: Tensor) -> str | None:
+def whole_obstacle(call: dict[str, Any], tokens: Tensor, is_multimodal: bool) -> str | None:
     """What else keeps a plan from standing in for all of the decoder's forward."""
     if reason := unknown_argument(call, _SERVED):
         return reason
@@ -109,10 +109,14 @@ def whole_obstacle(call: dict[str, Any], tokens: Tensor) -> str | None:
     mask, positions = call.get("attention_mask"), call.get("position_ids")
     if mask is not None and getattr(mask, "shape", None) != (sequences, length):
         return "attention_mask is not [batch, cached and new tokens]"
+    may_pack = mask is None and cache is None
     if positions is not None:
+        if is_multimodal and positions.ndim == 3 and len(positions) in (1, 3, 4):
+            # Only the first of four counts a text's tokens.
+            may_pack, positions = may_pack and len(positions) == 4, positions[0]
         if positions.shape not in ((sequences, count), (1, count)) or positions.is_floating_point():
             return "position_ids is not [batch, new tokens] integers"
         # Without a mask or a cache, Transformers reads a jump as the start of a new sequence.
-        if mask is None and cache is None and bool((positions.diff() != 1).any()):
+        if may_pack and bool((positions.diff() != 1).any()):
             return "position_ids packs several sequences into a row"
     return None

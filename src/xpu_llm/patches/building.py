@@ -14,7 +14,7 @@ from ..compiler import adapters
 from ..compiler.exchanges import rehearsal
 from ..errors import BackendUnavailableError
 from ..families.registry import family_of, is_users
-from ..families.spec import Family, LayerSpec, NotFusable
+from ..families.spec import AttentionSpec, BlockList, Family, NotFusable, as_blocks, bodies_of
 from ..mixins import extend, original_class
 from ..runtime.runner import Runner
 from .guards import has_own_forward
@@ -66,11 +66,11 @@ def _family(decoder: Any) -> Family:
     return family
 
 
-def _read(family: Family, decoder: Any, layer: nn.Module, index: int) -> LayerSpec:
+def _read(family: Family, decoder: Any, layer: nn.Module, index: int) -> BlockList:
     spec = family.read_layer(layer, decoder, index)
     if spec is None:
         raise ByDesign
-    return spec
+    return as_blocks(spec)
 
 
 def whole(decoder: Any, owner: Any, backend: str) -> Whole:
@@ -85,7 +85,7 @@ def whole(decoder: Any, owner: Any, backend: str) -> Whole:
     with _building(root):
         layers = enumerate(getattr(decoder, family.layers))
         specs = [_read(family, decoder, layer, index) for index, layer in layers]
-        if not all(spec.attention.causal for spec in specs):
+        if not all(each.causal for spec in specs for each in bodies_of(spec, AttentionSpec)):
             # Only the decoder's forward knows which keys they see.
             raise ByDesign
         runner = Runner(decoder, owner, family, specs, backend)
@@ -97,7 +97,7 @@ def whole(decoder: Any, owner: Any, backend: str) -> Whole:
         return Whole(runner, *outputs)
 
 
-def _probes(decoder: Any, specs: dict[int, LayerSpec]) -> Iterable[Probe]:
+def _probes(decoder: Any, specs: dict[int, BlockList]) -> Iterable[Probe]:
     """They take seconds on a large model, and the tests hold our own families to them."""
     return probes_for(specs, decoder.config) if is_users(decoder.config.model_type) else ()
 

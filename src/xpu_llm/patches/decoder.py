@@ -10,6 +10,7 @@ from transformers.utils import ModelOutput
 
 from .. import internals
 from ..errors import warn_slow_path
+from ..families.registry import family_of
 from ..kv import CACHES, DynamicNormalCache, SteppedCache, cache_name
 from ..kv.memory import normal_bytes
 from ..kv.rollback import refuse_torn, undone_on_failure
@@ -112,10 +113,11 @@ class FusedDecoder(ForwardMixin, nn.Module):
 
     def _whole_for(self, built: Built, call: dict[str, Any], tokens: Tensor) -> Whole | None:
         assert built.whole is not None
-        reason, cache = whole_obstacle(call, tokens), cache_of(call)
-        if reason is None and cache is not None and not cache.fits(built.whole.runner.windows):
-            refuse_torn(cache.layers[: len(built.whole.runner.windows)])
+        runner, cache, reason = built.whole.runner, cache_of(call), None
+        if cache is not None and not cache.fits(runner.states):
+            refuse_torn(cache.layers[: len(runner.states)])
             reason = "the cache's layers differ from the model's, or in length"
+        reason = whole_obstacle(call, tokens, runner.is_multimodal) or reason
         self.fusion.fall_back(reason or "")
         return None if reason else built.whole
 
@@ -135,7 +137,7 @@ class FusedDecoder(ForwardMixin, nn.Module):
         cache = cache_of(call)
         if cache is None:
             cache = DynamicNormalCache()
-            cache.fits(whole.runner.windows)
+            cache.fits(whole.runner.states)
         inputs = Inputs(tokens, cache, call.get("attention_mask"), call.get("position_ids"))
         result = whole.runner(inputs, logits=owner is not None)
         model, kind, name = (
@@ -153,3 +155,13 @@ def own_decoder(model: Any) -> FusedDecoder | None:
     base = model.base_model
     inner = base if isinstance(base, FusedDecoder) else internals.children_of(base).get("decoder")
     return inner if isinstance(inner, FusedDecoder) and inner.config is model.config else None
+
+
+def stepped_decoder(model: Any) -> FusedDecoder | None:
+    """The one that, with `model`'s head, is all that a text token at a given position meets."""
+    if (own := own_decoder(model)) is not None:
+        return own
+    inner = internals.children_of(model.base_model).get("language_model")
+    family = family_of(inner) if isinstance(inner, FusedDecoder) else None
+    is_whole = family is not None and family.owner_adds_nothing and model.base_model is not model
+    return inner if is_whole else None

@@ -22,8 +22,9 @@ from ..backends.step import Batch, KvTable, Step
 from ..compiler import rotary, segments
 from ..compiler.exchanges import with_borders
 from ..compiler.lowering import QUERY_SCALES, lower_layer
-from ..families.spec import Family, LayerSpec, NotFusable
+from ..families.spec import AttentionSpec, BlockList, Family, NotFusable, mixer_of
 from ..kv.layer import NormalLayer
+from ..kv.specs import KvSpec
 from ..mixins import ForwardMixin
 from ..runtime.pauses import run_with_pauses
 from ..runtime.runner import as_rows
@@ -41,14 +42,17 @@ _SERVED = {
 
 class LayerRunner:
     def __init__(
-        self, decoder: Any, family: Family, spec: LayerSpec, index: int, backend: Backend
+        self, decoder: Any, family: Family, spec: BlockList, index: int, backend: Backend
     ) -> None:
         self._decoder, self._query_scales = weakref.ref(decoder), family.query_scales
         self.spec, self.index = spec, index
         self.dtype = decoder.get_input_embeddings().weight.dtype
         self.returns_pair = False
         """Whether the stock layer also returns a place for attention weights."""
-        attention, rope = spec.attention, spec.attention.rope
+        attention = mixer_of(spec)
+        if not isinstance(attention, AttentionSpec):
+            raise NotFusable("recurrent blocks need the whole decoder to be fused")
+        self.attention, rope = attention, attention.rope
         if attention.slopes is not None or attention.blocks is not None:
             raise NotFusable("ALiBi and block patterns need the whole decoder to be fused")
         self.hidden = ops.Buffer("hidden", segments.linear(attention.output).rows)
@@ -71,7 +75,7 @@ class LayerRunner:
         self, call: dict[str, Any], mask: Tensor | None, kv: NormalLayer
     ) -> tuple[Plan, Step]:
         """`mask` is boolean [batch or 1, query, the last keys]."""
-        states, attention = call["hidden_states"], self.spec.attention
+        states, attention = call["hidden_states"], self.attention
         sequences, count, _ = states.shape
         length = kv.length + count
         given = {self.hidden: as_rows(states.detach(), sequences).clone()}
@@ -81,7 +85,7 @@ class LayerRunner:
         if self._query_scales:
             scales = self._query_scales(self._decoder(), call["position_ids"])
             given[QUERY_SCALES] = as_rows(scales[..., None], sequences)
-        kv.initialize_for(attention.heads, sequences, states.new_empty(0, dtype=self.dtype))
+        kv.initialize_for(KvSpec(attention.heads), sequences, states.new_empty(0, dtype=self.dtype))
         kv.check_batch(sequences)
         if mask is not None:
             dropped = length - mask.shape[2]
@@ -127,7 +131,7 @@ class LayerCalls:
         """The layer's output, or why Transformers has to compute it."""
         if reason := unknown_argument(call, _SERVED):
             return reason
-        cache, window = cache_of(call), runner.spec.attention.window
+        cache, window = cache_of(call), runner.attention.window
         if cache is not None and cache.layer_class_to_replicate is not None:
             cache.layers += [
                 cache.layer_class() for _ in range(len(cache.layers), runner.index + 1)

@@ -17,7 +17,7 @@ from ..mixins import ForwardMixin, is_our_forward
 from ..runtime.runner import Runner
 from ..settings import settings_of
 from .arguments import by_name, cache_of, takes_cache, tokens_of
-from .decoder import FusedDecoder, own_decoder
+from .decoder import FusedDecoder, own_decoder, stepped_decoder
 
 
 def _special_attention_layers(cache: Cache) -> list[str]:
@@ -94,8 +94,13 @@ class PatchedModel(ForwardMixin, nn.Module):
 
     def direct_runner(self, call: dict[str, Any]) -> Runner | None:
         """The runner, if running it is all that calling the model on one token would do."""
-        decoder = own_decoder(self)
+        decoder = stepped_decoder(self)
         if decoder is None or _is_wrapped(self) or _is_wrapped(decoder):
+            return None
+        between = self.base_model
+        if between is not decoder and (
+            "forward" in vars(between) or any(internals.forward_hooks_of(between))
+        ):
             return None
         whole = decoder.whole_with_head(call, call["input_ids"], self)
         return None if whole is None else whole.runner

@@ -1,6 +1,6 @@
 """Inputs for the self-check that show what four ordinary tokens cannot."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..backends.ops import Heads
-from ..families.spec import LayerSpec
+from ..families.spec import AttentionSpec, BlockList, bodies_of
 from ..kv import DynamicNormalCache
 from ..kv.layer import NormalLayer
+from ..kv.specs import KvSpec, RecurrentSpec, StateSpec
 
 # Room for the self-check's own tokens, at their uneven positions.
 _MARGIN = 16
@@ -35,12 +36,18 @@ class Probe:
             layer.__dict__.update(vars(self.pasts[index]))
         return layer
 
-    def cache(self, config: Any = None) -> DynamicNormalCache:
+    def cache(self, states: Sequence[StateSpec], config: Any = None) -> DynamicNormalCache:
+        """With a `config`, it has that model's kinds of layer. None of ours keeps only a window."""
         made = DynamicNormalCache(config=config)
-        if self.pasts:
-            made.fits([None] * (max(self.pasts) + 1))
-            for index in self.pasts:
-                made.layers[index] = self.layer(index)
+        made.fits([KvSpec(each.heads) if isinstance(each, KvSpec) else each for each in states])
+        for index in self.pasts:
+            made.layers += [NormalLayer() for _ in range(len(made.layers), index + 1)]
+            made.layers[index] = self.layer(index)
+        for layer, state in zip(made.layers, states, strict=False):
+            if self.pasts and isinstance(state, RecurrentSpec):
+                past = next(iter(self.pasts.values()))
+                layer.initialize_for(state, 1, past.keys)
+                layer.advance(past.length)
         return made
 
 
@@ -48,7 +55,7 @@ PLAIN = Probe()
 
 
 def _pasts(
-    specs: Mapping[int, LayerSpec], make: Callable[[Heads], tuple[Tensor, Tensor]]
+    specs: Mapping[int, AttentionSpec], make: Callable[[Heads], tuple[Tensor, Tensor]]
 ) -> dict[int, NormalLayer]:
     @cache
     def filled(heads: Heads, dtype: torch.dtype, device: torch.device) -> NormalLayer:
@@ -58,9 +65,9 @@ def _pasts(
         layer.make_room(_MARGIN)
         return layer
 
-    weights: Any = {index: spec.attention.output.weight for index, spec in specs.items()}
+    weights: Any = {index: spec.output.weight for index, spec in specs.items()}
     return {
-        index: filled(specs[index].attention.heads, weight.dtype, weight.device)
+        index: filled(specs[index].heads, weight.dtype, weight.device)
         for index, weight in weights.items()
     }
 
@@ -88,15 +95,16 @@ def _window_edges(heads: Heads, windows: set[int]) -> tuple[Tensor, Tensor]:
     return keys, values
 
 
-def probes_for(specs: Mapping[int, LayerSpec], config: Any) -> Iterator[Probe]:
-    """`specs` are by the index of their layer."""
+def probes_for(layers: Mapping[int, BlockList], config: Any) -> Iterator[Probe]:
+    """`layers` are by their index."""
+    specs = {i: each for i, layer in layers.items() for each in bodies_of(layer, AttentionSpec)}
     longest = getattr(config, "max_position_embeddings", None)
     if longest and longest > 2 * _MARGIN:
         yield Probe(" far into a text", longest - _MARGIN)
     yield Probe(" under huge scores, as with a soft cap", 0, _pasts(specs, _huge_scores))
 
     named = (size for name, size in vars(config).items() if any(w in name for w in _SPAN_WORDS))
-    sizes = [*named, *(spec.attention.window for spec in specs.values())]
+    sizes = [*named, *(spec.window for spec in specs.values())]
     limit = min(_LONGEST_WINDOW, longest - _MARGIN if longest else _LONGEST_WINDOW)
     if windows := {size for size in sizes if type(size) is int and 0 < size <= limit}:
         pasts = _pasts(specs, lambda heads: _window_edges(heads, windows))

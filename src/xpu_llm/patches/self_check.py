@@ -15,7 +15,9 @@ from torch import Tensor, nn
 
 from ..backends import Plan, ops
 from ..backends.step import Step
-from ..families.spec import ExpertsSpec, LayerSpec, NotFusable
+from ..compiler.program import state_of
+from ..families.spec import BlockList, ExpertsSpec, NotFusable, bodies_of, rope_in
+from ..kv.specs import RecurrentSpec
 from ..quant.convert import packed_weights
 from ..runtime.runner import Inputs, Runner
 from .arguments import CACHE_ARGUMENTS, RECORDED_OUTPUTS, cache_argument
@@ -67,7 +69,7 @@ class _EagerPath:
         self,
         root: Any,
         decoder: Any,
-        layers: Mapping[nn.Module, LayerSpec],
+        layers: Mapping[nn.Module, BlockList],
         probe: Probe,
         config: Any = None,
     ) -> None:
@@ -84,8 +86,14 @@ class _EagerPath:
         self._routing_errors: list[Tensor] = []
 
         experts = [
-            spec.mlp.experts for spec in layers.values() if isinstance(spec.mlp, ExpertsSpec)
+            each.experts for spec in layers.values() for each in bodies_of(spec, ExpertsSpec)
         ]
+        if any(rope.multimodal for rope in filter(None, map(rope_in, layers.values()))):
+            # The text's, and then one for each axis.
+            self.positions = torch.stack(
+                [self.positions] * 2 + [self.positions // n for n in (2, 3)]
+            )
+        states = [] if config is not None else list(map(state_of, layers.values()))
         self._thread = threading.get_ident()
         arguments = {"position_ids": self.positions, "use_cache": True, "return_dict": True}
         arguments |= {name: False for name in RECORDED_OUTPUTS if getattr(root.config, name, 0)}
@@ -93,7 +101,7 @@ class _EagerPath:
         for is_wide in (False, True) if table.dtype == torch.float16 else (False,):
             self.calls: dict[nn.Module, _Call] = {}
             self._order: list[nn.Module] = []
-            self.cache = probe.cache(config)
+            self.cache = probe.cache(states, config)
             with evaluating(root), ExitStack() as stack:
                 if is_wide:
                     stack.enter_context(in_float32(layers))
@@ -139,12 +147,13 @@ class _EagerPath:
         error = errors.min() / 2 if self.probe.pasts else errors.mean()
         self.errors[stage] = error.to(self.ids.device)
 
-    def run_layer(self, plan: Plan, step: Step, spec: LayerSpec, start: int, stop: int) -> None:
+    def run_layer(self, plan: Plan, step: Step, spec: BlockList, start: int, stop: int) -> None:
         """With the eager path's choice of experts, since rounding can tip a close one."""
+        mixtures = iter(bodies_of(spec, ExpertsSpec))
         for index, op in enumerate(plan.ops[start:stop], start + 1):
-            if isinstance(op, ops.Route) and isinstance(spec.mlp, ExpertsSpec):
+            if isinstance(op, ops.Route):
                 plan.run(step, start, index)
-                call, routes = self.calls[spec.mlp.experts], step.buffers[op.output]
+                call, routes = self.calls[next(mixtures).experts], step.buffers[op.output]
                 states, chosen, weights = (*call.args, *call.kwargs.values())
                 ours, stock = (
                     routes.new_zeros(len(routes), op.logits.width).scatter(
@@ -185,8 +194,9 @@ def check_decoder(
     program, plan = runner.program, runner.plan
     layers = dict(zip(getattr(decoder, runner.family.layers), runner.layers, strict=True))
     stock = _EagerPath(root, decoder, layers, probe)
-    stock_cache, cache = stock.cache, probe.cache()
-    if not len(stock_cache.layers) == len(layers) == len(runner.layers):
+    stock_cache, cache = stock.cache, probe.cache(runner.states)
+    lengths = [layer.get_seq_length() - cache.get_seq_length() for layer in stock_cache.layers]
+    if lengths != [len(_POSITIONS)] * len(layers):
         raise TiersDisagree("its layers do not each have a layer of the cache")
     if extra := set(list(stock.output)[1:]) - {*CACHE_ARGUMENTS}:
         raise NotFusable(f"its forward also returns {min(extra)}")
@@ -194,7 +204,6 @@ def check_decoder(
     last = calls[-1].output
     states = [*(call.states for call in calls), last if isinstance(last, Tensor) else last[0]]
 
-    cache.fits([None] * len(layers))
     step = runner.step(runner.prepare(Inputs(stock.ids, cache, None, stock.positions)), cache)
     # A plan over several devices replaces the buffer as it goes.
     buffers, hidden = step.buffers, program.hidden
@@ -204,7 +213,11 @@ def check_decoder(
         buffers[hidden].copy_(states[i][0])
         stock.run_layer(plan, step, spec, *program.bounds[i : i + 2])
         cache.layers[i].advance(len(_POSITIONS))
-        if not probe.pasts:
+        if isinstance(runner.states[i], RecurrentSpec):
+            for name in ("conv_states", "recurrent_states"):
+                ours, own = (getattr(each.layers[i], name)[0] for each in (cache, stock_cache))
+                stock.compare(f"the state of layer {i}", ours.flatten(1), own.flatten(1))
+        elif not probe.pasts:
             keys = cache.layers[i].keys, stock_cache.layers[i].keys
             stock.compare(f"the keys of layer {i}", *keys)
         stock.compare(f"layer {i}", buffers[hidden], states[i + 1], states[i].float())

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.step import Batch, KvPages, KvTable, Step
+from ..backends.step import Batch, KvPages, KvTable, RecurrentState, Step
 from ..kv import CACHES
 from ..kv.key_profile import ENOUGH_TOKENS
+from ..kv.specs import RecurrentSpec
 from .ropes import RopeByRequest
 from .runner import Inputs, Runner, as_rows
 
@@ -36,7 +37,7 @@ def runner_of(model: Any) -> Runner | None:
 
 def sample_pages(
     runner: Runner, kv_cache: str, vocabulary: int, longest: int | None
-) -> list[KvPages]:
+) -> list[KvPages | RecurrentState]:
     """Each layer's cache after some random tokens, which gives 8-bit keys their profile.
 
     All pages share it, so it must not come from whichever request is first.
@@ -45,7 +46,7 @@ def sample_pages(
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(vocabulary, (1, count), generator=generator, device="cpu")
     cache: Any = CACHES[kv_cache]()
-    cache.fits(runner.windows)
+    cache.fits(runner.states)
     runner(Inputs(ids, cache))
     return [layer.pages for layer in cache.layers]
 
@@ -53,6 +54,7 @@ def sample_pages(
 class PackedRunner:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
+        self._has_slots = any(isinstance(each, RecurrentSpec) for each in runner.states)
         self.ropes = {
             buffer: RopeByRequest(rope) for rope, buffer in runner.program.called_ropes.items()
         }
@@ -97,6 +99,7 @@ class PackedRunner:
             [piece.positions.stop for piece in pieces],
             [piece.pages + [0] * (width - len(piece.pages)) for piece in pieces],
             like.device,
+            [piece.slot for piece in pieces] if self._has_slots else None,
         )
         return Step(
             batch,

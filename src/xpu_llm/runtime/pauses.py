@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import Any
 
 from ..backends import Plan
-from ..backends.ops import RopeAppend
+from ..backends.ops import CausalConv, RopeAppend
 from ..backends.step import Step
 from ..backends.torch_attention import keys_to_append
 
@@ -27,9 +27,13 @@ def run_with_pauses(
 ) -> None:
     """On an empty 8-bit cache, pause before each append, for the layer to see its first keys."""
     is_slow = step.batch.tokens >= _SLOW_STEP_TOKENS and plan.device.type == "cpu"
-    waiting, at_once = 0, 1
-    for index, op in enumerate(plan.ops if is_slow or layers[0].wants_profile else ()):
-        if not isinstance(op, RopeAppend):
+    waiting, at_once, wants_profile = (
+        0,
+        1,
+        any(getattr(each, "wants_profile", 0) for each in layers),
+    )
+    for index, op in enumerate(plan.ops if is_slow or wants_profile else ()):
+        if not isinstance(op, RopeAppend | CausalConv):
             continue
         layer, waiting = layers[op.layer], waiting + 1
         if layer.wants_profile or (is_slow and waiting >= at_once):
@@ -37,7 +41,7 @@ def run_with_pauses(
             plan.run(step, start, index)
             at_once = _layers_for_next_call(waiting, perf_counter() - began)
             start, waiting = index, 0
-        if layer.wants_profile:
+        if isinstance(op, RopeAppend) and layer.wants_profile:
             keys = keys_to_append(op, step).unflatten(0, (step.batch.sequences, -1))
             layer.make_profile(keys.transpose(1, 2))
     plan.run(step, start, stop)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .sampler import Sampling
-from .scores import penalize, probabilities
+from .scores import logprob, penalize
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 """From ids, [1, length], and scores, [1, vocabulary], to new scores. All are on the host."""
@@ -52,16 +52,16 @@ class Request:
         return has_ended or (self.max_new_tokens is not None and count >= self.max_new_tokens)
 
     def prepare(self, row: Tensor) -> Tensor | None:
-        """Make `row` ready for the sampler. Returns the log-probabilities, if they are wanted."""
+        """Make `row` ready for the sampler. Returns the scores, if log-probabilities are wanted."""
         process(row, self.processors, self.tokens)
         if self.logprobs is None:
             return None
         penalize(row := row.clone(), self.sampling, self.tokens, self.prompt_length)
-        return probabilities(row, self.sampling).log()
+        return row
 
-    def append(self, token: int, logprobs: Tensor | None) -> None:
+    def append(self, token: int, scores: Tensor | None) -> None:
         self.tokens.append(token)
-        if self.logprobs is not None and logprobs is not None:
-            self.logprobs.append(float(logprobs[token]))
+        if self.logprobs is not None and scores is not None:
+            self.logprobs.append(logprob(scores, self.sampling, token))
         if self.timestamps is not None:
             self.timestamps.append(perf_counter())

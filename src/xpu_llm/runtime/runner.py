@@ -9,16 +9,17 @@ from torch import Tensor, nn
 
 from ..backends import get_backend
 from ..backends.base import check_ids
-from ..backends.ops import Attention, Buffer
+from ..backends.ops import POSITION_AXES, Attention, Buffer
 from ..backends.split import plan_of
 from ..backends.step import Step
 from ..compiler import rotary
 from ..compiler.exchanges import peers_of, vocabulary_size
 from ..compiler.lowering import QUERY_SCALES
-from ..compiler.program import device_of, program_of
-from ..families.spec import Family, LayerSpec
+from ..compiler.program import device_of, program_of, state_of
+from ..families.spec import BlockList, Family, rope_in
 from ..kv import SteppedCache
 from ..kv.rollback import undone_on_failure
+from ..kv.specs import KvSpec
 from .pauses import run_with_pauses
 
 # A long prompt runs this many tokens at a time, which bounds scratch memory.
@@ -34,6 +35,7 @@ class Inputs:
     cache: SteppedCache
     mask: Tensor | None = None
     positions: Tensor | None = None
+    """[batch or 1, length]. For a multimodal rope, axes may come first: the last three count."""
 
 
 @dataclass(slots=True)
@@ -73,7 +75,7 @@ class Runner:
         decoder: Any,
         owner: nn.Module | None,
         family: Family,
-        layers: list[LayerSpec],
+        layers: list[BlockList],
         backend: str,
     ) -> None:
         """With an `owner`, the plan includes its head."""
@@ -84,8 +86,9 @@ class Runner:
         self.program = program = program_of(decoder, family, layers, head)
         backends = [get_backend(backend, device) for device in program.devices]
         self.plan = plan_of(program.op_list, backends, program.carried)
-        self.heads = [layer.attention.heads for layer in layers]
-        self.windows = [layer.attention.window for layer in layers]
+        self.backend, self.states = backend, list(map(state_of, layers))
+        self.is_multimodal = any(rope.multimodal for rope in filter(None, map(rope_in, layers)))
+        self._only_grows = all(isinstance(each, KvSpec) and not each.window for each in self.states)
         self.embedding = decoder.get_input_embeddings()
         self.like = torch.empty(0, dtype=self.embedding.weight.dtype, device=self.plan.device)
         self.likes = [self.like.to(device_of(layer)) for layer in layers]
@@ -115,18 +118,29 @@ class Runner:
         assert result is not None
         stop = None if logits else program.head_start
         columns = max(CHUNK_TOKENS // sequences, _FEWEST_CHUNK_COLUMNS)
-        if length > columns and not any(self.windows):
+        if length > columns and self._only_grows:
             # At once: growing chunk by chunk would leave the heap full of holes.
-            cache.reserve(self.heads, sequences, length, self.likes)
+            cache.reserve(self.states, sequences, length, self.likes)
 
         outputs = []
         for first in range(0, length, columns):
             step = self.step(prepared.part(first, columns), cache, start, stop)
             run_with_pauses(self.plan, step, cache.layers, start, stop)
-            cache.advance(len(self.heads), step.batch.query_counts[0])
+            cache.advance(len(self.states), step.batch.query_counts[0])
             rows = step.buffers[result].view(sequences, -1, result.width)
             outputs.append((self.finish(rows) if logits else rows).to(self.like))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+    @property
+    def has_static_step(self) -> bool:
+        """Whether one token's step can run again as it is, with new values in its buffers."""
+        is_in_one_place = self._peers is None and len(set(self.program.devices)) == 1
+        return is_in_one_place and not self._counts_keys
+
+    @property
+    def needs_python(self) -> bool:
+        """Whether `prepare` computes any of a step's buffers."""
+        return self._reads_positions or not self.program.embeds
 
     def finish(self, logits: Tensor) -> Tensor:
         finish = self.family.finish_logits
@@ -138,6 +152,8 @@ class Runner:
         tokens = inputs.tokens.to(device)
         mask = None if inputs.mask is None else inputs.mask.to(device, torch.bool).contiguous()
         positions = None if inputs.positions is None else inputs.positions.to(device)
+        if positions is not None and positions.ndim == 3:
+            positions = positions[-POSITION_AXES:].expand(POSITION_AXES, -1, -1).movedim(0, 2)
         sequences, length = tokens.shape[:2]
         if tokens.ndim == 2 and length > 1:
             # A prompt can afford the wait for the device.
@@ -180,7 +196,7 @@ class Runner:
             # The layers add to this buffer, so it must not be the caller's tensor.
             given[hidden] = given[hidden].clone()
         ids, positions, keys = part.ids, part.positions, part.key_positions
-        table = cache.reserve(self.heads, sequences, count, self.likes)
+        table = cache.reserve(self.states, sequences, count, self.likes)
         return Step(
             cache.batch(sequences, count),
             self.plan.allocate(sequences * count, given, start, stop),

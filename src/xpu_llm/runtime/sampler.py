@@ -1,12 +1,28 @@
-"""Chooses each row's next token."""
+"""Chooses tokens with the sampling op, on the device that has the logits."""
 
-import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from .scores import is_greedy, penalize, probabilities
+from ..backends import Plan, get_backend, ops
+from ..backends.split import plan_of
+from ..backends.step import Batch, Step
+
+# A float holds an integer of this many bits.
+_SEED_BITS = 24
+# Below it, only the best token would ever be drawn.
+_COLDEST = 1e-5
+_PRECISIONS: dict[torch.dtype, ops.Precision] = {
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+}
+
+History = tuple[Sequence[int], int]
+"""All of a row's tokens, and how many of them are its prompt."""
 
 
 @dataclass(frozen=True)
@@ -22,30 +38,118 @@ class Sampling:
     presence_penalty: float = 0
     seed: int = 0
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _COLDEST
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+
+def _row(sampling: Sampling, draws: int) -> list[float]:
+    seed = (sampling.seed ^ sampling.seed % 2**64 >> 2 * _SEED_BITS) % 2 ** (2 * _SEED_BITS)
+    values = vars(sampling) | {"draws": draws, "low_seed": seed % 2**_SEED_BITS}
+    values |= {"high_seed": seed >> _SEED_BITS}
+    values |= {"temperature": 0 if sampling.is_greedy else sampling.temperature}
+    return [values[name] for name in ops.SAMPLING_SETTINGS]
+
+
+def _counts(histories: Sequence[History], vocabulary: int) -> Tensor:
+    # The last column is for ids that the head cannot give.
+    counts = np.zeros((len(histories), vocabulary + 1), np.float32)
+    for row, (tokens, prompt) in zip(counts, histories, strict=True):
+        ids = np.asarray(tokens, np.int64).clip(max=vocabulary)
+        row[ids[:prompt]] = 0.5
+        np.add.at(row, ids[prompt:], 1)
+    return torch.from_numpy(counts)[:, :-1].contiguous()
+
+
+@lru_cache(maxsize=16)
+def _plan(
+    backend: str, device: torch.device, width: int, penalizes: bool, precision: ops.Precision
+) -> Plan:
+    op = ops.Sample(
+        ops.Buffer("logits", width),
+        ops.Buffer("settings", len(ops.SAMPLING_SETTINGS)),
+        ops.Buffer("tokens", 1),
+        ops.Buffer("counts", width) if penalizes else None,
+        precision=precision,
+    )
+    return plan_of([op], [get_backend(backend, device)], ())
+
+
+class Sampler:
+    """Draws for the same rows again and again. Their counts and draws stay on the device."""
+
+    def __init__(
+        self,
+        backend: str,
+        like: Tensor,
+        settings: Sequence[Sampling],
+        histories: Sequence[History],
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        """`like` has the logits' shape and device. They are rounded to `dtype` first."""
+        (rows, width), device = like.shape, like.device
+        penalizes = any(each.penalizes for each in settings)
+        self._plan = _plan(backend, device, width, penalizes, _PRECISIONS.get(dtype, "float32"))
+        op = self._plan.ops[0]
+        assert isinstance(op, ops.Sample)
+        draws = (len(tokens) - prompt for tokens, prompt in histories)
+        table = list(map(_row, settings, draws))
+        given = {op.settings: torch.tensor(table, dtype=torch.float32, device=device)}
+        if op.counts is not None:
+            given[op.counts] = _counts(histories, width).to(device)
+        self.ids = torch.zeros(rows, dtype=torch.int64, device=device)
+        """The last draw, for the next step to embed."""
+        self._step = Step(Batch.dense(rows, 1, 1), self._plan.allocate(rows, given), ids=self.ids)
+        self._logits, self._tokens = op.logits, self._step.buffers[op.output][:, 0]
+        self._run: Callable[[int], None] | None = None
+        self._wait: Callable[[], None] | None = None
+        self._on_host = self._tokens if like.is_cpu else host_tensor_like(self._tokens)
+        self._read = self._on_host.numpy()
+
+    def draw(self, logits: Tensor) -> None:
+        """This overwrites float32 `logits`, and does not wait for the device."""
+        buffers = self._step.buffers
+        if logits is not buffers[self._logits]:
+            is_usable = logits.dtype == torch.float32 and logits.is_contiguous()
+            if is_usable:
+                buffers[self._logits], self._run = logits, None
+            else:
+                buffers[self._logits].copy_(logits)
+        self._run = self._run or self._plan.bind(self._step, 1)
+        self._run(1)
+        if self._on_host is not self._tokens:
+            self._wait = start_copy(self._on_host, self._tokens)
+
+    def read(self) -> list[int]:
+        """The last draw, which does not wait for later work. `ops.Sample` lists the failures."""
+        if self._wait is not None:
+            self._wait()
+        return list(map(int, self._read.tolist()))
+
+
+def host_tensor_like(tensor: Tensor) -> Tensor:
+    is_pinned = tensor.device.type in ("xpu", "cuda")
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=is_pinned)
+
+
+def start_copy(target: Tensor, source: Tensor) -> Callable[[], None] | None:
+    """Returns what waits for the copy, if it has not ended yet."""
+    if not target.is_pinned():
+        target.copy_(source)
+        return None
+    module = torch.get_device_module(source.device)
+    target.copy_(source, non_blocking=True)
+    return module.current_stream(source.device).record_event().synchronize
+
 
 def sample(
-    backend: str,
-    logits: Tensor,
-    settings: Sequence[Sampling],
-    histories: Sequence[tuple[Sequence[int], int]],
+    backend: str, logits: Tensor, settings: Sequence[Sampling], histories: Sequence[History]
 ) -> list[int]:
-    """A token for each float32 row, or -1 if it has NaN or no allowed token. Overwrites `logits`.
-
-    A history is all of a row's tokens, and the length of its prompt.
-    """
-    return list(map(_token, logits, settings, histories))
-
-
-def _token(row: Tensor, sampling: Sampling, history: tuple[Sequence[int], int]) -> int:
-    tokens, prompt_length = history
-    penalize(row, sampling, tokens, prompt_length)
-    best, token = row.max(0)
-    if best.isnan() or best.isneginf():
-        return -1
-    if is_greedy(sampling) or best.isposinf():
-        return int(token)
-    # From the position, so that it is the same in any batch, and after a preemption.
-    chance = random.Random(f"{sampling.seed} {len(tokens) - prompt_length}").random()
-    totals = probabilities(row, sampling).cumsum(0)
-    # Not from 0, which would also suit a first token that has no weight.
-    return int((totals < totals[-1] * (1 - chance)).sum())
+    """One draw for each row, or -1 for a row that has NaN or no allowed token."""
+    sampler = Sampler(backend, logits, settings, histories)
+    sampler.draw(logits)
+    return [max(token, -1) for token in sampler.read()]

@@ -213,23 +213,23 @@ class Scheduler:
             self._preempt(request)
 
     def _sample(self, requests: list[Request], logits: Tensor) -> None:
-        logprobs = {}
+        scores = {}
         for request, row in zip(requests, logits, strict=True):
             try:
-                logprobs[request] = request.prepare(row)
+                scores[request] = request.prepare(row)
             except Exception as error:
                 self._finish(request, str(error) or repr(error))
         settings = [each.sampling for each in requests]
         histories = [(each.tokens, each.prompt_length) for each in requests]
         tokens = sample(self.executor.backend, logits, settings, histories)
         for request, token in zip(requests, tokens, strict=True):
-            if request in logprobs:
-                self._advance(request, token, logprobs[request])
+            if request in scores:
+                self._advance(request, token, scores[request])
 
-    def _advance(self, request: Request, token: int, logprobs: Tensor | None) -> None:
+    def _advance(self, request: Request, token: int, scores: Tensor | None) -> None:
         if token < 0:
             return self._finish(request, "The logits have NaN, or the options allow no token.")
-        request.append(token, logprobs)
+        request.append(token, scores)
         request.runs_alone = False
         if request.is_complete:
             return self._finish(request)

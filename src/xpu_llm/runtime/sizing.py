@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..backends.step import KvPages
+from ..backends.step import KvPages, RecurrentState
 from ..kv.memory import free_bytes
 from ..kv.paged import LARGEST_ALLOCATION, token_bytes
 
@@ -14,6 +14,7 @@ from ..kv.paged import LARGEST_ALLOCATION, token_bytes
 _CPU_SHARE, _GPU_SHARE = 0.25, 0.5
 # The pager keeps a list as long as the cache.
 _MOST_TOKENS = 1 << 20
+_MOST_SLOTS, _SLOT_SHARE = 32, 0.2
 
 
 def affordable_pages(bytes_for_token: dict[torch.device, int], config: Any) -> int:
@@ -31,8 +32,18 @@ def affordable_pages(bytes_for_token: dict[torch.device, int], config: Any) -> i
     return max(tokens // config.page_size, 1)
 
 
-def page_count(samples: Sequence[KvPages], config: Any) -> int:
-    largest = max(size for sample in samples for size in token_bytes(sample))
+def slot_count(samples: Sequence[KvPages | RecurrentState], config: Any) -> int:
+    """A slot of recurrent state takes tens of megabytes, however short its sequence is."""
+    sizes: Counter[torch.device] = Counter()
+    for part in (p for each in samples if isinstance(each, RecurrentState) for p in each.parts):
+        sizes[part.device] += part.nbytes
+    fitting = (int(free_bytes(device) * _SLOT_SHARE / size) for device, size in sizes.items())
+    return config.max_requests_per_batch or max(min([_MOST_SLOTS, *fitting]), 1)
+
+
+def page_count(layers: Sequence[KvPages | RecurrentState], config: Any) -> int:
+    samples = [each for each in layers if isinstance(each, KvPages)]
+    largest = max((size for sample in samples for size in token_bytes(sample)), default=1)
     most = LARGEST_ALLOCATION // (largest * config.page_size)
     asked = config.num_blocks if config.num_sectors is None else config.num_sectors
     if asked is None:

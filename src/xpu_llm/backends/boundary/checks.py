@@ -70,8 +70,15 @@ class Checker:
         require(tensor.is_contiguous(), f"{what} is not contiguous")
         return address_of(tensor)
 
-    def _vector(self, what: str, tensor: Tensor | None, length: int) -> Any:
+    def _vector(self, what: str, tensor: Tensor | None, *shape: int) -> Any:
         if tensor is None:
             return structs.Vector()
-        address = self._dense(what, tensor, FLOAT_DTYPES, length)
+        address = self._dense(what, tensor, FLOAT_DTYPES, *shape)
         return structs.Vector(address, structs.DTYPES.index(tensor.dtype))
+
+    def _indices(self, what: str, tensor: Tensor | None, count: int, limit: int) -> int | None:
+        address = self._dense(what, tensor, [torch.int32], count)
+        if tensor is not None:
+            low, high = tensor.aminmax()
+            require(bool(low >= 0) and bool(high < limit), f"{what} is out of range")
+        return address

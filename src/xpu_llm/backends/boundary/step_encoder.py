@@ -1,6 +1,7 @@
 """Encodes each step that runs a plan: its tokens, buffers and caches."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import ops, structs
-from ..step import Batch, KvPages, KvTable, Step
+from ..step import Batch, KvPages, KvTable, RecurrentState, Step
 from . import checks
 from .checks import FLOAT_DTYPES, INT32_MAX, Addresses, require
 from .op_encoder import OpEncoder
@@ -21,6 +22,7 @@ class _EncodedKv:
     addresses: Addresses
     layers: Any
     fewest_pages: int
+    fewest_slots: int
     last_first: int
     # The longest sequence that every layer can hold, by the number of pages that it has.
     reach: set[tuple[int, int]]
@@ -30,6 +32,16 @@ class Encoder(OpEncoder):
     def __init__(self, plan_ops: Sequence[ops.Op], device: torch.device) -> None:
         super().__init__(plan_ops, device)
         self._identity = object()
+        self._heads: dict[int, ops.Heads] = {}
+        self._queries_are_keys = False
+        self._recurrent = [op for op in plan_ops if isinstance(op, ops.CausalConv | ops.DeltaRule)]
+        for op in plan_ops:
+            if isinstance(op, ops.RopeAppend | ops.Attention):
+                known = self._heads.setdefault(op.layer, op.heads)
+                require(known == op.heads, f"layer {op.layer} has two shapes")
+                self._queries_are_keys |= isinstance(op, ops.RopeAppend) or bool(
+                    op.causal or op.window or op.uses_positions
+                )
 
     def _pages(self, data: Tensor, scales: Tensor | None, like: Tensor, heads: ops.Heads) -> Any:
         shape = (like.shape[0], heads.keys, like.shape[2], heads.dim)
@@ -42,7 +54,27 @@ class Encoder(OpEncoder):
             pages.scales, pages.scale_strides = checks.address_of(scales), scales.stride()
         return pages
 
-    def _kv_layer(self, pages: KvPages, heads: ops.Heads) -> Any:
+    def _add_recurrent(self, out: Any, state: Any, op: ops.CausalConv | ops.DeltaRule) -> None:
+        require(isinstance(state, RecurrentState), f"layer {op.layer} has no recurrent state")
+        inputs, history = state.inputs, state.history
+        out.slots = slots = len(state.matrices)
+        if isinstance(op, ops.CausalConv):
+            out.input_count = count = inputs.shape[-1]
+            require(count >= op.taps - 1, "a convolution's state is too short")
+            shape: Any = slots, op.output.width, count
+            out.inputs = self._dense("a convolution's state", inputs, FLOAT_DTYPES, *shape)
+            out.dtype = structs.DTYPES.index(inputs.dtype)
+            return
+        shape = slots, op.heads.values, op.heads.key_dim, op.heads.value_dim
+        out.matrices = self._dense(
+            "the delta rule's state", state.matrices, [torch.float32], *shape
+        )
+        if history is not None:
+            out.history_length = len(history)
+            out.history = self._dense("its history", history, [torch.float32], len(history), *shape)
+
+    def _kv_layer(self, pages: Any, heads: ops.Heads) -> Any:
+        require(isinstance(pages, KvPages), "an attention layer's cache has no keys")
         keys = pages.keys
         require(keys.ndim == 4 and keys.dtype in structs.DTYPES, f"a cache is {keys.dtype}")
         require(0 <= pages.first <= INT32_MAX - keys.shape[2], "a cache is too long")
@@ -53,6 +85,7 @@ class Encoder(OpEncoder):
             self._pages(pages.values, pages.value_scales, keys, heads),
             self._dense("the keys' centers", centers, [torch.float32], heads.keys, heads.dim),
             self._dense("the keys' spreads", spreads, [torch.float32], heads.keys, heads.dim),
+            structs.Recurrent(),
             structs.DTYPES.index(keys.dtype),
             keys.shape[0],
             keys.shape[2],
@@ -62,25 +95,33 @@ class Encoder(OpEncoder):
     def _kv(self, table: KvTable, batch: Batch) -> _EncodedKv:
         encoded = table.memo
         if encoded is None or encoded.owner is not self._identity or encoded.addresses.have_moved():
-            require(max(self._heads) < len(table.layers), "the cache has too few layers")
+            indices = {*self._heads, *(op.layer for op in self._recurrent)}
+            require(max(indices) < len(table.layers), "the cache has too few layers")
             layers = (structs.KvLayer * len(table.layers))()
             for index, heads in self._heads.items():
                 layers[index] = self._kv_layer(table.layers[index], heads)
-            used = [table.layers[index] for index in self._heads]
+            for op in self._recurrent:
+                self._add_recurrent(layers[op.layer].recurrent, table.layers[op.layer], op)
+            paged = [layers[index] for index in self._heads]
             encoded = table.memo = _EncodedKv(
                 self._identity,
-                Addresses(used),
+                Addresses(table.layers[index] for index in indices),
                 layers,
-                min(pages.keys.shape[0] for pages in used),
-                max(pages.first for pages in used),
-                {(pages.first, pages.keys.shape[2]) for pages in used},
+                min((each.page_count for each in paged), default=INT32_MAX),
+                min(
+                    (layers[op.layer].recurrent.slots for op in self._recurrent), default=INT32_MAX
+                ),
+                max((each.first for each in paged), default=0),
+                {(each.first, each.page_size) for each in paged},
             )
         width = 1 if batch.block_table is None else batch.block_table.shape[1]
-        room = min(first + size * width for first, size in encoded.reach)
+        room = min((first + size * width for first, size in encoded.reach), default=INT32_MAX)
         require(max(batch.key_counts) <= room, "a sequence is longer than its cache")
         require(batch.pages_used <= encoded.fewest_pages, "the cache has too few pages")
+        slots = batch.slots_used or batch.sequences
+        require(slots <= encoded.fewest_slots, "the cache has too few slots")
         past = min(
-            keys - queries * self._queries_are_keys
+            keys - queries * (self._queries_are_keys or bool(self._recurrent))
             for keys, queries in zip(batch.key_counts, batch.query_counts, strict=True)
         )
         require(past >= encoded.last_first, "a token comes before the start of its cache")
@@ -91,9 +132,12 @@ class Encoder(OpEncoder):
         batch = step.batch
         tokens, sequences = batch.tokens, batch.sequences
         require(min(batch.query_counts) >= 0 and tokens <= INT32_MAX, "a token count is absurd")
+        axes = [ops.POSITION_AXES] if getattr(step.positions, "ndim", 1) == 2 else []
         out = structs.Step(
             ids=self._dense("the ids", step.ids, [torch.int64], tokens),
-            positions=self._dense("the positions", step.positions, [torch.int64], tokens),
+            positions=self._dense("the positions", step.positions, [torch.int64], tokens, *axes),
+            position_axes=math.prod(axes),
+            slots=self._dense("the slots", batch.slots, [torch.int32], sequences),
             starts=self._dense("the starts", batch.starts, [torch.int32], sequences + 1),
             lengths=self._dense("the lengths", batch.lengths, [torch.int32], sequences),
             tokens=tokens,

@@ -1,13 +1,15 @@
 """The SYCL kernels, on PyTorch's own XPU queue, or on the OpenCL CPU device for CPU tensors."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from itertools import groupby
 
 import torch
 
 from ...errors import BackendUnavailableError, warn_slow_path
+from .. import profiler
 from ..base import Backend, Plan
-from ..ops import Op
+from ..ops import DeltaRule, Op
 from ..step import Step
 from ..torch_backend import TorchPlan
 from . import prefill
@@ -17,6 +19,8 @@ from .self_test import SelfTest
 
 _WORK_GROUP_SIZE = 256
 _LOCAL_MEMORY = 32 * 1024
+# A work-group keeps that many rows of the state in its registers.
+_WIDEST_DELTA_KEY = 128
 
 
 def _queue_of(device: torch.device) -> Callable[[], int]:
@@ -74,6 +78,10 @@ class SyclBackend(Backend):
             )
         self.kernels.adopt(name, self.self_test.kernels)
 
+    def supports(self, op: Op) -> bool:
+        is_too_wide = isinstance(op, DeltaRule) and op.heads.key_dim > _WIDEST_DELTA_KEY
+        return type(op) in self.kernels.launcher.ops and not is_too_wide
+
     def plan(self, ops: Sequence[Op]) -> "SyclPlan":
         return SyclPlan(ops, self)
 
@@ -102,13 +110,36 @@ class SyclPlan(Plan):
             for piece in pieces:
                 self._run(step, range(piece[0], piece[-1] + 1), through_torch)
 
+    def bind(self, step: Step, longest: int) -> Callable[[int], None]:
+        general = super().bind(step, longest)
+        if step.batch.tokens > prefill.MOST_KERNEL_QUERIES:
+            return general
+        direct = self._kernels.bind(step, longest)
+
+        def run(length: int) -> None:
+            if not self._backend.has_fallen_back:
+                # The general way meets the same failure, and knows what to do about it.
+                with suppress(BackendUnavailableError):
+                    return direct(length)
+            general(length)
+
+        return run
+
     def _run(self, step: Step, indices: range, through_torch: bool) -> None:
         """A kernel that fails its self-test does so before the range has changed anything."""
         backend = self._backend
         if not backend.has_fallen_back:
             try:
                 if through_torch:
-                    return prefill.run(self.ops[indices.start], step, backend.kernels)
+                    op, profile, length = (
+                        self.ops[indices.start],
+                        profiler.current,
+                        max(step.batch.key_counts),
+                    )
+                    with (
+                        profile.timing(op, step, length, self.device) if profile else nullcontext()
+                    ):
+                        return prefill.run(op, step, backend.kernels)
                 return self._kernels.run(step, indices.start, indices.stop)
             except BackendUnavailableError as error:
                 if not backend.may_fall_back:

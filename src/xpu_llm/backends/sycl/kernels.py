@@ -97,7 +97,7 @@ class KernelSet:
 
     def decode(self, segment: Segment, dtype: torch.dtype) -> Tensor:
         """The segment's weights as a float matrix, times their column scales."""
-        encoded = boundary.Encoder([], self.device).lone_segment(segment)
+        encoded = boundary.Encoder([], self.device).table(segment, segment.columns)
         out = torch.empty(segment.rows, segment.columns, dtype=dtype, device=self.device)
         code = boundary.FLOAT_DTYPES.index(dtype)
         address = checks.address_of(out)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import BackendUnavailableError
-from ..structs import LAYOUT_SIGNATURE
+from ..structs import LAYOUT_SIGNATURE, ops_in
 from .runtime import Runtime, find_runtime, launcher_library
 
 _FAILED, _NEEDS_KERNELS = 1, 2
@@ -45,6 +45,8 @@ class Launcher:
         loaded.xpu_llm_message.restype = c_char_p
         if loaded.xpu_llm_layout_signature() != LAYOUT_SIGNATURE:
             raise BackendUnavailableError(f"{library} is stale. Reinstall xpu-llm.")
+        loaded.xpu_llm_op_kinds.restype = c_int64
+        self.ops = ops_in(loaded.xpu_llm_op_kinds())
         self._functions = {name: getattr(loaded, f"xpu_llm_{name}") for name in _PARAMETERS}
         for name, function in self._functions.items():
             function.argtypes = _PARAMETERS[name]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import ops, pages
 from ..base import Plan
+from ..step import RecurrentState
 from ..torch_backend import TorchPlan
 from .kernels import KernelPlan, KernelSet, spirv_of
 from .launcher import Launcher, SyclError
@@ -30,13 +31,15 @@ class _PoisonedKernels(KernelSet):
 
 def _results(trial: Trial, device: torch.device, make_plan: Callable[[Any], Plan]) -> list[Tensor]:
     trial = copied_to(trial, device)
-    op, kv, plan = trial.op, trial.kv, make_plan([trial.op])
+    op: Any = trial.op
+    kv: Any = trial.kv
+    plan = make_plan([op])
     plan.run(step := trial.step(plan))
     buffers = step.buffers
     if not isinstance(op, ops.RopeAppend):
-        return [buffers[op.output].cpu()]
+        states = kv.parts if isinstance(kv, RecurrentState) else ()
+        return [each.flatten(1).cpu() for each in (buffers[op.output], *states)]
     kv, held = copied_to(kv, torch.device("cpu")), (slice(None), slice(None), slice(trial.length))
-    assert kv is not None
     return [
         buffers[op.qkv][:, : op.heads.query_width].cpu(),
         pages.read(kv.keys, kv.key_scales, held, torch.float32),

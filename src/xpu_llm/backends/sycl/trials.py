@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import ops, pages
 from ..base import Plan
 from ..ops import Buffer, Heads
-from ..step import Batch, KvPages, KvTable, Step
+from ..step import Batch, KvPages, KvTable, RecurrentState, Step
 
 CACHE_DTYPES = {
     "fp32": torch.float32,
@@ -35,7 +35,7 @@ class Trial:
     queries: int
     length: int
     tolerance: float = _EXACT
-    kv: KvPages | None = None
+    kv: KvPages | RecurrentState | None = None
     ids: Tensor | None = None
     mask: Tensor | None = None
 
@@ -155,6 +155,32 @@ class Trials:
                 op = ops.RopeAppend(qkv, angles, heads, 0, True, *norms)
             yield Trial(op, inputs, 2, 20, 35, tolerance, kv)
 
+    def _recurrent(self, name: str) -> Trial:
+        heads = ops.DeltaHeads(2, 4, 128, 72)
+        qkv, gates = Buffer("qkv", heads.qkv_width), Buffer("gates", 2 * heads.values)
+        matrices = self._random(2, heads.values, heads.key_dim, heads.value_dim)
+        state = RecurrentState(self._random(2, qkv.width, 4), matrices)
+        op: ops.Op = ops.CausalConv(
+            qkv, Buffer("y", qkv.width), self._random(qkv.width, 4), 0, "silu"
+        )
+        if name == "delta_rule":
+            rates = self._random(heads.values) - 2, self._random(heads.values)
+            op = ops.DeltaRule(qkv, gates, Buffer("y", heads.value_width), heads, *rates, 0)
+        inputs = {each: self._random(2 * 9, each.width) for each in (qkv, gates)}
+        return Trial(op, inputs, 2, 9, 20, kv=state, mask=self._random(2, 1, 20) < 1)
+
+    def _sample(self) -> Trial:
+        """Few tokens are in play, so a weight's last bit is unlikely to change a draw."""
+        logits, counts = Buffer("logits", 9000), Buffer("counts", 9000)
+        settings = Buffer("settings", len(ops.SAMPLING_SETTINGS))
+        rows = [[seed % 3, 40, 0.9, 0.01, 1.2, 0.1, 0.1, seed, 0, 0] for seed in range(12)]
+        inputs = {
+            logits: 4 * self._random(12, logits.width),
+            counts: self._random(12, counts.width).relu().floor(),
+            settings: torch.tensor(rows, dtype=torch.float32),
+        }
+        return Trial(ops.Sample(logits, settings, Buffer("y", 1), counts), inputs, 12, 1, 1, 0)
+
     def for_kernel(self, name: str, attention: str = "attention_fp32_1") -> Iterator[Trial]:
         family, _, rest = name.partition("_")
         variant, _, size = rest.rpartition("_")
@@ -182,6 +208,13 @@ class Trials:
             for interleaved in (False, True):
                 yield self._over_rows(ops.Gate(x, halves, "silu", 2, interleaved, 1.5, 1), 30, x)
             yield self._over_rows(ops.Gate(x, y, "gelu"), 30, x)
+        elif name == "gather":
+            starts = torch.arange(20, dtype=torch.int32).flip(0) * 47
+            yield self._over_rows(ops.Gather(x, y, starts, "silu", multiplies=True), 30, x, y)
+        elif name in ("causal_conv", "delta_rule"):
+            yield self._recurrent(name)
+        elif name == "sample":
+            yield self._sample()
         elif name == "route":
             logits, routes = Buffer("logits", 70), Buffer("routes", 12)
             biased = ops.Routing(6, "sigmoid", False, 2.5, self._random(70), 7, 3)

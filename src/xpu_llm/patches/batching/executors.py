@@ -14,18 +14,16 @@ from ...kv.paged import PagePool
 from ...runtime.packed import PackedRunner, Piece, runner_of, sample_pages
 from ...runtime.ropes import context_length, restart_length
 from ...runtime.runner import Runner
-from ...runtime.sizing import affordable_pages, page_count
+from ...runtime.sizing import affordable_pages, page_count, slot_count
 from ...settings import settings_of
 from ..arguments import CACHE_ARGUMENTS
 
-# A slot of recurrent state takes tens of megabytes, however short its sequence is.
-_SLOTS = 32
 _STATE_ARGUMENTS = (*CACHE_ARGUMENTS[::-1], "cache_params", "state")
 
 
 def layout_of(runner: Runner | None) -> Any:
     """What pages have to be made again for."""
-    return runner and (runner.heads, [(like.dtype, like.device) for like in runner.likes])
+    return runner and (runner.states, [(like.dtype, like.device) for like in runner.likes])
 
 
 def _agreed(model: Any, pages: int) -> int:
@@ -49,12 +47,11 @@ class PackedExecutor(_Executor):
 
     def __init__(self, model: Any, runner: Runner, config: Any) -> None:
         super().__init__(model)
-        slots = config.max_requests_per_batch or _SLOTS
-        name = cache_name(settings_of(model).kv_cache, runner.like.device, slots)
+        name = cache_name(settings_of(model).kv_cache, runner.like.device, 1)
         samples = sample_pages(runner, name, self.vocabulary, self.positions)
         count = _agreed(model, page_count(samples, config))
         self.pool, self.layout = (
-            PagePool(samples, count, config.page_size, slots),
+            PagePool(samples, count, config.page_size, slot_count(samples, config)),
             layout_of(runner),
         )
         self._adopt(runner)
@@ -139,7 +136,7 @@ class ForwardExecutor(_Executor):
         )
         sizes = {model.device: width * model.dtype.itemsize}
         count = config.num_sectors or config.num_blocks or affordable_pages(sizes, config)
-        slots = config.max_requests_per_batch or _SLOTS
+        slots = slot_count([], config)
         self.pool = _Caches(_agreed(model, count), config.page_size, slots)
         self._parameters = inspect.signature(model.forward).parameters
         # Only one, since an output answers to all of them.

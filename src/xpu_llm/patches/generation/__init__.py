@@ -9,14 +9,15 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 from ... import internals
 from ...backends import get_backend
 from ...kv import SteppedCache
+from ...kv.recurrent import RecurrentLayer
 from ...mixins import Mixin
 from ...settings import settings_of
 from .. import batching
 from ..arguments import CACHE_ARGUMENTS, cache_of
-from ..decoder import own_decoder
+from ..decoder import stepped_decoder
 from ..model import our_cache
 from . import loop
-from .choice import ForcedChoice, draws_from_shortlist
+from .processors import ForcedChoice, Processors
 
 
 def _forget_repeated_prefix(ids: Any, arguments: dict[str, Any]) -> None:
@@ -25,6 +26,14 @@ def _forget_repeated_prefix(ids: Any, arguments: dict[str, Any]) -> None:
     is_whole = positions is not None and positions.shape[-1] == ids.shape[1]
     if isinstance(cache, SteppedCache) and is_whole and 0 < cache.get_seq_length() < ids.shape[1]:
         cache.crop(-cache.get_seq_length())
+
+
+def _stop_recording(cache: Any) -> None:
+    """Or a cache that is used again would keep a copy of its recurrent state for every token."""
+    for layer in getattr(cache, "layers", ()):
+        if isinstance(layer, RecurrentLayer):
+            layer.crop(0)
+            layer.record_past = False
 
 
 def _refuse_spent_cache(ids: Any, config: Any, arguments: dict[str, Any]) -> None:
@@ -74,7 +83,10 @@ class GeneratingModel(Mixin):
         @wraps(stock_assisted := getattr(base, internals.ASSISTED_DECODING))
         def assisted(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
             _forget_repeated_prefix(input_ids, kwargs)
-            return stock_assisted(self, input_ids, *args, **kwargs)
+            try:
+                return stock_assisted(self, input_ids, *args, **kwargs)
+            finally:
+                _stop_recording(cache_of(kwargs))
 
         @wraps(base.generate_batch)
         def generate_batch(
@@ -128,12 +140,12 @@ class GeneratingModel(Mixin):
         ):
             return loop.decode(self, *common, streamer, model_kwargs)
         model_kwargs |= {"synced_gpus": synced_gpus, "streamer": streamer}
-        has_two_loops = not is_own_loop and own_decoder(self) is not None
-        samples = generation_config.do_sample and draws_from_shortlist(logits_processor, input_ids)
-        if not (has_two_loops and samples):
+        if is_own_loop or stepped_decoder(self) is None or not generation_config.do_sample:
             return stock(*common, **model_kwargs)
         keeps = generation_config.return_dict_in_generate and generation_config.output_scores
-        choice = ForcedChoice(logits_processor, keeps)
+        choice = ForcedChoice(
+            Processors(logits_processor, True, settings_of(self).backend), bool(keeps)
+        )
         if keeps:
             stopping_criteria = StoppingCriteriaList(
                 _WithScores(criterion, choice) for criterion in stopping_criteria
@@ -158,4 +170,6 @@ class GeneratingModel(Mixin):
             if not is_users and name in model_kwargs:
                 cache = model_kwargs[name]
                 model_kwargs[name] = our_cache(self, cache, self.device, sequences, tokens)
+                if isinstance(model_kwargs[name], SteppedCache):
+                    model_kwargs[name].is_temporary = not generation_config.return_dict_in_generate
         return result

@@ -1,0 +1,154 @@
+// The ops of a gated delta net. Each keeps its state in registers for all of a step's tokens.
+#pragma once
+
+#include "sycl/kernels/gate.h"
+
+namespace xpu_llm {
+
+struct CausalConvBody {
+  static void run(const CausalConv<CausalConvBody>& args, Item item) {
+    const CausalConvShape& shape = args.shape;
+    const int groups = ceil_div(shape.channels, args.kItems);
+    const int channel = item.group % groups * args.kItems + item.index;
+    if (channel >= shape.channels) return;
+    const Sequence sequence =
+        sequence_at(shape.batch, args.starts, args.lengths, item.group / groups);
+    const int slot = args.slots ? args.slots[sequence.index] : sequence.index;
+    const int count = shape.input_count;
+    uint8_t* state = args.inputs + row_offset(slot * shape.channels + channel,
+                                              count * size_of(shape.state_dtype));
+    // Negative tokens come before the step.
+    const auto input = [&](int t) {
+      if (t < 0) return element(state, shape.state_dtype, count + t);
+      const int token = sequence.first_token + t;
+      if (is_hidden(args.mask, shape.mask_stride, sequence, token)) return 0.0f;
+      return args.input[row_offset(token, shape.input_width) + channel];
+    };
+
+    // The newest first.
+    float weights[kMaxTaps], window[kMaxTaps];
+    XPU_LLM_UNROLL
+    for (int age = 0; age < kMaxTaps; ++age) {
+      const int tap = (channel + 1) * shape.taps - 1 - age;
+      weights[age] = age < shape.taps ? element(args.weight, shape.weight_dtype, tap) : 0.0f;
+      window[age] = age < shape.taps - 1 ? input(-1 - age) : 0.0f;
+    }
+    XPU_LLM_NO_UNROLL
+    for (int t = 0; t < sequence.queries; ++t) {
+      float sum = 0;
+      XPU_LLM_UNROLL
+      for (int age = kMaxTaps - 1; age >= 0; --age) {
+        window[age] = age ? window[larger(age - 1, 0)] : input(t);
+        if (age < shape.taps) sum = sycl::fma(weights[age], window[age], sum);
+      }
+      args.output[row_offset(sequence.first_token + t, shape.channels) + channel] =
+          activate(shape.activation, sum);
+    }
+    XPU_LLM_NO_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const float value = input(sequence.queries - count + i);
+      with_floats(state, shape.state_dtype, [&](auto* floats) { narrow(floats[i], value); });
+    }
+  }
+};
+
+// A lane has one column of the state, and a sub-group 16 of its rows.
+struct DeltaRuleBody {
+  static constexpr int kSubGroups = DeltaRule<>::kItems / kSubGroup;
+
+  // Each sub-group's share of the sums over the rows.
+  struct Shares {
+    float key_state[kSubGroups][kSubGroup], query_state[kSubGroups][kSubGroup];
+    float key_key[kSubGroups], query_query[kSubGroups], query_key[kSubGroups];
+  };
+  // Tokens take turns with two, which saves a second barrier.
+  struct Local {
+    Shares shares[2];
+  };
+
+  static void run(const DeltaRule<DeltaRuleBody>& args, Item item) {
+    Local& local = item.local<Local>();
+    const DeltaRuleShape& shape = args.shape;
+    const DeltaHeads heads = shape.heads;
+    const int strips = ceil_div(heads.value_dim, kSubGroup),
+              head = item.group / strips % heads.values;
+    const Sequence sequence =
+        sequence_at(shape.batch, args.starts, args.lengths, item.group / strips / heads.values);
+    const int column = item.group % strips * kSubGroup + item.lane,
+              first_row = item.sub_index * kSubGroup;
+    const int slot = args.slots ? args.slots[sequence.index] : sequence.index;
+    const auto each_row = [&](float* matrices, int index, auto body) {
+      float* matrix =
+          matrices + row_offset(index * heads.values + head, heads.key_dim * heads.value_dim);
+      XPU_LLM_UNROLL
+      for (int i = 0; i < kSubGroup; ++i)
+        if (first_row + i < heads.key_dim && column < heads.value_dim)
+          body(i, matrix[(first_row + i) * heads.value_dim + column]);
+    };
+    float state[kSubGroup] = {};
+    each_row(args.matrices, slot, [&](int i, float& stored) { state[i] = stored; });
+
+    const int key_width = heads.keys * heads.key_dim, value_width = heads.values * heads.value_dim;
+    const int row = first_row + item.lane,
+              in_query = head / (heads.values / heads.keys) * heads.key_dim + row;
+    const float rate = sycl::exp(element(args.a_log, shape.a_log_dtype, head));
+    const float dt_bias = element(args.dt_bias, shape.dt_bias_dtype, head);
+    XPU_LLM_NO_UNROLL
+    for (int t = 0; t < sequence.queries; ++t) {
+      const int token = sequence.first_token + t,
+                entry = shape.history_length - sequence.queries + t;
+      if (entry >= 0)
+        each_row(args.history, entry * shape.slot_count + slot,
+                 [&](int i, float& stored) { stored = state[i]; });
+      const float* qkv = args.qkv + row_offset(token, 2 * key_width + value_width);
+      const float query = row < heads.key_dim ? qkv[in_query] : 0.0f;
+      const float key = row < heads.key_dim ? qkv[key_width + in_query] : 0.0f;
+      float key_state = 0, query_state = 0;
+      XPU_LLM_UNROLL
+      for (int i = 0; i < kSubGroup; ++i) {
+        key_state = sycl::fma(sycl::group_broadcast(item.sub, key, i), state[i], key_state);
+        query_state = sycl::fma(sycl::group_broadcast(item.sub, query, i), state[i], query_state);
+      }
+      Shares& shares = local.shares[t % 2];
+      shares.key_state[item.sub_index][item.lane] = key_state;
+      shares.query_state[item.sub_index][item.lane] = query_state;
+      float key_key = item.sum_lanes(key * key), query_query = item.sum_lanes(query * query);
+      float query_key = item.sum_lanes(query * key);
+      if (item.lane == 0) {
+        shares.key_key[item.sub_index] = key_key;
+        shares.query_query[item.sub_index] = query_query;
+        shares.query_key[item.sub_index] = query_key;
+      }
+      item.barrier();
+      key_state = query_state = key_key = query_query = query_key = 0;
+      XPU_LLM_NO_UNROLL
+      for (int s = 0; s < kSubGroups; ++s) {
+        key_state += shares.key_state[s][item.lane];
+        query_state += shares.query_state[s][item.lane];
+        key_key += shares.key_key[s];
+        query_query += shares.query_query[s];
+        query_key += shares.query_key[s];
+      }
+
+      const bool is_padding = is_hidden(args.mask, shape.mask_stride, sequence, token);
+      const float* gates = args.gates + row_offset(token, 2 * heads.values) + head;
+      const float a = (is_padding ? 0.0f : gates[heads.values]) + dt_bias;
+      const float decay = sycl::exp(-rate * (a > 20 ? a : sycl::log1p(sycl::exp(a))));
+      const float key_gain = sycl::rsqrt(key_key + kUnitEps);
+      const int in_values = head * heads.value_dim + column;
+      const float value = column < heads.value_dim ? qkv[2 * key_width + in_values] : 0.0f;
+      const float delta =
+          sigmoid(is_padding ? 0.0f : gates[0]) * key_gain * (value - decay * key_gain * key_state);
+      if (item.sub_index == 0 && column < heads.value_dim)
+        args.output[row_offset(token, value_width) + in_values] =
+            (decay * query_state + query_key * delta) *
+            sycl::rsqrt((query_query + kUnitEps) * heads.key_dim);
+      XPU_LLM_UNROLL
+      for (int i = 0; i < kSubGroup; ++i)
+        state[i] = sycl::fma(sycl::group_broadcast(item.sub, key, i), delta, decay * state[i]);
+    }
+    each_row(args.matrices, slot, [&](int i, float& stored) { stored = state[i]; });
+  }
+};
+
+}  // namespace xpu_llm

@@ -1,0 +1,84 @@
+"""With XPU_LLM_PROFILE=1, times each op by itself, and prints a table when Python ends."""
+
+import atexit
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from time import perf_counter
+
+import torch
+
+from . import ops
+from .step import Step
+
+
+@dataclass
+class Totals:
+    calls: int = 0
+    seconds: float = 0
+    bytes: float = 0
+
+
+def bytes_of(op: ops.Op, step: Step, length: int) -> float:
+    """The least that the op has to move: its buffers, its weights and its state."""
+    batch = step.batch
+    total: float = 4 * batch.tokens * sum(each.width for each in ops.buffers_of(op))
+    match op:
+        case ops.Linear():
+            total += sum(each.data.nbytes for each in op.segments)
+        case ops.ExpertLinear():
+            # As if the choices were even and independent.
+            passed_over = 1 - op.routes.width / 2 / len(op.experts.data)
+            total += op.experts.data.nbytes * (1 - passed_over**batch.tokens)
+        case ops.Attention():
+            counts = [length] * batch.sequences if batch.starts is None else batch.key_counts
+            keys = sum(min(count, op.window or count) for count in counts)
+            total += (
+                2 * keys * op.heads.keys * op.heads.dim * step.kv.layers[op.layer].keys.itemsize
+            )
+        case ops.CausalConv():
+            total += (
+                op.weight.nbytes + 2 * batch.sequences * step.kv.layers[op.layer].inputs[0].nbytes
+            )
+        case ops.DeltaRule():
+            total += 2 * batch.sequences * step.kv.layers[op.layer].matrices[0].nbytes
+    return total
+
+
+class Profile:
+    def __init__(self) -> None:
+        self.totals: dict[tuple[str, str], Totals] = defaultdict(Totals)
+        """By phase, and by kind of op."""
+
+    @contextmanager
+    def timing(self, op: ops.Op, step: Step, length: int, device: torch.device) -> Iterator[None]:
+        wait = torch.get_device_module(device).synchronize
+        wait(device)
+        start = perf_counter()
+        yield
+        wait(device)
+        seconds, is_decode = perf_counter() - start, max(step.batch.query_counts) == 1
+        totals = self.totals["decode" if is_decode else "prefill", type(op).__name__]
+        totals.calls += 1
+        totals.seconds += seconds
+        totals.bytes += bytes_of(op, step, length)
+
+    def __str__(self) -> str:
+        lines = [f"{'phase':<9}{'op':<14}{'calls':>9}{'ms':>11}{'share':>7}{'MB':>12}{'GB/s':>8}"]
+        rows = sorted(self.totals.items(), key=lambda row: (row[0][0], -row[1].seconds))
+        for (phase, name), each in rows:
+            whole = sum(other.seconds for key, other in rows if key[0] == phase)
+            lines.append(
+                f"{phase:<9}{name:<14}{each.calls:>9,}{each.seconds * 1e3:>11.2f}"
+                f"{each.seconds / whole:>7.0%}{each.bytes / 1e6:>12,.1f}"
+                f"{each.bytes / each.seconds / 1e9:>8.1f}"
+            )
+        return "\n".join(lines)
+
+
+current = Profile() if os.environ.get("XPU_LLM_PROFILE") == "1" else None
+if current is not None:
+    atexit.register(print, current, file=sys.stderr)
