@@ -251,3 +251,73 @@ def test_nan_gives_no_token(samples):
     model.model.norm.weight[0] = torch.nan
     with pytest.raises(RuntimeError, match="NaN"):
         model.generate(ids_of(1, 3), max_new_tokens=2, do_sample=samples)
+
+
+def test_a_cache_whose_rows_were_reordered(runs):
+    def generate(model):
+        ids = ids_of(2, 90)
+        cache = cache_of(model(ids[:, :-3]))
+        cache.reorder_cache(torch.tensor([1, 0]))
+        return greedy(model, ids.flip(0), 50, **{CACHE: cache})
+
+    assert torch.equal(*map(generate, pair(tiny()))) and len(runs.fused) > 50
+
+
+@pytest.mark.filterwarnings("ignore::xpu_llm.SlowPathWarning")
+@pytest.mark.parametrize("name", ["", "lm_head"])
+def test_logits_that_a_hook_keeps_stay_as_they_were(name):
+    model, kept = optimize_model(tiny()), []
+
+    def keep(module, args, output):
+        logits = getattr(output, "logits", output)
+        kept.append((logits, logits.clone()))
+
+    model.get_submodule(name).register_forward_hook(keep)
+    greedy(model, IDS, 4, attention_mask=MASK)
+    assert len(kept) == 4 and all(torch.equal(*each) for each in kept)
+
+
+def test_a_criterion_may_replace_the_last_token(both_loops):
+    def replace(ids, scores, **kwargs):
+        ids[:, -1] = ids[:, -1] // 2
+        return ids[:, -1] < 0
+
+    model = optimize_model(tiny())
+    assert torch.equal(*both_loops(lambda: greedy(model, IDS, stopping_criteria=[replace])))
+
+
+@pytest.mark.filterwarnings("ignore::xpu_llm.SlowPathWarning")
+@pytest.mark.parametrize("change", ["hook", "weight"])
+def test_a_streamer_may_change_the_model_between_steps(change):
+    def steered(model):
+        class Steering(Recorder):
+            def put(self, tokens):
+                super().put(tokens)
+                mlp = model.model.layers[0].mlp
+                if len(self.seen) == 5 and change == "hook":
+                    mlp.register_forward_hook(lambda module, args, out: -out)
+                elif len(self.seen) == 5:
+                    mlp.down_proj.weight.data = -mlp.down_proj.weight
+
+        return greedy(model, IDS, attention_mask=MASK, streamer=Steering())
+
+    assert torch.equal(*map(steered, pair(tiny())))
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_criterion_may_change_a_warper(use_cache):
+    model, warper = optimize_model(tiny()), transformers.TemperatureLogitsWarper(100.0)
+
+    def cool(ids, scores, **kwargs):
+        warper.temperature = 1e-7
+        return ids[:, -1] < 0
+
+    options = {"logits_processor": [warper], "stopping_criteria": [cool], "use_cache": use_cache}
+    ids = model.generate(ids_of(1, 3), max_new_tokens=9, do_sample=True, **options)
+    assert torch.equal(ids, greedy(model, ids[:, :4], 8))
+
+
+def test_a_penalty_that_starts_after_the_prompt(both_loops):
+    model = optimize_model(tiny())
+    penalty = transformers.RepetitionPenaltyLogitsProcessor(0.2, prompt_ignore_length=12)
+    assert torch.equal(*both_loops(lambda: greedy(model, IDS, logits_processor=[penalty])))

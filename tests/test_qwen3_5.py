@@ -96,6 +96,16 @@ def test_a_copy_of_the_cache_is_a_snapshot(clone, models):
         assert error(ours(IDS[:, 20:], **{CACHE: each}).logits, expected) < EXACT
 
 
+@pytest.mark.parametrize("source", [0, 1], ids=["ours", "stock"])
+def test_a_converted_cache_has_state_of_its_own(source, models):
+    ours, stock = models
+    prefix, expected = cache_of(models[source](IDS[:, :20])), stock(IDS).logits[:, 20:]
+    for _ in range(2):
+        cache = DynamicNormalCache.from_legacy_cache(prefix)
+        assert error(ours(IDS[:, 20:], **{CACHE: cache}).logits, expected) < EXACT
+    assert error(models[source](IDS[:, 20:], **{CACHE: prefix}).logits, expected) < EXACT
+
+
 def test_rows_of_the_cache_can_be_repeated_and_selected(models):
     ours, stock = models
     cache = cache_of(ours(IDS[:, :20]))

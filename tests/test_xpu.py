@@ -400,3 +400,22 @@ def test_the_next_step_is_queued_before_a_token_is_read(family, keeps_cache, xpu
     assert steps.tolist() == list(range(1 + ahead, count + 1 + ahead)) and reads.diff().eq(1).all()
     if keeps_cache:
         assert cache_of(output).get_seq_length() == tokens.shape[1] - 1
+
+
+def test_a_queued_step_runs_again_if_the_streamer_changes_the_model(xpu):
+    def steered(model, device):
+        class Streamer(transformers.generation.BaseStreamer):
+            count = 0
+
+            def put(self, tokens):
+                self.count += 1
+                if self.count == 3:
+                    model.model.norm.weight.data = -model.model.norm.weight
+
+            def end(self):
+                pass
+
+        return greedy(model.to(device), IDS[:1].to(device), 6, streamer=Streamer()).tolist()
+
+    ours, stock = pair(tiny())
+    assert steered(ours, "xpu") == steered(stock, "cpu")

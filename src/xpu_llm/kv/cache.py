@@ -5,12 +5,18 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    Cache,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+)
 
 from ..backends.step import Batch, KvTable
 from . import beams, ntk
 from .layer import E5m2Layer, Fp8Layer, Int8Layer, NormalLayer
-from .recurrent import RecurrentLayer
+from .recurrent import RecurrentLayer, with_own_state
 from .specs import KvSpec, StateSpec
 
 C = TypeVar("C", bound="SteppedCache")
@@ -51,7 +57,9 @@ class SteppedCache(DynamicCache):
 
     @classmethod
     def _adopt(cls, layer: Any) -> Any:
-        """Our counterpart of an attention layer. Other kinds, such as recurrent state, stay."""
+        """Our counterpart of an attention layer, or a copy of recurrent state. Other kinds stay."""
+        if type(layer) in (LinearAttentionLayer, RecurrentLayer):
+            return with_own_state(layer)
         is_ours = isinstance(layer, NormalLayer)
         if not is_ours and type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             return layer
@@ -67,7 +75,7 @@ class SteppedCache(DynamicCache):
     def from_legacy_cache(cls: type[C], past_key_values: Any = None, config: Any = None) -> C:
         """Convert a `DynamicCache`, another of our caches, or a (keys, values) pair per layer.
 
-        Attention layers are copied. The state of any other kind of layer is shared.
+        Keys, values and recurrent state are copied. Any other kind of layer is shared.
         """
         if not isinstance(past_key_values, Cache):
             return cls(past_key_values, config)

@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import torch
@@ -10,8 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
+from .. import internals
 from ..backends.step import RecurrentState
 from .specs import RecurrentSpec
+
+
+def with_own_state(layer: LinearAttentionLayer) -> LinearAttentionLayer:
+    """A copy. `deepcopy` would refuse state that has gradients."""
+    twin = copy(layer)
+    vars(twin).update(internals.map_only(Tensor, Tensor.clone, vars(layer)))
+    return twin
 
 
 class RecurrentLayer(LinearAttentionLayer):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -98,7 +99,8 @@ class Sampler:
         assert isinstance(op, ops.Sample)
         draws = (len(tokens) - prompt for tokens, prompt in histories)
         table = list(map(_row, settings, draws))
-        given = {op.settings: torch.tensor(table, dtype=torch.float32, device=device)}
+        self._table = torch.tensor(table, dtype=torch.float32, device=device)
+        given = {op.settings: self._table}
         if op.counts is not None:
             given[op.counts] = _counts(histories, width).to(device)
         self.ids = torch.zeros(rows, dtype=torch.int64, device=device)
@@ -109,6 +111,11 @@ class Sampler:
         self._wait: Callable[[], None] | None = None
         self._on_host = self._tokens if like.is_cpu else host_tensor_like(self._tokens)
         self._read = self._on_host.numpy()
+
+    def change(self, name: str, value: Any) -> None:
+        """Give every row another value for a setting that it already uses."""
+        column = ops.SAMPLING_SETTINGS.index(name)
+        self._table[:, column] = _row(Sampling(**{name: value}), 0)[column]
 
     def draw(self, logits: Tensor) -> None:
         """This overwrites float32 `logits`, and does not wait for the device."""

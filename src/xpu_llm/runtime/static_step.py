@@ -34,9 +34,17 @@ class StaticStep:
         self._positions = None if positions is None else positions.to(ids.device, copy=True)
         self._layers = cache.layers[: len(runner.states)]
         self.is_undoable = not any(isinstance(layer, RecurrentLayer) for layer in self._layers)
+        for layer in self._layers:
+            if layer.ancestry is not None:
+                # A bound step has no block table, through which to follow reordered rows.
+                layer.settle()
         self._length = self._end = 0
         self._step: Any = None
         self._run: Callable[[int], None] | None = None
+
+    def so_far(self) -> tuple[Tensor | None, Tensor | None]:
+        """The mask and the positions, as the constructor takes them, for another way to go on."""
+        return self._inputs(self._layers[0].length).mask, self._positions
 
     def _inputs(self, length: int) -> Inputs:
         mask = None if self._mask is None else self._mask[:, :length]
@@ -98,3 +106,5 @@ class StaticStep:
         """Take the last call back out of the cache."""
         if self.is_undoable:
             self._set_length(self._length - 1)
+            if self._positions is not None:
+                self._positions -= 1

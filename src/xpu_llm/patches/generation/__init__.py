@@ -143,9 +143,8 @@ class GeneratingModel(Mixin):
         if is_own_loop or stepped_decoder(self) is None or not generation_config.do_sample:
             return stock(*common, **model_kwargs)
         keeps = generation_config.return_dict_in_generate and generation_config.output_scores
-        choice = ForcedChoice(
-            Processors(logits_processor, True, settings_of(self).backend), bool(keeps)
-        )
+        backend, length = settings_of(self).backend, input_ids.shape[1]
+        choice = ForcedChoice(Processors(logits_processor, True, backend, length), bool(keeps))
         if keeps:
             stopping_criteria = StoppingCriteriaList(
                 _WithScores(criterion, choice) for criterion in stopping_criteria

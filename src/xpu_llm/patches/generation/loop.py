@@ -70,6 +70,7 @@ class _Steps:
             is_plain = self._mask is None or self._mask.all()
             if is_plain and (self._positions == length - 1).all():
                 self._mask = self._positions = None
+        self._bare_call = self._call(None) | {"position_ids": None}
         self.static = None
         runner = self._runner
         records = any(getattr(layer, "record_past", False) for layer in self._cache.layers)
@@ -83,7 +84,24 @@ class _Steps:
         call = {"input_ids": self._ids, "attention_mask": mask, "position_ids": self._positions}
         return call | {cache_argument(type(self._model)): self._cache, "use_cache": True}
 
+    def notice_changes(self, is_ahead: bool) -> bool:
+        """Go through the model's forward from now on, if the runner no longer stands for it.
+
+        Returns whether a step that was queued ahead still stands.
+        """
+        runner, static = self._runner, self.static
+        if runner is None or self._model.direct_runner(self._bare_call) is runner:
+            return is_ahead
+        self._runner = self.static = None
+        if static is None:
+            return False
+        if is_ahead:
+            static.undo()
+        self._mask, self._positions = static.so_far()
+        return is_ahead and not static.is_undoable
+
     def logits(self) -> Tensor:
+        """The caller may overwrite them."""
         if self.static is not None:
             return self.static()
         self._mask = self._extended(self._mask)
@@ -92,9 +110,9 @@ class _Steps:
         if self._runner is not None:
             inputs = Inputs(self._ids, self._cache, self._mask, self._positions)
             return self._runner(inputs, logits=True)[:, -1]
-        # A hook may keep its inputs.
+        # A hook may keep its inputs and outputs.
         call = self._call(self._mask) | {"input_ids": self._ids.to(self._model.device, copy=True)}
-        return self._model(**call, return_dict=True).logits[:, -1]
+        return self._model(**call, return_dict=True).logits[:, -1].to(torch.float32, copy=True)
 
 
 class _Stopping:
@@ -113,8 +131,8 @@ class _Stopping:
                 self.in_python.append(each)
 
 
-def _is_stock(thing: Any) -> bool:
-    return type(thing).__module__.startswith("transformers.")
+def _is_callers(thing: Any) -> bool:
+    return not str(getattr(thing, "__module__", "")).startswith(("transformers.", "xpu_llm."))
 
 
 def decode(
@@ -129,7 +147,7 @@ def decode(
     as_dict, samples = config.return_dict_in_generate, bool(config.do_sample)
     scores: Any = () if as_dict and config.output_scores else None
     all_logits: Any = () if as_dict and config.output_logits else None
-    processors = Processors(stock_processors, samples, settings_of(model).backend)
+    processors = Processors(stock_processors, samples, settings_of(model).backend, ids.shape[1])
     stopping = _Stopping(criteria)
     reads_logits = bool(processors.in_python) or (scores, all_logits) != (None, None)
     reads_ids = reads_logits or bool(stopping.in_python)
@@ -142,7 +160,8 @@ def decode(
     logits = internals.prefill(model, ids, config, arguments).logits[:, -1]
     dtype, device, logits = logits.dtype, logits.device, logits.to(torch.float32, copy=True)
     sampler = processors.sampler_for(ids, logits, dtype)
-    may_change = not all(map(_is_stock, [*stock_processors, *criteria]))
+    may_change = any(map(_is_callers, [*stock_processors, *criteria]))
+    streams_to_caller = streamer is not None and _is_callers(streamer)
     steps = _Steps(model, arguments, sampler.ids, may_change)
     # The step after the last is wasted, and must not stay in a cache that the caller can see.
     is_seen = not getattr(cache_of(arguments), "is_temporary", False)
@@ -156,6 +175,8 @@ def decode(
             all_logits = None if all_logits is None else (*all_logits, logits)
             logits, kept = processors.apply(ids, logits, scores is not None)
             scores, logits = None if scores is None else (*scores, kept), logits.to(device)
+        if may_change:
+            processors.pass_on_changes(sampler)
         sampler.draw(logits)
         length += 1
         is_ahead = looks_ahead and length < stopping.longest
@@ -175,6 +196,8 @@ def decode(
             ids = torch.cat([ids, ids.new_tensor(tokens)[:, None]], 1)
             if stopping.in_python:
                 stops = list(map(max, stops, stopping.in_python(ids, scores).tolist()))
+            if may_change:
+                sampler.ids.copy_(ids[:, -1])
         else:
             new.append(tokens)
         finished = list(map(max, finished, stops))
@@ -182,6 +205,9 @@ def decode(
             streamer.put(torch.from_numpy(np.array(tokens, np.int64)))
         if all(finished):
             break
+        if streams_to_caller:
+            is_ahead = steps.notice_changes(is_ahead)
+            looks_ahead = looks_ahead and steps.static is not None
         if not is_ahead:
             logits = steps.logits()
 

@@ -27,6 +27,15 @@ def _is_plain(processor: Any, kind: type) -> bool:
     )
 
 
+def _fits_the_op(penalty: Any, prompt_length: int) -> bool:
+    """The op counts every token that it draws, and only under a penalty."""
+    if not _is_plain(penalty, transformers.RepetitionPenaltyLogitsProcessor):
+        return False
+    ignored = penalty.prompt_ignore_length
+    most = ignored.max() if isinstance(ignored, Tensor) else ignored or 0
+    return bool(penalty.penalty != 1 and most <= prompt_length)
+
+
 def _histories(ids: Tensor, ignored: Any) -> list[History]:
     rows = ids.tolist()
     starts = ignored.tolist() if isinstance(ignored, Tensor) else [ignored or 0] * len(rows)
@@ -36,17 +45,21 @@ def _histories(ids: Tensor, ignored: Any) -> list[History]:
 class Processors:
     """A seed gives the same tokens whether or not scores are kept."""
 
-    def __init__(self, processors: Sequence[Any], samples: bool, backend: str) -> None:
+    def __init__(
+        self, processors: Sequence[Any], samples: bool, backend: str, prompt_length: int = 0
+    ) -> None:
         self._all, self._backend = transformers.LogitsProcessorList(processors), backend
         first = list(processors)
         self._settings: dict[str, Any] = {"temperature": float(samples)}
+        self._sources: dict[str, tuple[Any, str]] = {}
         for kind, name in reversed(_WARPERS.items()):
             if samples and first and _is_plain(first[-1], kind):
-                self._settings[name] = getattr(first.pop(), name)
+                self._sources[name] = first.pop(), name
         self._penalty = None
-        if len(first) == 1 and _is_plain(first[0], transformers.RepetitionPenaltyLogitsProcessor):
+        if len(first) == 1 and _fits_the_op(first[0], prompt_length):
             self._penalty = first.pop()
-            self._settings["repetition_penalty"] = self._penalty.penalty
+            self._sources["repetition_penalty"] = self._penalty, "penalty"
+        self._settings |= {name: getattr(*source) for name, source in self._sources.items()}
         self.in_python = transformers.LogitsProcessorList(first)
 
     def sampler_for(self, ids: Tensor, logits: Tensor, dtype: torch.dtype) -> Sampler:
@@ -61,6 +74,13 @@ class Processors:
             histories = _histories(ids, self._penalty.prompt_ignore_length)
         dtype = torch.float32 if self.in_python else dtype
         return Sampler(self._backend, logits, settings, histories, dtype)
+
+    def pass_on_changes(self, sampler: Sampler) -> None:
+        """The caller's own code may have changed a processor, such as its temperature."""
+        for name, source in self._sources.items():
+            if (value := getattr(*source)) != self._settings[name]:
+                self._settings[name] = value
+                sampler.change(name, value)
 
     def apply(self, ids: Tensor, logits: Tensor, keeps: bool) -> tuple[Tensor, Tensor | None]:
         """What the op should get, as a new tensor, and if it `keeps` them the final scores."""
@@ -97,6 +117,7 @@ class ForcedChoice:
         self._sampler = self._sampler or self._processors.sampler_for(ids, logits, torch.float32)
         for_op, scores = self._processors.apply(ids, logits, self._keeps_scores)
         self.scores += (scores,) * self._keeps_scores
+        self._processors.pass_on_changes(self._sampler)
         self._sampler.draw(for_op)
         for token in self._sampler.read():
             checked(token, samples=True)
