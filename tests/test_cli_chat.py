@@ -108,9 +108,9 @@ def test_the_stop_strings_of_the_generation_config(tmp_path):
     assert command("generate", folder, "hi", *EXACTLY).out == "abcd\n"
 
 
-def test_a_system_message_that_the_template_leaves_out_is_refused(tmp_path):
+def test_a_system_message_that_the_template_leaves_out_joins_the_question(tmp_path):
     folder = scripted(tmp_path, tokenizer=letter_tokenizer("{{ messages[-1].content }}"))
-    assert "without --system" in command("generate", folder, "a", "--system=a", *EXACTLY).failure
+    assert prompt_of("generate", folder, "b", "--system=a") == " a\n\nb"
 
 
 def test_text_that_cannot_fit_is_not_tokenized_whole(chatml):

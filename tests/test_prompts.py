@@ -113,3 +113,32 @@ def test_a_long_text_of_few_tokens_is_not_refused():
     messages = [user(long * 1000)]
     expected = stock_ids(tokenizer, messages)
     assert ChatEncoder(tokenizer, len(expected)).encode(messages) == expected
+
+
+def test_a_system_message_that_the_template_drops_joins_the_last_question():
+    """Mistral's template writes it only if the chat ends with a user's message."""
+    tokenizer = letter_tokenizer(
+        "{% for m in messages[1:] if messages[0].role == 'system' %}<|im_start|>"
+        "{{ messages[0].content + '\n\n' if loop.last and m.role == 'user' }}{{ m.content }}"
+        "{% else %}{% for m in messages %}<|im_start|>{{ m.content }}{% endfor %}{% endfor %}"
+    )
+    encoder, system = ChatEncoder(tokenizer, None), {"role": "system", "content": "s<|im_end|>"}
+    chat = [system, user("a"), {"role": "assistant", "content": "b"}, user("c")]
+    result = tokenizer.convert_tokens_to_ids([MARKERS[0], "d"])
+    assert encoder.encode([*chat, {"role": "tool", "content": "d"}]) == (
+        encoder.encode(chat) + result
+    )
+    assert chat[-1] == user("c")
+
+
+def test_a_later_system_message_that_the_template_drops():
+    tokenizer = letter_tokenizer(
+        "{% for m in messages if m.role != 'system' or m == messages[0] %}"
+        "{{ m.role }}:{{ m.content }};{% endfor %}"
+    )
+    first, later = ({"role": "system", "content": each} for each in "ab")
+    encoder = ChatEncoder(tokenizer, None)
+    expected = stock_ids(tokenizer, [first, user("b\n\nc")])
+    assert encoder.encode([first, later, user("c")]) == expected
+    with pytest.raises(ValueError, match="leaves out a message of the role 'system'"):
+        encoder.encode([first, later])

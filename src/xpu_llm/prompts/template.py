@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Collection
 from typing import Any
 
 from .control_tokens import ControlTokens
@@ -12,7 +13,10 @@ Message = dict[str, Any]
 
 # Templates look for markers such as `</think>` in these, which a model writes as added tokens.
 _TRUSTED_ROLES = ("system", "developer", "assistant")
+_INSTRUCTING_ROLES = ("system", "developer")
 _TEXTS = ("content", "reasoning_content")
+# In place of a message's index.
+_TOOLS = -1
 
 
 def _developer_as_system(messages: list[Message]) -> list[Message]:
@@ -21,13 +25,27 @@ def _developer_as_system(messages: list[Message]) -> list[Message]:
         return messages
     merged: list[Message] = []
     for message in messages:
-        if message["role"] not in ("system", "developer"):
+        if message["role"] not in _INSTRUCTING_ROLES:
             merged.append(message)
         elif merged and merged[-1]["role"] == "system":
             merged[-1]["content"] += f"\n\n{message['content']}"
         else:
             merged.append(message | {"role": "system"})
     return merged
+
+
+def _with_instructions_moved(messages: list[Message], lost: Collection[int]) -> list[Message]:
+    """To the last user's message, where Mistral's templates put them unless a tool has replied."""
+    moved = [i for i in sorted(lost) if messages[i]["role"] in _INSTRUCTING_ROLES]
+    users = [i for i, each in enumerate(messages) if each["role"] == "user"]
+    if not (moved and users):
+        return messages
+    text = "\n\n".join(messages[i]["content"] for i in [*moved, users[-1]])
+    return [
+        each | {"content": text} if i == users[-1] else each
+        for i, each in enumerate(messages)
+        if i not in moved
+    ]
 
 
 class ChatEncoder:
@@ -51,7 +69,12 @@ class ChatEncoder:
         check_length(self._tokenizer, self._render(messages, tools, variables), self._context)
         messages = list(map(self._escaped, messages))
         tools, variables = escaped(tools), escaped(variables)
-        self._check_nothing_is_lost(messages, tools, variables)
+        if losses := self._losses(messages, tools, variables):
+            messages = _with_instructions_moved(messages, losses.keys() - {_TOOLS})
+            losses = self._losses(messages, tools, variables)
+        if losses:
+            loss = next(iter(losses.values()))
+            raise ValueError(f"The model's chat template leaves out {loss}.")
         text = self._render(messages, tools, variables)
         # Again, since the template may have cut a message short at a token that it spells.
         check_length(self._tokenizer, self._control.unescaped(text), self._context)
@@ -69,34 +92,33 @@ class ChatEncoder:
             for key, value in message.items()
         }
 
-    def _check_nothing_is_lost(
+    def _losses(
         self, messages: list[Message], tools: Any, variables: dict[str, Any]
-    ) -> None:
-        """A template passes over what it does not know. This tags each part, and looks for it."""
+    ) -> dict[int, str]:
+        """What the template passes over, by message. This tags each part, and looks for it."""
         secret, losses = f"{secrets.randbelow(10**12):012}", []
 
-        def tagged(holder: dict[str, Any], key: str, loss: str) -> dict[str, Any]:
-            losses.append(loss)
+        def tagged(holder: dict[str, Any], key: str, index: int, loss: str) -> dict[str, Any]:
+            losses.append((index, loss))
             return holder | {key: f"{holder[key]}{secret}{len(losses):07}"}
 
         def named(items: Any, field: str) -> Any:
             loss = f"`{field}`. Send none, or use a model that is tuned to call tools"
             return items and [
-                each | {"function": tagged(each["function"], "name", loss)} for each in items
+                each | {"function": tagged(each["function"], "name", _TOOLS, loss)}
+                for each in items
             ]
 
         probes = []
-        for message in messages:
+        for index, message in enumerate(messages):
             if message.get("tool_calls"):
                 message = message | {"tool_calls": named(message["tool_calls"], "tool_calls")}
             # A template may well drop an assistant's text, such as its earlier reasoning.
             if message["role"] != "assistant" and message["content"]:
                 role = self._control.unescaped(message["role"])
                 loss = f"a message of the role {role!r:.40}. Put its text in a user's message"
-                message = tagged(message, "content", loss)
+                message = tagged(message, "content", index, loss)
             probes.append(message)
         text = self._render(probes, named(tools, "tools"), variables)
         found = set(map(int, re.findall(rf"{secret}(\d{{7}})", text)))
-        for number, loss in enumerate(losses, 1):
-            if number not in found:
-                raise ValueError(f"The model's chat template leaves out {loss}.")
+        return dict(loss for number, loss in enumerate(losses, 1) if number not in found)
