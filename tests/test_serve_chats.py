@@ -1,6 +1,7 @@
 """What reaches the model from a request, and what comes back of its answer."""
 
 import json
+import threading
 
 import openai
 import pytest
@@ -225,3 +226,32 @@ def test_text_that_cannot_fit_is_not_tokenized_whole(client):
         with pytest.raises(openai.BadRequestError, match="too long"):
             client.completions.create(model="tiny", prompt=text)
     assert 0 < sum(lengths) < len(text) / 10
+
+
+@both_ways
+@pytest.mark.parametrize(("length", "status"), [(2, "incomplete"), (3, "completed")])
+def test_a_response_says_whether_it_was_cut_short(client, stream, length, status):
+    reply = client.responses.create(
+        model="tiny", input="hi", max_output_tokens=length, stream=stream
+    )
+    if stream:
+        *_, last = reply
+        assert last.type == f"response.{status}"
+        reply = last.response
+    assert (reply.output_text, reply.status, reply.output[-1].status) == ("ok", status, status)
+    details = reply.incomplete_details
+    assert (details and details.reason) == {"incomplete": "max_output_tokens"}.get(status)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_results_that_come_after_the_shutdown_are_dropped(folder, monkeypatch):
+    from xpu_llm.serving.engine import Engine
+
+    engines, start, before = [], Engine.start, set(threading.enumerate())
+    monkeypatch.setattr(Engine, "start", lambda self: engines.append(self) or start(self))
+    with served(folder) as client:
+        ask(client)
+        (reader,) = (t for t in set(threading.enumerate()) - before if t.name == "model-results")
+    engines[0].results_queue.queue.put(([], [], []))
+    reader.join(30)
+    assert not reader.is_alive()

@@ -1,7 +1,9 @@
 """The model as the handlers see it: checks that a request fits, and ends it at a stop string."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from queue import Empty
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +25,24 @@ class Request:
     is_chat: bool
 
 
+@dataclass(frozen=True)
+class _ResultsWhileRunning:
+    """Transformers reads on after a shutdown, when the event loop or the pipe may be closed."""
+
+    queue: Any
+    is_running: Callable[[], bool]
+
+    def get(self, timeout: float) -> Any:
+        try:
+            results = self.queue.get(timeout=timeout)
+            if self.is_running():
+                return results
+        except (EOFError, OSError):
+            if self.is_running():
+                raise
+        raise Empty
+
+
 class Engine(stock.EngineClient):
     """A request's `settings` are its `request` and `max_new_tokens`.
 
@@ -33,6 +53,12 @@ class Engine(stock.EngineClient):
 
     def start(self, on_progress: Any = None) -> None:
         super().start(self._learn)
+
+    def _start_reading_results(self) -> None:
+        self.results_queue: Any = _ResultsWhileRunning(
+            self.results_queue, lambda: self.process_running
+        )
+        super()._start_reading_results()
 
     def _learn(self, message: dict[str, Facts]) -> None:
         self.facts = facts = message["facts"]

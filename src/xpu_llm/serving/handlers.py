@@ -2,8 +2,8 @@
 
 import inspect
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 from fastapi.responses import JSONResponse
@@ -63,6 +63,31 @@ def _answer_texts(answer: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
     return [(choice["message"], "content") if "message" in choice else (choice, "text")]
 
 
+def _mark_if_cut(response: dict[str, Any], settings: dict[str, Any]) -> bool:
+    """Transformers calls every response completed."""
+    limit = settings["max_new_tokens"]
+    if limit is None or response["usage"]["output_tokens"] < limit:
+        return False
+    response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
+    for item in response["output"]:
+        if item["type"] == "message":
+            item["status"] = "incomplete"
+    return True
+
+
+async def _with_true_ending(chunks: Any, settings: dict[str, Any]) -> AsyncIterator[str]:
+    # Closing the stream is what cancels its request.
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            # The last event is a chunk of its own. In an answer's text, the quotes are escaped.
+            if '"type":"response.completed"' in chunk:
+                head, _, data = chunk.partition("data: ")
+                if _mark_if_cut((event := json.loads(data))["response"], settings):
+                    head = head.replace(event["type"], kind := "response.incomplete")
+                    chunk = f"{head}data: {json.dumps(event | {'type': kind})}\n\n"
+            yield chunk
+
+
 class _Checked:
     rules: dict[str, fields.Rule]
     model_manager: Any
@@ -119,6 +144,20 @@ class CompletionHandler(_Checked, stock.CompletionHandler):
 
 class ResponseHandler(_Checked, stock.ResponseHandler):
     rules = fields.RESPONSE
+
+    def _streaming(
+        self, request_id: str, engine: Any, body: Any, inputs: Any, settings: Any
+    ) -> Any:
+        response = super()._streaming(request_id, engine, body, inputs, settings)
+        response.body_iterator = _with_true_ending(response.body_iterator, settings)
+        return response
+
+    async def _non_streaming(
+        self, request_id: str, engine: Any, body: Any, inputs: Any, settings: Any
+    ) -> Any:
+        response = await super()._non_streaming(request_id, engine, body, inputs, settings)
+        _mark_if_cut(answer := json.loads(response.body), settings)
+        return JSONResponse(answer)
 
     def _normalize_input(self, body: dict[str, Any]) -> list[Any]:
         with _blaming_the_messages():
