@@ -427,3 +427,13 @@ def test_merging_into_a_module_that_is_no_transformers_model():
     with pytest.warns(SlowPathWarning, match="widens"):
         model = model.merge_and_unload()
     assert error(model[0].weight + 0, expected) < 0.01 and explain(model).low_bit == "sym_int8"
+
+
+def test_a_tuned_prompt_with_its_embedding_opens_on_the_float_model(tmp_path):
+    ours, stock = pair(tiny(), FP8)
+    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    ours = peft.get_peft_model(ours, tuning)
+    ours.save_pretrained(tmp_path, save_embedding_layers=True)
+    saved = load_file(tmp_path / "adapter_model.safetensors")
+    assert torch.equal(saved["base_model.lm_head.weight"], stock.lm_head.weight)
+    assert error(logits(peft.PeftModel.from_pretrained(stock, tmp_path)), logits(ours)) < EXACT

@@ -39,8 +39,9 @@ class AdaptableModel(AdaptableModule):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """PEFT copies the embedding and the head from here into adapters, so they are floats."""
         state = super().state_dict(*args, **kwargs)
-        if any(map(is_from_peft, self.modules())):
-            prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
+        prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
+        # Prompt tuning adds no module to the model, so only its name in a PeftModel tells.
+        if prefix.endswith("base_model.") or any(map(is_from_peft, self.modules())):
             vocabulary = vocabulary_weights(self)
             for name, weight in packed_weights(self):
                 if id(weight) in vocabulary and prefix + name in state and not weight.is_meta:
