@@ -572,7 +572,7 @@ def test_refuses_an_unknown_key_unless_it_is_off(name, within, key, sample):
         (
             "autoround_gptq",
             "amp enable_minmax_tuning enable_quanted_input gradient_accumulate_steps lr "
-            "low_gpu_mem_usage minmax_lr nsamples scale_dtype seqlen train_bs",
+            "low_gpu_mem_usage minmax_lr nsamples scale_dtype seqlen train_bs use_quant_input",
         ),
         ("autoawq", "do_fuse exllama_config fuse_max_seq_len modules_to_fuse provider"),
         ("transformers_fp8", "act_per_tensor fmt ignored_layers kv_cache_scheme weight_per_tensor"),
@@ -584,6 +584,13 @@ def test_the_writers_bookkeeping_changes_nothing(name, keys, sample):
     folder = sample(name)
     folder.quantization.update(dict.fromkeys(keys.split(), 1))
     assert torch.equal(values(folder.load()), values(load(SAMPLES / name)))
+
+
+def test_early_autoround_names_itself_in_its_side_file(sample):
+    folder = sample("autoround_gptq")
+    side = folder.quantization | {"quant_method": "intel/auto-round"}
+    (folder.write() / "quantize_config.json").write_text(json.dumps(side))
+    assert torch.equal(values(folder.load()), values(load(SAMPLES / "autoround_gptq")))
 
 
 def test_refuses_weights_that_no_format_holds(sample):

@@ -56,7 +56,11 @@ def _completed(repository: Repository, quantization: Entries) -> Entries:
         # GPTQModel uses AutoGPTQ's file for its other methods too.
         is_shared = file == "quantize_config.json" and method in ("awq", "fp8")
         if (SIDE_FILES[file] == method or is_shared) and (side := repository.entries(file)):
-            _layout(Entries(quantization.values | side.values, side.file))
+            together = quantization.values | side.values
+            # Early versions of AutoRound give their own name here, and GPTQ's in config.json.
+            if together["quant_method"] == "intel/auto-round":
+                together["quant_method"] = method
+            _layout(Entries(together, side.file))
             ours, theirs = (each.get(str, "checkpoint_format") for each in (quantization, side))
             if ours and theirs and ours.lower() != theirs.lower():
                 raise side.damaged(f"has the {theirs} layout, and config.json the {ours} layout")

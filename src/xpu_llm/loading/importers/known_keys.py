@@ -21,7 +21,7 @@ _HARMLESS = {
         smoother pack_impl
         autoround_version amp iters lr minmax_lr seqlen nsamples n_samples train_bs scale_dtype
         data_type gradient_accumulate_steps low_gpu_mem_usage enable_quanted_input
-        enable_minmax_tuning enable_norm_bias_tuning
+        enable_minmax_tuning enable_norm_bias_tuning use_quant_input
         """,
     # Which kernels another runtime should use.
     "runtime": """
