@@ -8,7 +8,7 @@ from transformers import ContinuousBatchingConfig
 
 from ...runtime.packed import runner_of
 from .executors import layout_of
-from .manager import KEPT_MANAGER, Manager
+from .manager import Manager, kept_manager
 from .options import check_options, checked_for_generate, with_options
 
 __all__ = ["checked_for_generate", "destroy_kept", "manager_for", "raise_failures", "with_options"]
@@ -17,7 +17,7 @@ __all__ = ["checked_for_generate", "destroy_kept", "manager_for", "raise_failure
 @torch.no_grad()
 def manager_for(model: Any, generation_config: Any, config: Any, hints: Any = None) -> Manager:
     """`hints` are for sizing buffers that a plan does not have."""
-    kept, asked = vars(model).get(KEPT_MANAGER), copy(generation_config or model.generation_config)
+    kept, asked = kept_manager(model), copy(generation_config or model.generation_config)
     check_options(asked)
     config = config or getattr(asked, "continuous_batching_config", None)
     layout = layout_of(runner_of(model.eval()))
@@ -36,7 +36,7 @@ def manager_for(model: Any, generation_config: Any, config: Any, hints: Any = No
 
 
 def destroy_kept(model: Any) -> None:
-    if kept := vars(model).get(KEPT_MANAGER):
+    if kept := kept_manager(model):
         kept.destroy()
 
 

@@ -1,9 +1,11 @@
 """The interface of Transformers' `ContinuousBatchingManager`, on our scheduler."""
 
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -16,7 +18,21 @@ from .options import policy_of, request_of
 from .results import Results
 from .worker import Worker
 
-KEPT_MANAGER = "_xpu_llm_kept_manager"
+_KEPT = "_xpu_llm_kept_manager"
+
+
+@dataclass
+class _Kept:
+    """A copy or a pickle of the model leaves the manager, with its locks and pages, behind."""
+
+    manager: "Manager | None" = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Kept, ()
+
+
+def kept_manager(model: Any) -> "Manager | None":
+    return vars(model).get(_KEPT, _Kept()).manager
 
 
 class Manager:
@@ -71,16 +87,21 @@ class Manager:
         keep_for_next_session: bool = False,
         hard_stop: bool = False,
     ) -> None:
-        """Requests under way are finished first, or with `hard_stop` they fail."""
-        self._worker.stop(hard_stop)
+        """Requests under way are finished first, or with `hard_stop` or on Ctrl-C they fail."""
+        # Transformers' context manager makes the same call however its block has ended.
+        self._worker.stop(hard_stop or isinstance(sys.exc_info()[1], KeyboardInterrupt))
         if block:
-            self._worker.join(timeout)
+            try:
+                self._worker.join(timeout)
+            except KeyboardInterrupt:
+                self._worker.stop(aborts=True)
+                raise
         if keep_for_next_session:
-            vars(self.model)[KEPT_MANAGER] = self
+            vars(self.model)[_KEPT] = _Kept(self)
             return
         self._scheduler = None
-        if vars(self.model).get(KEPT_MANAGER) is self:
-            del vars(self.model)[KEPT_MANAGER]
+        if kept_manager(self.model) is self:
+            del vars(self.model)[_KEPT]
 
     def join(self, stop_trigger_time: float = 0, timeout: float | None = None) -> None:
         self._worker.join(timeout)
@@ -99,7 +120,7 @@ class Manager:
             names = [each.name for request in requests for each in (request, *request.forks)]
             self._results.expect(names)
             try:
-                self._worker.add(requests)
+                self._worker.add(requests, names)
             except BaseException:
                 self._results.forget(names)
                 raise

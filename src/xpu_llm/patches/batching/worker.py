@@ -34,13 +34,15 @@ class Worker:
         self._pausers: list[int] = []
         self._is_paused = self._drains = self._aborts = False
 
-    def add(self, requests: list[Request]) -> None:
+    def add(self, requests: list[Request], names: list[str]) -> None:
         with self._changed:
             most = self._max_queue_size or float("inf")
             if not self._changed.wait_for(lambda: len(self._added) < most, _FULL_QUEUE_SECONDS):
                 raise queue.Full(f"{most} requests are queued. Raise max_queue_size.")
             if self.fatal_error or (self.is_running and self._drains):
                 raise RuntimeError("The manager is stopping, or has failed.") from self.fatal_error
+            # Such a cancellation came too late for an earlier request of the same name.
+            self._cancelled = [each for each in self._cancelled if each not in names]
             self._added += requests
             self._changed.notify_all()
 
