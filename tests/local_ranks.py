@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import socket
 import traceback
 import warnings
 from pathlib import Path
@@ -34,9 +33,11 @@ def _serve(connection, environment):
 
 class LocalRanks:
     def __init__(self, count):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        # As torchrun's agent does. A port that was only probed may be taken before a rank binds it.
+        self._store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+        port = self._store.port
         common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+        common |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
         common |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(count))
         # The server imports PyTorch and Transformers once for all ranks.
         context = multiprocessing.get_context("forkserver")
