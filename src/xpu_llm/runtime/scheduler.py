@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 class Executor(Protocol):
     pool: Any
     """A `PagePool`, or what stands in for one."""
+    layout: Any
+    """What the pool was made for."""
     backend: str
     vocabulary: int
     positions: int | None
