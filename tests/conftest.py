@@ -17,7 +17,7 @@ from hypothesis import settings
 
 from support import BACKENDS, needs_sycl
 from xpu_llm.backends.cpu import CpuPlan
-from xpu_llm.backends.ops import RopeAppend
+from xpu_llm.backends.ops import RopeAppend, Sample
 from xpu_llm.backends.sycl import kernels
 from xpu_llm.backends.sycl.kernels import KernelPlan, KernelSet
 from xpu_llm.backends.sycl.self_test import SelfTest
@@ -72,6 +72,7 @@ def backend(request):
 class Run:
     backend: str
     is_fused: bool
+    samples: bool
 
 
 class Runs(list):
@@ -94,7 +95,8 @@ def runs(monkeypatch):
         original = getattr(cls, method)
 
         def spy(plan, *args):
-            runs.append(Run(backend, any(isinstance(op, RopeAppend) for op in plan.ops)))
+            kinds = set(map(type, plan.ops))
+            runs.append(Run(backend, RopeAppend in kinds, Sample in kinds))
             return original(plan, *args)
 
         monkeypatch.setattr(cls, method, spy)

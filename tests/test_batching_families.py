@@ -40,7 +40,7 @@ def test_on_every_backend(backend, runs):
     ours, stock = pair(tiny("starcoder2", sliding_window=6), backend=backend)
     runs.clear()
     outputs = batched(ours, PROMPTS)
-    assert runs.backends == {backend} and len(runs.fused) == len(runs)
+    assert runs.backends == {backend} and all(run.is_fused or run.samples for run in runs)
     assert_as_alone(outputs, stock)
 
 

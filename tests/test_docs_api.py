@@ -30,6 +30,7 @@ INTERNAL = {
     "layer_class",
     "of",
     "reserve",
+    "rules",
     "settings",
     "stock",
 }

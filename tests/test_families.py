@@ -53,7 +53,11 @@ def test_floats_match_stock(family, backend, runs):
 
 @pytest.mark.parametrize("family", NAMED)
 def test_4_bits_match_their_dequantized_weights(family, backend, runs):
-    errors = token_errors(*pair(model_of(family), "sym_int4", backend=backend), runs, backend)
+    model = model_of(family)
+    if backend != "torch" and family in ("qwen3_next", "qwen3_5_moe_text"):
+        # Recurrent state would carry one tipped choice to every later token, so take all experts.
+        model = model_of(family, num_experts_per_tok=model.config.num_experts)
+    errors = token_errors(*pair(model, "sym_int4", backend=backend), runs, backend)
     # Rounded activations can tip a token's choice of experts.
     assert errors.max() < EXACT if backend == "torch" else errors.median() < ROUNDED
 

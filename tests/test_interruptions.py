@@ -9,6 +9,7 @@ from support import CACHE, greedy, ids_of, tiny
 from xpu_llm import optimize_model
 from xpu_llm.kv import DynamicNormalCache
 from xpu_llm.kv.layer import NormalLayer
+from xpu_llm.runtime.static_step import StaticStep
 
 IDS = ids_of(1, 100)
 pytestmark = pytest.mark.filterwarnings("ignore::xpu_llm.SlowPathWarning")
@@ -83,7 +84,7 @@ def test_inside_a_method_of_the_cache(method):
 def test_the_same_prompt_after_an_interrupted_generate():
     model = optimize_model(tiny())
     cache = started(model)
-    interrupt(lambda: greedy(model, IDS, **{CACHE: cache}), NormalLayer, "advance", 8)
+    interrupt(lambda: greedy(model, IDS, **{CACHE: cache}), StaticStep, "__call__", 3)
     with pytest.raises(ValueError, match="holds 102 tokens"):
         greedy(model, IDS, **{CACHE: cache})
     cache.crop(99)

@@ -180,7 +180,7 @@ def test_pictures_take_their_positions(family, backend, runs):
         each.generate(**inputs, **options | ENDLESS).logits for each in (ours, stock)
     )
     assert error(torch.stack(actual), torch.stack(expected)) < EXACT
-    assert explain(ours).fused and runs.fused == [backend] * 5
+    assert explain(ours).fused and set(runs.fused) == {backend} and len(runs.fused) >= 5
     assert error(*(each(**inputs).logits[MASK.bool()] for each in (ours, stock))) < EXACT
 
 

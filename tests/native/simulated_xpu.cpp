@@ -128,8 +128,8 @@ TORCH_LIBRARY_IMPL(_, XPU, library) {
 }
 
 TORCH_LIBRARY_IMPL(aten, XPU, library) {
-  for (const char* name :
-       {"copy_", "index.Tensor", "native_layer_norm", "scaled_dot_product_attention"})
+  for (const char* name : {"convolution", "copy_", "index.Tensor", "native_layer_norm",
+                           "scaled_dot_product_attention"})
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<run_on_cpu>());
   // Views must share their base's storage.
   library.impl("as_strided", at::native::as_strided_tensorimpl);

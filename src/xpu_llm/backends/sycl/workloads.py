@@ -1,5 +1,6 @@
 """For each kernel, a problem that is large enough to time, and the timing itself."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .. import ops
 from ..ops import Buffer, Heads
+from ..step import RecurrentState
 from .kernels import KernelPlan, KernelSet
 from .trials import CACHE_DTYPES, Trial, Trials, copied_to
 
@@ -36,6 +38,24 @@ class Workloads(Trials):
         op = ops.Attention(q, out, heads, 0, heads.dim**-0.5)
         return Trial(op, {q: self._random(2, q.width)}, 2, 1, length, kv=kv), 2 * kv.keys.nbytes
 
+    def _recurrent_step(self, name: str) -> tuple[Trial, int]:
+        """One token for each of many sequences, whose state is read and written."""
+        heads = ops.DeltaHeads(16, 32, 128, 128)
+        qkv, gates = Buffer("qkv", heads.qkv_width), Buffer("gates", 2 * heads.values)
+        is_conv, taps = name == "causal_conv", 4
+        shape = (qkv.width, taps) if is_conv else (heads.values, heads.key_dim, heads.value_dim)
+        sequences = max(1, self._size // (8 * math.prod(shape)))
+        held, unused = self._random(sequences, *shape), self._random(sequences, 1, 1)
+        op: ops.Op
+        if is_conv:
+            op = ops.CausalConv(qkv, Buffer("y", qkv.width), self._random(*shape), 0, "silu")
+        else:
+            rates = self._random(heads.values) - 2, self._random(heads.values)
+            op = ops.DeltaRule(qkv, gates, Buffer("y", heads.value_width), heads, *rates, 0)
+        state = RecurrentState(held, unused) if is_conv else RecurrentState(unused, held)
+        inputs = {each: self._random(sequences, each.width) for each in (qkv, gates)}
+        return Trial(op, inputs, sequences, 1, 2, kv=state), 2 * held.nbytes
+
     def for_timing(self, name: str) -> tuple[Trial, int] | None:
         """The problem and the bytes that it moves. None if the kernel never runs by itself."""
         family, _, rest = name.partition("_")
@@ -60,6 +80,16 @@ class Workloads(Trials):
             return self._over_rows(ops.Gate(x, half_row, "silu"), tokens, x), moved * 3 // 4
         if name == "mix":
             return self._over_rows(ops.Mix(x, few, half_row), tokens, x, few), moved * 3 // 4
+        if name == "gather":
+            starts = torch.tensor([_WIDTH // 2, 0], dtype=torch.int32)
+            return self._over_rows(ops.Gather(x, y, starts), tokens, x), moved
+        if name in ("causal_conv", "delta_rule"):
+            return self._recurrent_step(name)
+        if name == "sample":
+            settings = Buffer("settings", len(ops.SAMPLING_SETTINGS))
+            greedy = torch.zeros(tokens, settings.width, dtype=torch.float32)
+            inputs = {x: self._random(tokens, x.width), settings: greedy}
+            return Trial(ops.Sample(x, settings, Buffer("y", 1)), inputs, tokens, 1, 1), moved // 2
         if name == "route":
             return self._over_rows(ops.Route(x, few, ops.Routing(1)), tokens, x), moved // 2
         if name == "rope_table":

@@ -129,6 +129,9 @@ class _Stopping:
                 self.longest = min(self.longest, each.max_length)
             else:
                 self.in_python.append(each)
+        if type(criteria) is not transformers.StoppingCriteriaList:
+            # The list itself has a say, as when parallel ranks agree on stopping.
+            self.in_python = criteria
 
 
 def _is_callers(thing: Any) -> bool:
