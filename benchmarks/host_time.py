@@ -1,4 +1,4 @@
-"""Times what the host does between two native decode steps, with a streamer.
+"""Times what the host does between two native decode steps.
 
 python benchmarks/host_time.py
 """
@@ -15,11 +15,6 @@ from compare import SMALL
 from xpu_llm.backends.cpu import CpuPlan
 from xpu_llm.backends.ops import Sample
 
-WAYS = {
-    "greedy": {"do_sample": False},
-    "sampled": {"do_sample": True, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1},
-}
-
 
 class Collector(transformers.generation.BaseStreamer):
     def __init__(self):
@@ -30,6 +25,14 @@ class Collector(transformers.generation.BaseStreamer):
 
     def end(self):
         pass
+
+
+WAYS = {
+    "greedy": {"do_sample": False},
+    "sampled": {"do_sample": True, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1},
+    # It could change the model, so the guards are checked after each token.
+    "greedy, with the caller's own streamer": {"do_sample": False, "streamer": Collector()},
+}
 
 
 def microseconds(model, options):
@@ -43,7 +46,7 @@ def microseconds(model, options):
 
     with mock.patch.object(CpuPlan, "_launch", timed):
         ids = torch.tensor([[100]])
-        model.generate(ids, max_new_tokens=200, eos_token_id=None, streamer=Collector(), **options)
+        model.generate(ids, max_new_tokens=200, eos_token_id=None, **options)
     tokens = [
         (after[1] - step[2] - (own := draw[2] - draw[1]), own, step[2] - step[1])
         for step, draw, after in zip(calls, calls[1:], calls[2:], strict=False)
