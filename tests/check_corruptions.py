@@ -21,8 +21,8 @@ import torch
 import transformers
 from gguf import GGMLQuantizationType, GGUFReader
 
-from gguf_writer import converted
 from support import dequantized, ids_of, same_tensors, tiny
+from support.gguf_writer import converted
 from xpu_llm import AutoModelForCausalLM, optimize_model
 
 SPARE_MEMORY = 2 << 30

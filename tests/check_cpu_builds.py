@@ -13,8 +13,8 @@ import struct
 import subprocess
 from pathlib import Path
 
-from foreign_memory import ForeignMemory
-from op_cases import CPU
+from support.foreign_memory import ForeignMemory
+from support.op_cases import CPU
 from xpu_llm.backends import structs
 from xpu_llm.backends.native import NativePlan
 
@@ -89,7 +89,9 @@ def main():
     parser.add_argument("build", choices=OPTIONS)
     build = parser.parse_args().build
     folder = TESTS.parent / "build" / build
-    subprocess.run(["cmake", "-S", TESTS / "native", "-B", folder, *OPTIONS[build]], check=True)
+    subprocess.run(
+        ["cmake", "-S", TESTS / "support/native", "-B", folder, *OPTIONS[build]], check=True
+    )
     subprocess.run(["cmake", "--build", folder, "-j", str(os.cpu_count())], check=True)
 
     program = folder / "op_server"

@@ -17,8 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from docs_pages import PAGES
-from docs_runner import SMALL, has_commands, run_page, to_run
+from support.docs_pages import PAGES
+from support.docs_runner import SMALL, has_commands, run_page, to_run
 
 # A page that is not here has to print something.
 PRINTS = {

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from gguf_writer import real_model
+from support.gguf_writer import real_model
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 

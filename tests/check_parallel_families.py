@@ -15,9 +15,9 @@ import torch
 import transformers
 
 from census_models import model_types, tiny_model
-from local_ranks import LocalRanks
-from rank_jobs import observe
 from support import EXACT, HAS_SYCL
+from support.local_ranks import LocalRanks
+from support.rank_jobs import observe
 from xpu_llm.families.registry import FAMILIES
 from xpu_llm.parallel import Sizes
 from xpu_llm.parallel.outline import Outline

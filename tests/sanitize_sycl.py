@@ -15,9 +15,9 @@ from pathlib import Path
 
 import torch
 
-import outside_queue
-from foreign_memory import ForeignMemory
-from op_cases import CASES, CPU
+from support import outside_queue
+from support.foreign_memory import ForeignMemory
+from support.op_cases import CASES, CPU
 from xpu_llm.backends.sycl.kernels import KernelPlan, KernelSet
 from xpu_llm.backends.sycl.launcher import Launcher
 from xpu_llm.backends.sycl.runtime import find_runtime

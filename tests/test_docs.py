@@ -8,8 +8,8 @@ import huggingface_hub
 import pytest
 import torch
 
-from docs_marks import NOT_RUN, reason_for
-from docs_pages import (
+from support.docs_marks import NOT_RUN, reason_for
+from support.docs_pages import (
     PAGES,
     ROOT,
     anchors_in,
@@ -19,7 +19,7 @@ from docs_pages import (
     snippets_of,
     text_of,
 )
-from docs_runner import PROGRAMS, has_commands, run_page, to_run
+from support.docs_runner import PROGRAMS, has_commands, run_page, to_run
 
 each_page = pytest.mark.parametrize("page", PAGES)
 FUSED = r"backend +cpu.*\nfused +yes\n"
@@ -61,7 +61,7 @@ def test_every_block_runs_or_has_a_reason(page):
         for each in to_run(page)
         if each.kind != "python" and not (each.kind == "shell" and each.words[0] in PROGRAMS)
     ]
-    assert not left, "Give these a reason in tests/docs_marks.py."
+    assert not left, "Give these a reason in tests/support/docs_marks.py."
 
 
 @each_page

@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from docs_pages import ROOT, text_of
+from support.docs_pages import ROOT, text_of
 from xpu_llm import families, optimize_model
 from xpu_llm.backends import BACKEND_NAMES
 from xpu_llm.kv import CACHE_NAMES, SteppedCache

@@ -1,6 +1,6 @@
 """The parts of Transformers' server that it does not export.
 
-tests/test_serve.py fails when one moves, and covers the methods that `xpu_llm.serving` overrides.
+tests/serving/ fails when one moves, and covers the methods that `xpu_llm.serving` overrides.
 Import this only after `serving.check_installation()`.
 """
 

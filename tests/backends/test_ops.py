@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from support import needs_sycl, outside_queue
+from support.op_cases import CASES, CPU, Machine
+from xpu_llm.backends import get_backend
+from xpu_llm.backends.cpu import CpuBackend, supported_isas
+from xpu_llm.backends.sycl.kernels import KernelPlan
+from xpu_llm.backends.sycl.prefill import MOST_GEMV_TOKENS
+
+each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+@each_case
+def test_torch(case):
+    case(Machine(get_backend("torch", CPU).plan, lambda tokens: False))
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+@each_case
+def test_cpu(case, isa, runs):
+    case(Machine(CpuBackend(CPU, isa).plan, lambda tokens: True))
+    assert runs.backends == {"cpu"}
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+def test_cpu_on_other_thread_counts(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for case in list(CASES.values())[::7]:
+            case(Machine(CpuBackend(CPU).plan, lambda tokens: True))
+    finally:
+        torch.set_num_threads(before)
+
+
+@needs_sycl
+@pytest.mark.parametrize("sub_groups", [4, 4096], ids=["small_device", "large_device"])
+@each_case
+def test_sycl_kernels(case, sub_groups, monkeypatch):
+    kernels = outside_queue.backend().kernels
+    monkeypatch.setattr(kernels, "sub_groups", sub_groups)
+    before = kernels.launches
+    case(Machine(lambda ops: KernelPlan(ops, kernels), lambda tokens: True))
+    assert kernels.launches > before
+
+
+@needs_sycl
+@each_case
+def test_sycl_with_its_prefill_route(case, runs):
+    case(Machine(outside_queue.backend().plan, lambda tokens: tokens <= MOST_GEMV_TOKENS))
+    assert "torch" not in runs.backends

@@ -1,0 +1,90 @@
+"""`xpu-llm fit`, against the models and caches that it foretells."""
+
+import json
+import shutil
+
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from support import DATA, cache_of, ids_of, tiny
+from support.cli import command
+from support.gguf_writer import converted
+from xpu_llm import AutoModelForCausalLM, explain, optimize_model
+from xpu_llm.cli import fit
+
+TOKENS = 700
+_MODELS = {
+    "tied": {"tie_word_embeddings": True},
+    "experts": {"model_type": "mixtral", "num_local_experts": 4},
+    "sliding": {"model_type": "gemma2", "head_dim": 32, "sliding_window": 16},
+}
+
+
+def told(model, *options):
+    done = command("fit", model, "--json", *options)
+    assert done.status == 0, done.err
+    return json.loads(done.out)
+
+
+def config_alone(source, folder):
+    folder.mkdir()
+    for path in source.glob("*config.json"):
+        shutil.copy(path, folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "low_bit", "kv_cache"),
+    [("tied", "sym_int4", "normal"), ("experts", "q6_k", "int8"), ("sliding", "none", "fp8")],
+)
+def test_a_float_model_to_the_byte(name, low_bit, kv_cache, tmp_path):
+    model = tiny(**_MODELS[name]).bfloat16()
+    model.save_pretrained(tmp_path / "float")
+    options = "--context", TOKENS, "--kv-cache", kv_cache
+    report = told(config_alone(tmp_path / "float", tmp_path / "a"), *options)
+    optimize_model(model, None if low_bit == "none" else low_bit, kv_cache=kv_cache)
+    size, cache = explain(model).weight_bytes, cache_of(model(ids_of(1, TOKENS), use_cache=True))
+    assert report["weight_bytes"][low_bit] == size and not report["notes"]
+    assert report["cache_bytes"] == {str(TOKENS): cache.nbytes}
+
+    model.save_low_bit(tmp_path / "ours")
+    report = told(config_alone(tmp_path / "ours", tmp_path / "b"))
+    assert report["weight_bytes"] == {"as stored": size} and report["kv_cache"] == kv_cache
+
+
+def test_a_gguf_file_to_the_byte(tmp_path):
+    model = tiny(intermediate_size=64, tie_word_embeddings=True)
+    path = converted(model, Type.Q4_0, attn_v=Type.Q8_0, ffn_up=Type.F16).write(tmp_path / "a")
+    model, _ = AutoModelForCausalLM.from_gguf(path)
+    assert told(path)["weight_bytes"] == {"as stored": explain(model).weight_bytes}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(f"imported/{each}" for each in ("autoawq", "gptqmodel_v2", "transformers_fp8")),
+        "imported/modelopt_fp8",
+        *("imported/compressed_int4", "imported/compressed_int8", "ipex_llm_checkpoints/llama"),
+    ],
+)
+def test_the_checkpoint_of_another_tool_within_a_tenth(source, tmp_path):
+    path = config_alone(DATA / source, tmp_path / "a") / "config.json"
+    if source.endswith("transformers_fp8"):
+        # Only its down_proj is quantized, and its config does not say so.
+        config = json.loads(path.read_text())
+        config["quantization_config"]["modules_to_not_convert"] = ["self_attn", "[gu]*_proj"]
+        path.write_text(json.dumps(config))
+    report = told(path.parent)
+    size = explain(AutoModelForCausalLM.from_pretrained(DATA / source)).weight_bytes
+    assert report["weight_bytes"]["as stored"] == pytest.approx(size, rel=0.1)
+    assert "estimate" in report["notes"][0]
+
+
+def test_the_table_marks_what_does_not_fit(tmp_path, monkeypatch):
+    tiny().config.save_pretrained(tmp_path)
+    # Between the totals for the two contexts, 25 and 29 MB.
+    monkeypatch.setattr(fit, "free_bytes", lambda device: 27_000_000)
+    text = command("fit", tmp_path, "--context", 2048, 16).out
+    (row,) = (line for line in text.splitlines() if line.startswith("sym_int4"))
+    assert row.count("MB") == 3 and row.count("*") == 1 and row.endswith("*")
+    assert "Lower --context" in command("fit", tmp_path, "--context", 4096).failure

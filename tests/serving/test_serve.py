@@ -1,0 +1,396 @@
+"""`xpu-llm serve`, through the official client, on loopback."""
+
+import http.client
+import inspect
+import json
+import multiprocessing
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+from gguf import GGMLQuantizationType
+
+from support import VOCABULARY, greedy, tiny
+from support.cli import saved, words
+from support.gguf_writer import converted
+from xpu_llm import SlowPathWarning, explain, serving
+from xpu_llm.cli import main
+from xpu_llm.cli.model import ModelOptions
+from xpu_llm.internals import serving as stock
+from xpu_llm.serving import engine, handlers, worker
+from xpu_llm.serving.sampling import Sampling
+from xpu_llm.serving.stops import StopFilter
+
+CACHE_TOKENS = 1024
+JSON = {"Content-Type": "application/json"}
+BODY_LIMIT = 16 << 20
+_TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}"
+    "{{ m.role }} {{ m.content }} {% endfor %}assistant"
+)
+
+
+def chat(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A float model that never ends an answer, and a tokenizer with a word for each token."""
+    return saved(tmp_path_factory.mktemp("model"), tiny(), _TEMPLATE)
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    """The greedy answer of `generate`."""
+    model, tokenizer = ModelOptions(str(folder), device="cpu").load()
+    assert explain(model).low_bit == "sym_int4"
+
+    def answer(text, count):
+        ids = tokenizer(f"user {text} assistant", return_tensors="pt").input_ids
+        return tokenizer.decode(greedy(model, ids, count)[0, ids.shape[1] :])
+
+    return answer
+
+
+def wait_until(condition):
+    # Only so that a failure is not a hang.
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+class Server:
+    def __init__(self, folder, spied):
+        self.spied, self.log = spied, spied / "log"
+        command = [
+            sys.executable,
+            Path(__file__).parents[1] / "support/spied_server.py",
+            "serve",
+            folder,
+        ]
+        command += ["--port=0", "--name=tiny", "--device=cpu", f"--cache-tokens={CACHE_TOKENS}"]
+        command += ["--allowed-host=Proxy.example"]
+        with self.log.open("w") as log:
+            environment = os.environ | {"SPIED": str(spied), "OMP_NUM_THREADS": "1"}
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+
+    def connect(self):
+        wait_until(lambda: "/v1\n" in self.log.read_text() or self.process.poll() is not None)
+        printed = self.log.read_text()
+        assert "Serving tiny at http://127.0.0.1:" in printed, printed
+        self.port = int(printed.split("127.0.0.1:")[1].split("/")[0])
+        self.client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{self.port}/v1",
+            api_key="unused",
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+        wait_until((self.spied / "state").exists)
+
+    def ask(self, text, stream=False, **options):
+        """The answer, and why it ended."""
+        reply = self.client.chat.completions.create(
+            model="tiny", messages=chat(text), stream=stream, **options
+        )
+        if not stream:
+            return reply.choices[0].message.content, reply.choices[0].finish_reason
+        choices = [chunk.choices[0] for chunk in reply]
+        return "".join(each.delta.content or "" for each in choices), choices[-1].finish_reason
+
+    def send(self, path, body, **headers):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        text = body if isinstance(body, str) else json.dumps(body)
+        connection.request("POST", path, text, JSON | headers)
+        return connection
+
+    def state(self, name):
+        return json.loads((self.spied / "state").read_text())[name]
+
+    def steps(self):
+        """For each since the last call, whether it was fused and paged, and its sequences."""
+        path = self.spied / "steps"
+        lines = path.read_text().splitlines() if path.exists() else []
+        path.unlink(missing_ok=True)
+        return list(map(json.loads, lines))
+
+    def hold(self):
+        wait_until(lambda: self.state("requests") == self.state("pages") == 0)
+        self.steps(), (self.spied / "hold").touch()
+
+    def release(self):
+        (self.spied / "hold").unlink()
+
+
+@pytest.fixture(scope="module")
+def server(folder, tmp_path_factory):
+    server = Server(folder, tmp_path_factory.mktemp("spied"))
+    try:
+        server.connect()
+        yield server
+    finally:
+        server.process.kill()
+        server.process.wait()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_eight_at_a_time_on_the_paged_kernels(server, alone, stream):
+    texts = [words(i, 3 + 11 * i) for i in range(8)]
+    server.hold()
+    with ThreadPoolExecutor(8) as pool:
+        asked = [pool.submit(server.ask, t, stream, max_tokens=8 + i) for i, t in enumerate(texts)]
+        wait_until(lambda: server.state("requests") == 8 or any(each.done() for each in asked))
+        server.release()
+    expected = [(alone(text, 8 + i), "length") for i, text in enumerate(texts)]
+    assert [each.result() for each in asked] == expected
+    paged, sequences = zip(*server.steps(), strict=True)
+    assert all(paged) and max(sequences) == 8
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_pages(server, stream):
+    server.hold()
+    body = {"messages": chat(words(1, 20)), "max_tokens": 900, "stream": stream}
+    connection = server.send("/v1/chat/completions", body)
+    wait_until(lambda: server.state("pages") > 0)
+    connection.close()
+    wait_until(lambda: server.state("requests") == 0)
+    server.release()
+    wait_until(lambda: server.state("pages") == 0)
+    assert len(server.steps()) < 900
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_ends_before_a_stop_string(server, alone, stream):
+    whole = alone("w9", 12)
+    # From within one token to within the next.
+    stop = " ".join(whole.split()[5:7])[1:-1]
+    answer = server.ask("w9", stream, max_tokens=12, stop=["never", stop])
+    assert answer == (whole[: whole.index(stop)], "stop")
+    assert server.ask("w9", stream, max_tokens=12, stop=f"{whole[-3:]}!") == (whole, "length")
+
+
+def test_each_request_has_its_own_sampling(server, alone):
+    options = [{"temperature": 1.5, "seed": 1}, {"temperature": 1.5, "seed": 2}, {"temperature": 0}]
+    options += [{"top_p": 0}, {"logit_bias": {"77": 100}}]
+
+    def ask(each):
+        return server.ask("w9", max_tokens=8, **each)[0]
+
+    with ThreadPoolExecutor(len(options)) as pool:
+        first, second, cold, narrow, biased = pool.map(ask, options)
+    assert cold == narrow == alone("w9", 8) and biased == " ".join(["w77"] * 8)
+    assert len({first, second, cold}) == 3 and ask(options[0]) == first
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_the_other_endpoints(server, alone):
+    client, expected = server.client, alone("w9", 4)
+    assert [model.id for model in client.models.list()] == ["tiny"]
+    text = client.completions.create(model="tiny", prompt="user w9 assistant", max_tokens=4)
+    assert (text.model, text.usage.total_tokens) == ("tiny", 7)
+    assert text.choices[0].text == f" {expected}"
+    response = client.responses.create(model="tiny", input="w9", max_output_tokens=4)
+    assert response.output_text == expected
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("prompt", "answer"), [(CACHE_TOKENS, None), (3000, 1), (5, CACHE_TOKENS)])
+def test_an_over_long_request(server, prompt, answer, stream):
+    with pytest.raises(
+        openai.BadRequestError, match=f"too long.*--cache-tokens allows {CACHE_TOKENS}"
+    ):
+        server.ask(words(0, prompt), stream, max_tokens=answer)
+
+
+def test_a_request_may_fill_the_cache(server):
+    assert len(server.ask(words(0, CACHE_TOKENS - 5))[0].split()) == 3
+
+
+def test_malformed_requests(server):
+    call = {"role": "assistant", "tool_calls": [{}]}
+    changes = [
+        ({"model": "another/model"}, "pinned"),
+        ({"messages": None}, "messages"),
+        ({"messages": ["hello"]}, "messages"),
+        ({"messages": [{"content": "w9"}]}, "role"),
+        ({"messages": chat([{"type": "image_url"}])}, "only text"),
+        ({"messages": chat("\ud800")}, "surrogate"),
+        ({"messages": [call]}, "tool call"),
+        ({"messages": [{"role": "robot", "content": "w9"}]}, "no robots"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"stop": [""]}, "stop"),
+        ({"n": 2}, "`n`"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"logit_bias": {str(VOCABULARY): 1}}, "logit_bias"),
+        ({"generation_config": "{}"}, "generation_config"),
+        ({"chat_template_kwargs": {"tokenize": False}}, "tokenize"),
+    ]
+    cases = [
+        ("/v1/chat/completions", {"messages": chat("w9")} | each, why) for each, why in changes
+    ]
+    cases += [
+        ("/v1/chat/completions", "{", "JSON"),
+        ("/v1/completions", {"prompt": " "}, "no tokens"),
+        ("/v1/responses", {"input": [{"role": "user"}, {"type": "function_call"}]}, "malformed"),
+        ("/reset", {}, "Not Found"),
+    ]
+    for path, body, why in cases:
+        response = server.send(path, body).getresponse()
+        assert 400 <= response.status < 500 and why in response.read().decode(), body
+
+
+def test_only_its_own_hosts_are_served(server):
+    def reply_to(host):
+        body = {"prompt": "w9", "max_tokens": 1}
+        return server.send("/v1/completions", body, Host=host).getresponse()
+
+    for host in "other.example", "localhost.other.example:80", "127.0.0.1.example", "[", "":
+        reply = reply_to(host)
+        assert reply.status == 403 and "--allowed-host" in json.load(reply)["error"]["message"]
+    for host in f"LocalHost:{server.port}", "127.0.0.1", "[::1]:80", "proxy.example:443":
+        assert reply_to(host).status == 200
+
+
+def test_a_form_that_any_web_page_can_post_is_refused(server):
+    body, kind = {"prompt": "w9", "max_tokens": 1}, {"Content-Type": "text/plain"}
+    assert 400 <= server.send("/v1/completions", body, **kind).getresponse().status < 500
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_large_body_is_refused_before_its_end(server, chunked):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
+    size = {"Transfer-Encoding": "chunked"} if chunked else {"Content-Length": str(100 << 20)}
+    connection.request("POST", "/v1/completions", headers=JSON | size)
+    if chunked:
+        connection.send(b"%x\r\n%s\r\n" % (BODY_LIMIT + 1, b" " * (BODY_LIMIT + 1)))
+    reply = connection.getresponse()
+    assert reply.status == 413 and "16 MiB" in json.load(reply)["error"]["message"]
+
+
+def test_the_body_limit_is_exact_and_a_client_can_read_the_refusal(server):
+    body = json.dumps({"prompt": "w9", "max_tokens": 1})
+    assert server.send("/v1/completions", body.ljust(BODY_LIMIT)).getresponse().status == 200
+    with pytest.raises(openai.APIStatusError, match="16 MiB"):
+        server.ask("w" * BODY_LIMIT)
+
+
+def test_ctrl_c_ends_it_during_an_answer(server):
+    """The last to use the server."""
+    server.hold()
+    connection = server.send("/v1/chat/completions", {"messages": chat("w9")})
+    wait_until(lambda: server.state("requests") == 1)
+    server.process.send_signal(signal.SIGINT)
+    assert "stopped" in connection.getresponse().read().decode()
+    assert server.process.wait(120) == 0
+    assert "Traceback" not in (printed := server.log.read_text()) and "Warning" not in printed
+
+
+def test_a_model_that_is_not_fused_is_served_one_at_a_time(folder, alone):
+    model, tokenizer = ModelOptions(str(folder), device="cpu").load()
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    reports, results = [], queue.Queue()
+    loader = worker.Loader(None, serving.Limits())
+    with pytest.warns(SlowPathWarning) as warned:
+        send = lambda *message: results.put(message)  # noqa: E731
+        runner = loader.start_runner(reports.append, model, tokenizer, send, None, 99)
+        inputs = tokenizer("user w9 assistant")
+        for sampling in Sampling(), Sampling(logit_bias={77: 100}):
+            runner.generate(0, inputs, {"max_new_tokens": 3, "sampling": sampling}, False)
+        answers = [tokenizer.decode(results.get(timeout=120)[2][0][1]) for _ in range(2)]
+    assert any("one request at a time" in str(each.message) for each in warned)
+    assert answers == [alone("w9", 3), "w77 w77 w77"] and reports[0]["facts"].longest == 99
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit) as stopped:
+        main(["serve", "--port=0", *map(str, arguments)])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stopped.value.code == 2
+    return line
+
+
+def test_bad_arguments_fail_with_one_line(folder, capsys, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "another --port" in refusal(capsys, folder, "--port", taken.getsockname()[1])
+    assert "There is no" in refusal(capsys, folder / "absent.gguf")
+    assert "sym_int4" in refusal(capsys, folder, "--low-bit=int3")
+    assert "doctor" in refusal(capsys, folder, "--device=xpu:7")
+    monkeypatch.setattr(serving, "find_spec", lambda name: None if name == "uvicorn" else name)
+    assert 'needs uvicorn. In the folder of xpu_llm, run pip install ".[serve]"' in refusal(
+        capsys, folder
+    )
+
+
+def test_a_model_that_does_not_load_fails_with_one_line(tmp_path, capsys, caplog, monkeypatch):
+    class InThisProcess(threading.Thread):
+        """A new process would take seconds to import PyTorch."""
+
+        def __init__(self, target, args, **options):
+            super().__init__(target=args[0], args=args[1:], **options)
+
+        def start(self):
+            super().start()
+            self.join()
+
+    monkeypatch.setattr(multiprocessing.get_context("spawn"), "Process", InThisProcess)
+    monkeypatch.setattr(stock.model_manager, "CBGenerateRunner", None)
+    monkeypatch.setattr(stock.model_manager.logger, "filters", [])
+    monkeypatch.setattr(stock.model_manager.logger, "handlers", [caplog.handler])
+    assert "has no config.json" in refusal(capsys, tmp_path)
+    assert not caplog.records
+
+
+def test_which_weights_a_model_gets(folder, tmp_path):
+    assert explain(ModelOptions(str(folder), "none", device="cpu").load()[0]).low_bit is None
+    ModelOptions(str(folder), "nf4", device="cpu").load()[0].save_low_bit(tmp_path)
+    with pytest.raises(ValueError, match="--tokenizer"):
+        ModelOptions(str(tmp_path), device="cpu").load()
+    model, _ = ModelOptions(str(tmp_path), None, "int8", "cpu", tokenizer=str(folder)).load()
+    assert (explain(model).low_bit, explain(model).kv_cache) == ("nf4", "int8")
+    path = converted(tiny(intermediate_size=64), GGMLQuantizationType.Q8_0).write(
+        tmp_path / "a.gguf"
+    )
+    model, tokenizer = ModelOptions(str(path), device="cpu", tokenizer=str(folder)).load()
+    assert explain(model).low_bit == "sym_int8" and tokenizer.chat_template == _TEMPLATE
+
+
+def test_text_is_held_back_only_while_it_may_start_a_stop_string():
+    sent, stopped = queue.Queue(), []
+    stream = StopFilter(sent, ["aab", "ca"], lambda: stopped.append(True))
+    for text in ("xa", "y", "aa", "a", "b", "more"):
+        stream.put_nowait(text)
+    assert list(sent.queue) == ["x", "ay", "a", None] and stopped == [True]
+
+
+@pytest.mark.parametrize(
+    "ours",
+    [
+        engine.Engine,
+        engine.OneModel,
+        handlers.ChatHandler,
+        handlers.CompletionHandler,
+        handlers.ResponseHandler,
+        worker.BatchRunner,
+        worker.SerialRunner,
+    ],
+)
+def test_the_methods_that_we_override_are_still_there(ours):
+    theirs, own = ours.__bases__[-1], {"__init__", "_admit", "_send_outputs", "_learn"}
+    own |= {"_lead_in", "_generate_until_stop"}
+    for name, method in inspect.getmembers(ours, inspect.isfunction):
+        if method.__module__.startswith("xpu_llm") and name not in own:
+            counts = (len(inspect.signature(f).parameters) for f in (method, getattr(theirs, name)))
+            is_static = isinstance(inspect.getattr_static(theirs, name), staticmethod)
+            assert next(counts) == next(counts) + is_static, name
