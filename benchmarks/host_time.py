@@ -12,8 +12,7 @@ import transformers
 
 import xpu_llm
 from compare import SMALL
-from xpu_llm.backends.cpu import CpuPlan
-from xpu_llm.backends.ops import Sample
+from xpu_llm.backends import cpu
 
 
 class Collector(transformers.generation.BaseStreamer):
@@ -27,30 +26,33 @@ class Collector(transformers.generation.BaseStreamer):
         pass
 
 
+SAMPLED = {"do_sample": True, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
 WAYS = {
     "greedy": {"do_sample": False},
-    "sampled": {"do_sample": True, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1},
-    # It could change the model, so the guards are checked after each token.
-    "greedy, with the caller's own streamer": {"do_sample": False, "streamer": Collector()},
+    "sampled": SAMPLED,
+    "greedy, with a streamer": {"do_sample": False, "streamer": Collector()},
+    "sampled, with a streamer": SAMPLED | {"streamer": Collector()},
 }
 
 
 def microseconds(model, options):
     """The medians of a token's time in Python, in the sampling op, and in the model's step."""
-    launch, calls = CpuPlan._launch, []
+    calls, clock, extension = [], time.perf_counter, cpu._extension()
+    run = extension.run
 
-    def timed(plan, *arguments):
-        start = time.perf_counter()
-        launch(plan, *arguments)
-        calls.append((plan, start, time.perf_counter()))
+    def timed(isa, ops, count, step, threads):
+        start = clock()
+        run(isa, ops, count, step, threads)
+        calls.append((count, start, clock()))
 
-    with mock.patch.object(CpuPlan, "_launch", timed):
+    with mock.patch.object(extension, "run", timed):
         ids = torch.tensor([[100]])
         model.generate(ids, max_new_tokens=200, eos_token_id=None, **options)
     tokens = [
         (after[1] - step[2] - (own := draw[2] - draw[1]), own, step[2] - step[1])
         for step, draw, after in zip(calls, calls[1:], calls[2:], strict=False)
-        if isinstance(draw[0].ops[0], Sample)
+        # The sampling op has a call to itself.
+        if draw[0] == 1
     ]
     return [1e6 * median(each) for each in zip(*tokens, strict=True)]
 

@@ -39,7 +39,19 @@ from xpu_llm import AutoModelForCausalLM, internals
             ],
         ),
         (transformers.GenerationMixin, "_update_model_kwargs_for_generation", ["outputs"]),
-        (transformers.GenerationMixin, internals.ASSISTED_DECODING, ["input_ids"]),
+        (
+            transformers.GenerationMixin,
+            "_assisted_decoding",
+            ["input_ids", "logits_processor", "stopping_criteria", "generation_config"],
+        ),
+        (
+            transformers.GenerationMixin,
+            "_get_candidate_generator",
+            [
+                *("generation_config", "input_ids", "inputs_tensor", "logits_processor"),
+                *("model_kwargs", "assistant_model"),
+            ],
+        ),
         (transformers.GenerationMixin, "_get_stopping_criteria", ["generation_config"]),
         (HfQuantizer, "_process_model_before_weight_loading", ["model"]),
         (

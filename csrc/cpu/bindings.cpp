@@ -1,5 +1,8 @@
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
+
+#include "cpu/dict_versions.h"
 #include "cpu/dispatch.h"
 #include "cpu/team.h"
 
@@ -17,6 +20,29 @@ NB_MODULE(_cpu, module) {
   });
 
   module.def("op_kinds", [](size_t isa) { return supported_isas().at(isa).entries.op_kinds; });
+
+  // The caller keeps the dicts alive, where the garbage collector can see them.
+  module.def("dict_versions", [](nb::list dicts, nb::list addresses) -> nb::object {
+    std::vector<PyObject*> watched;
+    for (nb::handle each : dicts) {
+      PyObject* dict = each.ptr();
+      if (PyType_Check(dict)) dict = reinterpret_cast<PyTypeObject*>(dict)->tp_dict;
+      // A built-in class may have none, and cannot change.
+      if (dict == nullptr) continue;
+      if (!PyDict_Check(dict) || !watch_dict(dict)) return nb::none();
+      watched.push_back(dict);
+    }
+    // In the order of memory, which the processor can follow.
+    std::sort(watched.begin(), watched.end());
+    std::vector<uintptr_t> wanted;
+    for (nb::handle each : addresses) wanted.push_back(nb::cast<uintptr_t>(each));
+    return nb::cpp_function([watched = std::move(watched), wanted = std::move(wanted)] {
+#ifdef __GNUC__
+      for (uintptr_t address : wanted) __builtin_prefetch(reinterpret_cast<const void*>(address));
+#endif
+      return version_of(watched);
+    });
+  });
 
   // `ops` and `step` are the addresses of structs that Python built and checked.
   module.def(

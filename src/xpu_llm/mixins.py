@@ -1,5 +1,6 @@
 """Adds behaviour to one module by giving it a subclass of its own class.
 
+There is one such subclass, whose bases are the mixins, the newest first, and then the original.
 Unlike a function stored on the instance, this survives copies and pickling and makes no reference
 cycle, so `del model` frees the weights at once. The original class is never touched.
 """
@@ -10,70 +11,57 @@ from typing import Any
 
 from torch import nn
 
+# `generate`, `Trainer` and others inspect these, so they keep their stock signatures.
+_INSPECTED = ("forward", "generate", "generate_batch", "_assisted_decoding")
+
 
 class Mixin:
     """Base of the classes that `extend` adds."""
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # The generated class has no importable name, so a pickle holds the recipe for it.
-        return _new_instance, (_recipe(type(self)),), self.__getstate__()
-
-    @classmethod
-    def specialize(cls, base: type) -> dict[str, Any]:
-        """Further attributes for the subclass of `base`."""
-        return {}
+        # The generated class has no importable name, so a pickle holds its bases.
+        return _new_instance, _bases_of(type(self)), self.__getstate__()
 
 
-class ForwardMixin(Mixin):
-    """Wraps the forward, and keeps its signature, which `generate` and `Trainer` inspect."""
-
-    @classmethod
-    def specialize(cls, base: type) -> dict[str, Any]:
-        around = cls.around_forward
-
-        @wraps(base.forward)  # type: ignore[attr-defined]
-        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return around(self, base.forward, *args, **kwargs)  # type: ignore[attr-defined]
-
-        return {"forward": forward}
-
-    def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
+_GENERATED: set[type] = set()
 
 
-_PARTS: dict[type, tuple[type[Mixin], type]] = {}
+def _with_signature(method: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(stock)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return method(self, *args, **kwargs)
+
+    return wrapper
 
 
 @cache
-def _subclass(mixin: Any, base: Any) -> type:
+def _subclass(*bases: Any) -> type:
+    stock = bases[-1]
     # Transformers looks models up by class name and module, so both stay as they are.
-    identity = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    subclass = type(base.__name__, (mixin, base), identity | mixin.specialize(base))
-    subclass.__doc__ = base.__doc__
-    _PARTS[subclass] = mixin, base
+    identity = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
+    subclass = type(stock.__name__, bases, identity)
+    for name in _INSPECTED:
+        method = getattr(subclass, name, None)
+        if hasattr(stock, name) and method is not getattr(stock, name):
+            setattr(subclass, name, _with_signature(method, getattr(stock, name)))
+    _GENERATED.add(subclass)
     return subclass
 
 
-def _recipe(cls: type) -> list[type]:
-    if cls not in _PARTS:
-        return [cls]
-    mixin, base = _PARTS[cls]
-    return [*_recipe(base), mixin]
+def _bases_of(cls: type) -> tuple[type, ...]:
+    return cls.__bases__ if cls in _GENERATED else (cls,)
 
 
-def _new_instance(recipe: list[type]) -> Any:
-    cls, *mixins = recipe
-    for mixin in mixins:
-        cls = _subclass(mixin, cls)
-    return object.__new__(cls)
+def _new_instance(*bases: type) -> Any:
+    return object.__new__(_subclass(*bases) if len(bases) > 1 else bases[0])
 
 
 def original_class(module: nn.Module) -> type:
-    return _recipe(type(module))[0]
+    return _bases_of(type(module))[-1]
 
 
 def is_our_forward(forward: Any) -> bool:
-    """False once something has been assigned over the one that `ForwardMixin` made."""
+    """False once something has been assigned over the one that `extend` made."""
     return getattr(forward, "__globals__", None) is globals()
 
 
@@ -88,4 +76,4 @@ def set_class(module: nn.Module, cls: type) -> None:
 
 def extend(module: nn.Module, mixin: type[Mixin]) -> None:
     if not isinstance(module, mixin):
-        set_class(module, _subclass(mixin, type(module)))  # type: ignore[arg-type]
+        set_class(module, _subclass(mixin, *_bases_of(type(module))))

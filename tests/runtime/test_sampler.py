@@ -6,7 +6,9 @@ import pytest
 import torch
 import transformers
 
-from xpu_llm.runtime.sampler import Sampling, sample
+from support import sample
+from xpu_llm.backends.ops import NOT_A_NUMBER, NOTHING_ALLOWED
+from xpu_llm.runtime.sampler import Sampling
 from xpu_llm.runtime.scores import penalize
 
 
@@ -18,7 +20,7 @@ def test_draws_follow_the_distribution_of_transformers(options):
     warpers += [transformers.TopPLogitsWarper(options.get("top_p", 1))]
     expected = transformers.LogitsProcessorList(warpers)(None, scores[None])[0].softmax(0)
     settings = [Sampling(1.5, seed=seed, **options) for seed in range(draws)]
-    counts = Counter(sample("cpu", scores.repeat(draws, 1), settings, [([1], 1)] * draws))
+    counts = Counter(sample(scores.repeat(draws, 1), settings, [([1], 1)] * draws))
     assert set(counts) == set(expected.nonzero()[:, 0].tolist())
     # Three standard deviations.
     assert all(abs(counts[t] / draws - expected[t]) < 1.5 / draws**0.5 for t in counts)
@@ -34,4 +36,8 @@ def test_penalties():
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_row_without_a_token_spares_the_others(temperature):
     logits = torch.tensor([[1, torch.nan], [-torch.inf] * 2, [-torch.inf, 0]])
-    assert sample("cpu", logits, [Sampling(temperature)] * 3, [([0], 1)] * 3) == [-1, -1, 1]
+    assert sample(logits, [Sampling(temperature)] * 3, [([0], 1)] * 3) == [
+        NOT_A_NUMBER,
+        NOTHING_ALLOWED,
+        1,
+    ]

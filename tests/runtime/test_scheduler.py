@@ -5,8 +5,9 @@ import random
 import pytest
 import torch
 
+from support import sample
 from xpu_llm.runtime.request import Request
-from xpu_llm.runtime.sampler import Sampling, sample
+from xpu_llm.runtime.sampler import Sampling
 from xpu_llm.runtime.scheduler import Policy, Scheduler
 
 VOCABULARY, PAGE = 12, 3
@@ -22,7 +23,7 @@ def logits_after(tokens):
 def alone(request):
     tokens, prompt = request.tokens[: request.prompt_length], request.prompt_length
     for _ in range(request.max_new_tokens):
-        tokens += sample("cpu", logits_after(tokens)[None], [request.sampling], [(tokens, prompt)])
+        tokens += sample(logits_after(tokens)[None], [request.sampling], [(tokens, prompt)])
     return tokens
 
 

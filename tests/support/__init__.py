@@ -14,6 +14,7 @@ import transformers
 from xpu_llm import optimize_model
 from xpu_llm.patches.arguments import cache_argument
 from xpu_llm.quant import PackedWeight
+from xpu_llm.runtime.sampler import Sampler
 
 TESTS = Path(__file__).resolve().parents[1]
 DATA = TESTS / "data"
@@ -136,3 +137,9 @@ def run_python(*arguments, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def sample(logits, settings, histories):
+    sampler = Sampler("cpu", logits, settings, histories)
+    sampler.draw(logits)
+    return sampler.read()

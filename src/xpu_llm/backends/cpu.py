@@ -3,7 +3,7 @@
 import ctypes
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -14,6 +14,7 @@ from ..errors import BackendUnavailableError, choose, warn_slow_path
 from .base import Backend
 from .native import NativePlan
 from .ops import Op, Sample
+from .step import Step
 from .structs import LAYOUT_SIGNATURE, ops_in
 
 _REINSTALL = "Install a C++ compiler, then run `pip install --force-reinstall --no-deps .` again."
@@ -51,6 +52,14 @@ def is_available() -> bool:
     return True
 
 
+def dict_versions(dicts: list[Any], addresses: list[int]) -> Callable[[], Any]:
+    """Two calls give equal values only if none of these dicts or classes has changed between them.
+
+    The caller keeps them alive. Each call also prefetches the `addresses`.
+    """
+    return (is_available() and _extension().dict_versions(dicts, addresses)) or object
+
+
 def _chosen_isa(isa: str | None) -> str:
     isas = supported_isas()
     wanted = isa or os.environ.get("XPU_LLM_CPU_ISA") or isas[0]
@@ -65,13 +74,18 @@ def search(isa: str | None, *job: int) -> None:
 class CpuPlan(NativePlan):
     def __init__(self, ops: Sequence[Op], device: torch.device, isa: int) -> None:
         super().__init__(ops, device)
-        self._isa = isa
+        self._isa, self._module = isa, _extension()
         self._only_samples = all(isinstance(op, Sample) for op in ops)
 
-    def _launch(self, ops_address: int, count: int, step: Any) -> None:
+    def _encode(self, step: Step, start: int = 0, stop: int | None = None) -> Any:
+        encoded = super()._encode(step, start, stop)
         # A row is one thread's work.
-        threads = 1 if self._only_samples and step.tokens == 1 else torch.get_num_threads()
-        _extension().run(self._isa, ops_address, count, ctypes.addressof(step), threads)
+        threads = 1 if self._only_samples and encoded.tokens == 1 else torch.get_num_threads()
+        encoded.last_arguments = ctypes.addressof(encoded), threads
+        return encoded
+
+    def _launch(self, ops_address: int, count: int, step: Any) -> None:
+        self._module.run(self._isa, ops_address, count, *step.last_arguments)
 
 
 class CpuBackend(Backend):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import profiler
-from .base import Plan, check_ids
+from .base import Plan, bad_id_error, check_ids
 from .boundary import Encoder
 from .ops import Embed, Op
 from .step import Step
@@ -60,17 +60,21 @@ class NativePlan(Plan):
         address, rows = encoded.encoder.op_address(0), min((n for _, n in self._lookups), default=0)
         if rows and step.ids is None:
             return super().bind(step, longest)
-        # After a step, the processor's caches hold none of PyTorch's code, and NumPy's is shorter.
+        # After a step, the processor's caches hold none of PyTorch's code, nor of NumPy's.
         ids: Any = step.ids
-        read_ids = ids.numpy().tolist if rows and self.checks_ids_on_host else tuple
+        ids = memoryview(ids.numpy()) if rows and self.checks_ids_on_host else ()
+        count = len(indices)
 
         def run(length: int) -> None:
             if not first <= length <= longest:
                 return self.run(step.at_length(length))
             encoded.max_length = length
-            if profiler.current is not None or not all(0 <= each < rows for each in read_ids()):
+            for each in ids:
+                if not 0 <= each < rows:
+                    raise bad_id_error(each)
+            if profiler.current is not None:
                 return self._submit(indices, step, encoded)
-            self._launch(address, len(indices), encoded)
+            self._launch(address, count, encoded)
 
         return run
 

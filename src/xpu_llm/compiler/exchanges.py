@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backends import ops
-from ..mixins import ForwardMixin
+from ..mixins import Mixin
 
 Exchange = Callable[[Tensor], Tensor]
 
@@ -42,7 +42,7 @@ def peers_of(decoder: nn.Module) -> Peers | None:
     return vars(decoder).get("ranks")
 
 
-class PartialLinear(ForwardMixin, nn.Module):
+class PartialLinear(Mixin, nn.Module):
     """Holds some of the columns, so its output is a term of a sum over ranks."""
 
     sum_over_ranks: Exchange
@@ -52,12 +52,12 @@ class PartialLinear(ForwardMixin, nn.Module):
     def padded(self, x: Tensor) -> Tensor:
         return F.pad(x, self.margins) if any(self.margins) else x
 
-    def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         (x,) = *args, *kwargs.values()
-        return self.sum_over_ranks(stock(self, self.padded(x)))
+        return self.sum_over_ranks(super().forward(self.padded(x)))
 
 
-class GatheredLinear(ForwardMixin, nn.Module):
+class GatheredLinear(Mixin, nn.Module):
     """Holds some of the rows, and gives the output of all."""
 
     gather: Exchange
@@ -67,20 +67,20 @@ class GatheredLinear(ForwardMixin, nn.Module):
         """Without the rows that pad the last ranks."""
         return self.gather(y)[..., : self.whole_rows].contiguous()
 
-    def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self.gathered(stock(self, *args, **kwargs))
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.gathered(super().forward(*args, **kwargs))
 
 
-class BorderLayer(ForwardMixin, nn.Module):
+class BorderLayer(Mixin, nn.Module):
     """The first or the last of a pipeline stage's layers."""
 
     receive: Exchange | None = None
     send: Exchange | None = None
 
-    def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         states, *others = args or [kwargs.pop("hidden_states")]
         states = states if self.receive is None else self.receive(states)
-        output = stock(self, states, *others, **kwargs)
+        output = super().forward(states, *others, **kwargs)
         if self.send is not None:
             self.send(output if isinstance(output, Tensor) else output[0])
         return output

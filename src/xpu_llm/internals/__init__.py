@@ -24,7 +24,7 @@ TO_COPY = torch.ops.aten._to_copy.default
 RESHAPE_ALIAS = torch.ops.aten._reshape_alias.default
 map_only: Callable[..., Any] = _pytree.tree_map_only
 STOCK_SAMPLE = GenerationMixin._sample
-ASSISTED_DECODING = "_assisted_decoding"
+STOCK_ASSISTED_DECODING = GenerationMixin._assisted_decoding
 CONFIG_FILE_ARGUMENT = "_configuration_file"
 # Through these, a model decides what each step of generation is given.
 STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -49,6 +49,12 @@ def written_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> I
         if argument.alias_info is not None and argument.alias_info.is_write:
             value = args[index] if index < len(args) else kwargs.get(argument.name)
             yield from value if isinstance(value, list | tuple) else [value]
+
+
+def header_addresses(tensor: Tensor) -> list[int]:
+    """The cache lines that asking a tensor for its address and size reads. Only to prefetch."""
+    header = tensor._cdata
+    return [id(tensor), header, header + 64, header + 128, tensor.untyped_storage()._cdata + 16]
 
 
 def is_transforming() -> bool:
@@ -187,6 +193,13 @@ def apply_to_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> N
 def prefill(model: Any, ids: Tensor, config: Any, arguments: dict[str, Any]) -> Any:
     """The first forward of `generate`, over what the cache does not hold yet."""
     return model._prefill(ids, config, arguments, is_first_iteration=not config.is_assistant)
+
+
+def candidate_generator(
+    model: Any, config: Any, ids: Tensor, processors: Any, arguments: dict[str, Any], assistant: Any
+) -> Any:
+    """What drafts tokens for assisted decoding."""
+    return model._get_candidate_generator(config, ids, ids, processors, arguments, assistant)
 
 
 def pad_token_of(generation_config: Any) -> Tensor:

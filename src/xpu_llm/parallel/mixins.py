@@ -1,7 +1,5 @@
 """What keeps the ranks in step, so that each one's model behaves like the whole."""
 
-from collections.abc import Callable
-from functools import wraps
 from typing import Any, NoReturn
 
 import torch
@@ -10,42 +8,42 @@ from transformers import StoppingCriteriaList
 
 from ..backends.base import check_ids
 from ..compiler.exchanges import is_rehearsal
-from ..mixins import ForwardMixin, Mixin
+from ..mixins import Mixin
 from ..patches.arguments import by_name, cache_of, setting, tokens_of
 from .ranks import Ranks
 
 
-class SplitEmbedding(ForwardMixin, nn.Module):
+class SplitEmbedding(Mixin, nn.Module):
     ranks: Ranks
     own_ids: range
     whole_rows: int
 
-    def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         (ids,) = *args, *kwargs.values()
         if is_rehearsal():
-            return stock(self, ids)
+            return super().forward(ids)
         # Otherwise no rank would own the id, and its row would be zeros.
         check_ids(ids, self.whole_rows)
         is_own = (ids >= self.own_ids.start) & (ids < self.own_ids.stop)
-        rows = stock(self, (ids - self.own_ids.start) * is_own)
+        rows = super().forward((ids - self.own_ids.start) * is_own)
         return self.ranks.sum_over_all(rows.where(is_own[..., None].to(rows.device), 0))
 
 
-class SplitDecoder(ForwardMixin, nn.Module):
+class SplitDecoder(Mixin, nn.Module):
     """It lies beneath the fused decoder, which calls it for all but a whole plan."""
 
     ranks: Ranks
     config: Any
 
-    def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         ranks, call = self.ranks, by_name(type(self), args, kwargs) or {}
         if (tokens := tokens_of(call)) is None:
-            return stock(self, *args, **kwargs)
+            return super().forward(*args, **kwargs)
         for name in ["output_attentions", *["output_hidden_states"] * (ranks.sizes.pipeline > 1)]:
             if setting(call, self.config, name):
                 raise ValueError(f"With {ranks.sizes}, no rank has all of {name}. Use one process.")
         ranks.agree(tokens, cache_of(call), call.get("attention_mask"), call.get("position_ids"), 0)
-        output = stock(self, *args, **kwargs)
+        output = super().forward(*args, **kwargs)
         ranks.take_last_stages(output[0])
         return output
 
@@ -70,17 +68,9 @@ def _refuse(what: str) -> NoReturn:
 class SplitModel(Mixin, nn.Module):
     ranks: Ranks
 
-    @classmethod
-    def specialize(cls, base: Any) -> dict[str, Any]:
-        if not hasattr(base, "generate"):
-            return {}
-
-        @wraps(base.generate)
-        def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-            self.take_first_ranks_seed()
-            return base.generate(self, *args, **kwargs)
-
-        return {"generate": generate}
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        self.take_first_ranks_seed()
+        return super().generate(*args, **kwargs)  # type: ignore[misc]
 
     def take_first_ranks_seed(self) -> None:
         """All ranks have the same logits, so they then sample the same tokens."""

@@ -14,7 +14,7 @@ from ..families.registry import family_of
 from ..kv import CACHES, DynamicNormalCache, SteppedCache, cache_name
 from ..kv.memory import normal_bytes
 from ..kv.rollback import refuse_torn, undone_on_failure
-from ..mixins import ForwardMixin
+from ..mixins import Mixin
 from ..runtime.runner import Inputs
 from .arguments import (
     by_name,
@@ -40,7 +40,7 @@ def warn_of_compiling() -> None:
     )
 
 
-class FusedDecoder(ForwardMixin, nn.Module):
+class FusedDecoder(Mixin, nn.Module):
     config: Any
     fusion: Fusion
 
@@ -49,31 +49,31 @@ class FusedDecoder(ForwardMixin, nn.Module):
         self.fusion.forget()
         return super()._apply(fn, recurse)
 
-    def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             warn_of_compiling()
-            return stock(self, *args, **kwargs)
+            return super().forward(*args, **kwargs)
         call = by_name(type(self), args, kwargs)
         tokens = None if call is None else tokens_of(call)
         if call is None or tokens is None or self.fusion.is_bypassed:
-            return stock(self, *args, **kwargs)
+            return super().forward(*args, **kwargs)
         self.add_cache(call, tokens)
         with undone_on_failure(cache_of(call)):
-            return self._serve(stock, call, tokens)
+            return self._serve(call, tokens)
 
-    def _serve(self, stock: Callable[..., Any], call: dict[str, Any], tokens: Tensor) -> Any:
+    def _serve(self, call: dict[str, Any], tokens: Tensor) -> Any:
         built = self._built_for(call, tokens)
         if built is None:
-            return stock(self, **call)
+            return super().forward(**call)
         if built.whole is not None and not has_built_mask(call):
             whole = self._whole_for(built, call, tokens)
-            return stock(self, **call) if whole is None else self.run_whole(whole, call, tokens)
+            return super().forward(**call) if whole is None else self.run_whole(whole, call, tokens)
         layers = self.fusion.layers(self, built)
         self.fusion.fall_back(built.reason or layers.reason, "some layers " * bool(layers.runners))
         trusts_masks = is_trusted(self) and not has_built_mask(call)
         calls = LayerCalls(layers.runners, trusts_masks, widens=layers.widens)
         with serving(calls):
-            output = stock(self, **call)
+            output = super().forward(**call)
         for reason in calls.reasons:
             self.fusion.fall_back(reason)
         return calls.narrowed(output)

@@ -1,36 +1,27 @@
 """Ropes whose frequencies follow the length, which Transformers keeps as state of the model."""
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..mixins import ForwardMixin, extend
+from ..mixins import Mixin, extend
 
 _lock = threading.Lock()
 
 
-class StatelessRope(ForwardMixin, nn.Module):
+class StatelessRope(Mixin, nn.Module):
     """A call's angles depend on its own positions, and not on another thread or an earlier call."""
 
-    def around_forward(
-        self,
-        stock: Callable[..., Any],
-        /,
-        x: Tensor,
-        position_ids: Tensor,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return stock(self, x, position_ids, *args, **kwargs)
+            return super().forward(x, position_ids, *args, **kwargs)
         with _lock:
             if _has_grown(self):
                 # Only a short sequence makes it forget the longest one.
-                stock(self, x, torch.zeros_like(position_ids[..., :1]), *args, **kwargs)
-            return stock(self, x, position_ids, *args, **kwargs)
+                super().forward(x, torch.zeros_like(position_ids[..., :1]), *args, **kwargs)
+            return super().forward(x, position_ids, *args, **kwargs)
 
 
 def _has_grown(rope: Any) -> bool:

@@ -72,6 +72,11 @@ class Fusion:
     def has_plan(self) -> bool:
         return self._built is not None
 
+    @property
+    def guards(self) -> list[Guards]:
+        built = self._built
+        return [] if built is None else list(filter(None, [built.guards, built.head_guards]))
+
     def forget(self) -> None:
         self._built = None
 

@@ -1,7 +1,7 @@
 """Notices, cheaply, any change to the modules that a plan was read from."""
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from itertools import chain
 from typing import Any
@@ -9,14 +9,48 @@ from typing import Any
 import torch
 from accelerate.hooks import AlignDevicesHook
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .. import internals
+from ..backends import cpu
 from ..compiler import adapters
 from ..mixins import original_class
 from ..quant import PackedWeight
+from ..quant.packed_data import PackedData
 
 _matrix = operator.attrgetter("matrix.identity", "transposed")
 _forward = operator.attrgetter("forward")
+
+
+class Stamps:
+    """Quick enough for every token: a stamp differs after a change to anything that is watched."""
+
+    def __init__(self, watched: list[Any], tensors: Iterable[Tensor] = ()) -> None:
+        """`watched` are dicts, classes and lists."""
+        unique = {id(each): each for each in watched}.values()
+        self._lists = [each for each in unique if type(each) is list]
+        self._dicts = [each for each in unique if type(each) is not list]
+        self._tensors = list(tensors)
+        addresses = [at for each in self._tensors for at in internals.header_addresses(each)]
+        self._version = cpu.dict_versions(self._dicts, addresses)
+
+    def read(self) -> tuple[Any, ...]:
+        return (
+            self._version(),
+            RemovableHandle.next_id,
+            PackedData.last_move,
+            *map(Tensor.data_ptr, self._tensors),
+            *map(Tensor.numel, self._tensors),
+            *map(tuple, self._lists),
+        )
+
+
+def stamps_of(all_guards: list["Guards"]) -> Callable[[], Any]:
+    """While two calls give equal values, all of the guards hold, and there is no new hook."""
+    watched = [each for guards in all_guards for each in guards.watched]
+    read = Stamps(watched, (each for guards in all_guards for each in guards.plain)).read
+    scales = [guards.read_scales for guards in all_guards if guards.read_scales()]
+    return (lambda: (read(), [each() for each in scales])) if scales else read
 
 
 class Guards:
@@ -41,15 +75,15 @@ class Guards:
         self._names = [name for holder in holders for name in holder]
         self._tensors = list(map(dict.get, self._holders, self._names))
         self._packed = [tensor for tensor in tensors if isinstance(tensor, PackedWeight)]
-        self._plain = [tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter)]
+        self.plain = [tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter)]
         self._classes = [*{*map(type, modules), *map(original_class, modules)}, *classes]
-        self._facts = self._read_facts()
         self._scales = adapters.scale_tensors(modules)
-        self._scale_values = self._read_scales()
+        self._facts = self._read_facts()
 
         children = filter(None, map(internals.children_of, [*modules, *parents]))
         self._dicts = [*map(vars, modules), *children]
         self._copies = [dict(each) for each in self._dicts]
+        self._first_other = len(self._dicts)
         for entries in [*others, *map(vars, filter(adapters.is_lora, modules))]:
             self._dicts.append(entries)
             # A config's lists can be edited in place, and so are an adapter's scales.
@@ -61,29 +95,42 @@ class Guards:
             )
         self._hooks = [hooks for module in modules for hooks in internals.forward_hooks_of(module)]
         self._hooks += internals.global_forward_hooks()
+        self._stamp: Any = None
+        self._watch()
+
+    def _watch(self) -> None:
+        entries = chain.from_iterable(map(dict.values, self._dicts[self._first_other :]))
+        inner = [value for value in entries if type(value) in (list, dict)]
+        classes = (base for each in self._classes for base in each.__mro__[:-1])
+        self.watched = [*self._dicts, *self._holders, *inner, *classes]
+        self._stamps = Stamps(self.watched)
 
     def _read_facts(self) -> tuple[list[Any], ...]:
         return (
             list(map(_matrix, self._packed)),
-            list(map(Tensor.data_ptr, self._plain)),
+            list(map(Tensor.data_ptr, self.plain)),
             # `weight.data = weight.data[:n]` keeps the address.
-            list(map(Tensor.size, self._plain)),
-            list(map(Tensor.stride, self._plain)),
+            list(map(Tensor.size, self.plain)),
+            list(map(Tensor.stride, self.plain)),
             list(map(_forward, self._classes)),
+            self.read_scales(),
         )
 
-    def _read_scales(self) -> list[Any]:
+    def read_scales(self) -> list[Any]:
         # Stacked, so that a GPU is waited for once.
         return [torch.stack(each).tolist() for each in self._scales]
 
     def unchanged(self) -> bool:
         try:
-            return (
-                self._dicts == self._copies
-                and all(map(operator.is_, map(dict.get, self._holders, self._names), self._tensors))
-                and self._read_facts() == self._facts
-                and (not self._scales or self._read_scales() == self._scale_values)
-            )
+            if ((stamps := self._stamps), stamps.read()) != self._stamp:
+                # Before comparing, so that a change by another thread shows in one or the other.
+                self._watch()
+                stamp = (stamps := self._stamps), stamps.read()
+                held = map(dict.get, self._holders, self._names)
+                if self._dicts != self._copies or not all(map(operator.is_, held, self._tensors)):
+                    return False
+                self._stamp = stamp
+            return self._read_facts() == self._facts
         except (RuntimeError, ValueError):
             # An attribute was replaced by an array, which has no single truth value.
             return False
@@ -98,7 +145,7 @@ class Guards:
         )
 
     def needs_grad(self) -> bool:
-        tensors = chain(self._plain, self._packed)
+        tensors = chain(self.plain, self._packed)
         return any(tensor.requires_grad for tensor in tensors) or any(
             map(internals.is_input_grad_hook, self._all_hooks())
         )

@@ -4,7 +4,7 @@ That serves a model with layers of other kinds among ours, and masks that the ca
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,7 @@ from ..compiler.lowering import QUERY_SCALES, lower_layer
 from ..families.spec import AttentionSpec, BlockList, Family, NotFusable, mixer_of
 from ..kv.layer import NormalLayer
 from ..kv.specs import KvSpec
-from ..mixins import ForwardMixin
+from ..mixins import Mixin
 from ..runtime.pauses import run_with_pauses
 from ..runtime.runner import as_rows
 from .arguments import by_name, cache_of, unknown_argument
@@ -172,8 +172,8 @@ def layer_call(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str,
     return call
 
 
-class FusedLayer(ForwardMixin, nn.Module):
-    def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+class FusedLayer(Mixin, nn.Module):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         calls = None if torch.compiler.is_compiling() else _current.get()
         if calls and self in calls.runners and (call := layer_call(self, args, kwargs)):
             result = calls.run(calls.runners[self], call)
@@ -181,5 +181,5 @@ class FusedLayer(ForwardMixin, nn.Module):
                 return (result, None) if calls.runners[self].returns_pair else result
             calls.reasons.append(result)
             if calls.widens:
-                return stock(self, **call | {"hidden_states": call["hidden_states"].half()})
-        return stock(self, *args, **kwargs)
+                return super().forward(**call | {"hidden_states": call["hidden_states"].half()})
+        return super().forward(*args, **kwargs)

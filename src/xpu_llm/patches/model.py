@@ -13,11 +13,12 @@ from ..kv import CACHES, cache_name, needs_stock_cache
 from ..kv.layer import NormalLayer
 from ..kv.memory import normal_bytes
 from ..kv.rollback import undone_on_failure
-from ..mixins import ForwardMixin, is_our_forward
+from ..mixins import Mixin, is_our_forward
 from ..runtime.runner import Runner
 from ..settings import settings_of
 from .arguments import by_name, cache_of, takes_cache, tokens_of
 from .decoder import FusedDecoder, own_decoder, stepped_decoder
+from .guards import Guards, stamps_of
 
 
 def _special_attention_layers(cache: Cache) -> list[str]:
@@ -47,27 +48,27 @@ def _is_wrapped(module: nn.Module) -> bool:
     return is_replaced or any(internals.forward_hooks_of(module))
 
 
-class PatchedModel(ForwardMixin, nn.Module):
+class PatchedModel(Mixin, nn.Module):
     base_model: Any
     config: Any
     get_decoder: Callable[[], nn.Module]
 
-    def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return stock(self, *args, **kwargs)
+            return super().forward(*args, **kwargs)
         if (decoder := own_decoder(self)) is not None:
             output = None if decoder is self else self._decode(decoder, args, kwargs)
-            return stock(self, *args, **kwargs) if output is None else output
+            return super().forward(*args, **kwargs) if output is None else output
         call = by_name(type(self), args, kwargs)
         if call is None or self.training:
-            return stock(self, *args, **kwargs)
+            return super().forward(*args, **kwargs)
         tokens = tokens_of(call) if cache_of(call) is None and takes_cache(type(self)) else None
         if tokens is not None and (decoder := self._text_decoder()) is not None:
             # Some vision-language models would make a stock cache, and hand it to their decoder.
             decoder.add_cache(call, tokens, type(self))
             args, kwargs = (), call
         with undone_on_failure(cache_of(call)):
-            output = stock(self, *args, **kwargs)
+            output = super().forward(*args, **kwargs)
         return self._with_our_cache(output, list(call.values()))
 
     def _text_decoder(self) -> FusedDecoder | None:
@@ -104,6 +105,12 @@ class PatchedModel(ForwardMixin, nn.Module):
             return None
         whole = decoder.whole_with_head(call, call["input_ids"], self)
         return None if whole is None else whole.runner
+
+    def direct_stamps(self) -> Callable[[], Any]:
+        """While two calls give equal values, `direct_runner` would give the same one again."""
+        decoder: Any = stepped_decoder(self)
+        outer = Guards(dict.fromkeys([self, self.base_model, decoder]), [vars(self.config)])
+        return stamps_of([outer, *decoder.fusion.guards])
 
     def _with_our_cache(self, output: Any, given: list[Any]) -> Any:
         """Models choose and build their caches in many ways, so ours takes over afterwards."""

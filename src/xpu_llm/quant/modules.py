@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .. import internals
-from ..mixins import ForwardMixin, Mixin, extend, set_class
+from ..mixins import Mixin, extend, set_class
 from .experts import PackedExperts
 from .offloaded import PackedWeightsMap
 from .state_dicts import label_for, make_loadable
@@ -137,17 +137,18 @@ class LowBitEmbedding(PackedEmbedding, nn.Embedding):
     pass
 
 
-class LowBitExperts(PackedModule, ForwardMixin):
+class LowBitExperts(PackedModule):
     """Runs the model's own loop over the chosen experts.
 
     Transformers' grouped and batched implementations would dequantize all of them.
     """
 
-    def around_forward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             # A graph cannot hold a loop that depends on the data.
-            return stock(self, *args, **kwargs)
-        return internals.eager_experts_forward(stock)(self, *args, **kwargs)
+            return super().forward(*args, **kwargs)
+        stock: Any = super().forward
+        return internals.eager_experts_forward(stock.__func__)(self, *args, **kwargs)
 
 
 def install(module: nn.Module, weight: nn.Parameter, attribute: str = "weight") -> None:

@@ -1,7 +1,7 @@
 """What a packed matrix and a stack of them have in common: one tensor, and the facts to read it."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ class PackedData(ABC, Generic[P]):
 
     format: Format
     backend: str
+    last_move: ClassVar[object] = None
+    """Replaced whenever any weight gets other data, so that one look serves a whole model."""
 
     def _hold(self, data: Tensor) -> None:
         self.data = data
@@ -80,3 +82,4 @@ class PackedData(ABC, Generic[P]):
             # New plans, which also check a new permutation.
             with torch.inference_mode(False):
                 self._hold(other.data.to(self.data.device, copy=True))
+            PackedData.last_move = object()

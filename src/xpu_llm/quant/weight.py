@@ -12,6 +12,7 @@ from ..encoded_tensor import EncodedTensor
 from ..errors import warn_slow_path
 from . import editing, encoding, traced
 from .matrix import PackedMatrix
+from .packed_data import PackedData
 from .repeated import repeated
 
 aten = torch.ops.aten
@@ -109,6 +110,7 @@ class PackedWeight(EncodedTensor):
     def data(self, values: Tensor) -> None:
         new = values.detach() if isinstance(values, PackedWeight) else self._replaced_by(values)
         assert isinstance(new, PackedWeight)
+        PackedData.last_move = object()
         if all(getattr(new, fact) == getattr(self, fact) for fact in _FIXED_FACTS):
             self.matrix, self.transposed = new.matrix, new.transposed
         else:

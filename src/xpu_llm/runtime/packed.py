@@ -1,7 +1,6 @@
 """Runs a decoder's plan on the tokens of many requests, one after another and unpadded."""
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -13,8 +12,7 @@ from ..backends.step import Batch, KvPages, KvTable, RecurrentState, Step
 from ..kv import CACHES
 from ..kv.key_profile import ENOUGH_TOKENS
 from ..kv.specs import RecurrentSpec
-from .ropes import RopeByRequest
-from .runner import Inputs, Runner, as_rows
+from .runner import Inputs, Runner
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,60 +49,36 @@ def sample_pages(
     return [layer.pages for layer in cache.layers]
 
 
-class PackedRunner:
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-        self._has_slots = any(isinstance(each, RecurrentSpec) for each in runner.states)
-        self.ropes = {
-            buffer: RopeByRequest(rope) for rope, buffer in runner.program.called_ropes.items()
-        }
-        # The runner itself would call these ropes as if all tokens were one sequence.
-        self._preparer = copy(runner)
-        self._preparer.program = replace(runner.program, called_ropes={})
+def run_packed(runner: Runner, ids: list[int], pieces: Sequence[Piece], table: KvTable) -> Tensor:
+    """Append `ids` to the pages. Returns the last token's logits for each piece that asks."""
+    plan, program, like = runner.plan, runner.program, runner.like
+    assert program.logits is not None
+    counts = [len(piece.positions) for piece in pieces]
+    ends = zip(accumulate(counts), pieces, strict=True)
+    rows = [end - 1 for end, piece in ends if piece.wants_logits]
+    stop = None if len(rows) == len(ids) else program.head_start
 
-    def __call__(self, ids: Tensor, pieces: Sequence[Piece], table: KvTable) -> Tensor:
-        """Append `ids` to the pages. Returns the last token's logits for each piece that asks."""
-        plan, program = self.runner.plan, self.runner.program
-        assert program.logits is not None
-        counts = [len(piece.positions) for piece in pieces]
-        ends = zip(accumulate(counts), pieces, strict=True)
-        rows = [end - 1 for end, piece in ends if piece.wants_logits]
-        stop = None if len(rows) == len(ids) else program.head_start
-        step = self._step(ids, pieces, table, stop)
-        plan.run(step, 0, stop)
-        if stop is not None:
-            last = {program.output: step.buffers[program.output][rows]}
-            buffers = plan.allocate(len(rows), last, stop)
-            step = Step(Batch.dense(1, len(rows), len(rows)), buffers, dtype=step.dtype)
-            if rows:
-                plan.run(step, stop)
-        # Rounded as a forward's are, so that a tie goes the same way.
-        return self.runner.finish(step.buffers[program.logits][None])[0].to(step.dtype).float()
-
-    def _step(self, ids: Tensor, pieces: Sequence[Piece], table: KvTable, stop: int | None) -> Step:
-        like = self.runner.like
-        positions = [position for piece in pieces for position in piece.positions]
-        no_cache: Any = None
-        inputs = Inputs(
-            ids[None], no_cache, positions=torch.tensor([positions], device=like.device)
-        )
-        prepared = self._preparer.prepare(inputs)
-        given = {buffer: as_rows(values, 1) for buffer, values in prepared.given.items()}
-        prompts = [piece.prompt_length for piece in pieces for _ in piece.positions]
-        for buffer, rope in self.ropes.items():
-            given[buffer] = rope.angles(positions, prompts, like.device)
-        width = max(len(piece.pages) for piece in pieces)
-        batch = Batch.packed(
-            [len(piece.positions) for piece in pieces],
-            [piece.positions.stop for piece in pieces],
-            [piece.pages + [0] * (width - len(piece.pages)) for piece in pieces],
-            like.device,
-            [piece.slot for piece in pieces] if self._has_slots else None,
-        )
-        return Step(
-            batch,
-            self.runner.plan.allocate(len(ids), given, 0, stop),
-            table,
-            ids=None if prepared.ids is None else as_rows(prepared.ids, 1, torch.int64),
-            dtype=like.dtype,
-        )
+    positions = [position for piece in pieces for position in piece.positions]
+    prompts = [piece.prompt_length for piece in pieces for _ in piece.positions]
+    tokens, places = torch.tensor([[ids], [positions]], device=like.device)
+    no_cache: Any = None
+    prepared = runner.prepare(Inputs(tokens, no_cache, None, places, prompts))
+    width = max(len(piece.pages) for piece in pieces)
+    has_slots = any(isinstance(each, RecurrentSpec) for each in runner.states)
+    batch = Batch.packed(
+        counts,
+        [piece.positions.stop for piece in pieces],
+        [piece.pages + [0] * (width - len(piece.pages)) for piece in pieces],
+        like.device,
+        [piece.slot for piece in pieces] if has_slots else None,
+    )
+    step = runner.step_over(replace(prepared, positions=None), batch, table, 0, stop)
+    plan.run(step, 0, stop)
+    if stop is not None:
+        last = {program.output: step.buffers[program.output][rows]}
+        buffers = plan.allocate(len(rows), last, stop)
+        step = Step(Batch.dense(1, len(rows), len(rows)), buffers, dtype=step.dtype)
+        if rows:
+            plan.run(step, stop)
+    # Rounded as a forward's are, so that a tie goes the same way.
+    return runner.finish(step.buffers[program.logits][None])[0].to(step.dtype).float()

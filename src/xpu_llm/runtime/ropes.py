@@ -75,8 +75,9 @@ class RopeByRequest:
         row = torch.tensor([[*positions, max(length - 1, 0)]], device=device)
         return rotary.call(self._rope, row, cache)[0, :-1]
 
-    def angles(self, positions: list[int], prompts: list[int], device: torch.device) -> Tensor:
-        """A row for each token, given its position and the length of its request's prompt."""
+    def angles(self, row: Tensor, prompts: list[int]) -> Tensor:
+        """For a row of positions, given the length of each one's prompt."""
+        positions, device = row[0].tolist(), row.device
         by_length = defaultdict(list)
         for token, length in enumerate(map(self._length, positions, prompts)):
             by_length[length].append(token)
@@ -84,4 +85,4 @@ class RopeByRequest:
         angles = torch.empty(len(positions), width, dtype=torch.float32, device=device)
         for length, tokens in by_length.items():
             angles[tokens] = self._call([positions[token] for token in tokens], length, device)
-        return angles
+        return angles[None]

@@ -11,7 +11,7 @@ from ..backends import get_backend
 from ..backends.base import check_ids
 from ..backends.ops import POSITION_AXES, Attention, Buffer
 from ..backends.split import plan_of
-from ..backends.step import Step
+from ..backends.step import Batch, KvTable, Step
 from ..compiler import rotary
 from ..compiler.exchanges import peers_of, vocabulary_size
 from ..compiler.lowering import QUERY_SCALES
@@ -21,6 +21,7 @@ from ..kv import SteppedCache
 from ..kv.rollback import undone_on_failure
 from ..kv.specs import KvSpec
 from .pauses import run_with_pauses
+from .ropes import RopeByRequest
 
 # A long prompt runs this many tokens at a time, which bounds scratch memory.
 CHUNK_TOKENS = 512
@@ -36,6 +37,8 @@ class Inputs:
     mask: Tensor | None = None
     positions: Tensor | None = None
     """[batch or 1, length]. For a multimodal rope, axes may come first: the last three count."""
+    prompt_lengths: list[int] | None = None
+    """If the tokens are those of many requests, the length of each one's prompt."""
 
 
 @dataclass(slots=True)
@@ -172,7 +175,10 @@ class Runner:
                 past = inputs.cache.get_seq_length()
                 positions = torch.arange(past, past + length, device=device)[None]
             for rope, buffer in program.called_ropes.items():
-                given[buffer] = rotary.call(rope, positions, inputs.cache)
+                if inputs.prompt_lengths is None:
+                    given[buffer] = rotary.call(rope, positions, inputs.cache)
+                else:
+                    given[buffer] = RopeByRequest(rope).angles(positions, inputs.prompt_lengths)
             if family.query_scales:
                 given[QUERY_SCALES] = family.query_scales(self._decoder(), positions)[..., None]
 
@@ -189,17 +195,21 @@ class Runner:
         self, part: Prepared, cache: SteppedCache, start: int = 0, stop: int | None = None
     ) -> Step:
         """Reserve cache and scratch memory for the next tokens."""
-        sequences, count, hidden = part.sequences, part.length, self.program.hidden
-        length = cache.get_seq_length() + count
+        table = cache.reserve(self.states, part.sequences, part.length, self.likes)
+        return self.step_over(part, cache.batch(part.sequences, part.length), table, start, stop)
+
+    def step_over(
+        self, part: Prepared, batch: Batch, table: KvTable, start: int, stop: int | None
+    ) -> Step:
+        sequences, hidden, length = part.sequences, self.program.hidden, batch.key_counts[0]
         given = {buffer: as_rows(values, sequences) for buffer, values in part.given.items()}
         if hidden in given:
             # The layers add to this buffer, so it must not be the caller's tensor.
             given[hidden] = given[hidden].clone()
         ids, positions, keys = part.ids, part.positions, part.key_positions
-        table = cache.reserve(self.states, sequences, count, self.likes)
         return Step(
-            cache.batch(sequences, count),
-            self.plan.allocate(sequences * count, given, start, stop),
+            batch,
+            self.plan.allocate(sequences * part.length, given, start, stop),
             table,
             ids=None if ids is None else as_rows(ids, sequences, torch.int64),
             positions=None if positions is None else as_rows(positions, sequences, torch.int64),

@@ -110,7 +110,7 @@ class Sampler:
         self._run: Callable[[int], None] | None = None
         self._wait: Callable[[], None] | None = None
         self._on_host = self._tokens if like.is_cpu else host_tensor_like(self._tokens)
-        self._read = self._on_host.numpy()
+        self._read = memoryview(self._on_host.numpy())
 
     def change(self, name: str, value: Any) -> None:
         """Give every row another value for a setting that it already uses."""
@@ -135,7 +135,7 @@ class Sampler:
         """The last draw, which does not wait for later work. `ops.Sample` lists the failures."""
         if self._wait is not None:
             self._wait()
-        return list(map(int, self._read.tolist()))
+        return list(map(int, self._read))
 
 
 def host_tensor_like(tensor: Tensor) -> Tensor:
@@ -151,12 +151,3 @@ def start_copy(target: Tensor, source: Tensor) -> Callable[[], None] | None:
     module = torch.get_device_module(source.device)
     target.copy_(source, non_blocking=True)
     return module.current_stream(source.device).record_event().synchronize
-
-
-def sample(
-    backend: str, logits: Tensor, settings: Sequence[Sampling], histories: Sequence[History]
-) -> list[int]:
-    """One draw for each row, or -1 for a row that has NaN or no allowed token."""
-    sampler = Sampler(backend, logits, settings, histories)
-    sampler.draw(logits)
-    return [max(token, -1) for token in sampler.read()]

@@ -15,7 +15,7 @@ from ..kv.pager import BlockTable, Pager
 from .packed import Piece
 from .request import Request
 from .runner import CHUNK_TOKENS
-from .sampler import sample
+from .sampler import Sampler
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +70,8 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, BlockTable] = {}
         """The oldest first."""
+        self._sampling: tuple[list[Request], Sampler] | None = None
+        """Kept while the same requests draw, since counting their tokens again takes long."""
 
     @property
     def is_idle(self) -> bool:
@@ -221,10 +223,13 @@ class Scheduler:
                 scores[request] = request.prepare(row)
             except Exception as error:
                 self._finish(request, str(error) or repr(error))
-        settings = [each.sampling for each in requests]
-        histories = [(each.tokens, each.prompt_length) for each in requests]
-        tokens = sample(self.executor.backend, logits, settings, histories)
-        for request, token in zip(requests, tokens, strict=True):
+        if self._sampling is None or self._sampling[0] != requests:
+            settings = [each.sampling for each in requests]
+            histories = [(each.tokens, each.prompt_length) for each in requests]
+            self._sampling = requests, Sampler(self.executor.backend, logits, settings, histories)
+        _, sampler = self._sampling
+        sampler.draw(logits)
+        for request, token in zip(requests, sampler.read(), strict=True):
             if request in scores:
                 self._advance(request, token, scores[request])
 
@@ -243,6 +248,7 @@ class Scheduler:
             self._report(request)
 
     def _remove(self, request: Request) -> None:
+        self._sampling = None
         if (table := self.running.pop(request, None)) is not None:
             self.pager.close(table)
             # A slot may hold a cache of its own, whose memory this frees.

@@ -38,22 +38,31 @@ class StaticStep:
             if layer.ancestry is not None:
                 # A bound step has no block table, through which to follow reordered rows.
                 layer.settle()
-        self._length = self._end = 0
+        self._length = self._end = self._layers[0].length
+        self._pages = [layer.pages for layer in self._layers]
         self._step: Any = None
         self._run: Callable[[int], None] | None = None
 
-    def so_far(self) -> tuple[Tensor | None, Tensor | None]:
-        """The mask and the positions, as the constructor takes them, for another way to go on."""
-        return self._inputs(self._layers[0].length).mask, self._positions
+    def is_current(self) -> bool:
+        """False if somebody else has changed the cache since the last call."""
+        length, room = self._length, self._end - self._length
+        return all(
+            layer.pages is pages
+            and layer.length == length
+            and layer.room >= room
+            and not layer.ancestry
+            for layer, pages in zip(self._cache.layers, self._pages, strict=False)
+        )
 
     def _inputs(self, length: int) -> Inputs:
         mask = None if self._mask is None else self._mask[:, :length]
         return Inputs(self._ids, self._cache, mask, self._positions)
 
     def _bind(self) -> None:
-        runner, length = self._runner, self._layers[0].length
+        runner, length = self._runner, self._length
         # Or the old storage would outlive the growth of the cache.
         self._run = self._step = None
+        self._pages.clear()
         if self._mask is not None:
             more = self._mask.new_ones(len(self._ids), _MOST_STEPS)
             self._mask = torch.cat([self._mask[:, :length], more], 1)
@@ -61,6 +70,8 @@ class StaticStep:
         step.mask = None if self._mask is None else self._mask[:, None]
         self._end = length + min(_MOST_STEPS, *(layer.room for layer in self._layers))
         self._run = runner.plan.bind(step, self._end)
+        self._pages = [layer.pages for layer in self._layers]
+        self._refreshes = runner.needs_python or step.positions is not None
         assert runner.program.logits is not None
         self._logits = step.buffers[runner.program.logits]
 
@@ -77,10 +88,9 @@ class StaticStep:
         runner, layers = self._runner, self._layers
         if self._positions is not None:
             self._positions += 1
-        if layers[0].length != self._length or self._length == self._end:
-            self._length = layers[0].length
+        if self._length == self._end:
             self._bind()
-        elif runner.needs_python or self._step.positions is not None:
+        elif self._refreshes:
             self._refresh()
         assert self._run is not None
         length = self._length + 1
@@ -90,21 +100,15 @@ class StaticStep:
                 layer.length = length
         except BaseException:
             self._cache.is_out_of_step = not self.is_undoable
-            self._set_length(self._length)
+            for layer in layers:
+                layer.length = self._length
             raise
         self._length = length
         if runner.family.finish_logits is not None:
             self._logits.copy_(runner.finish(self._logits[:, None])[:, 0])
         return self._logits
 
-    def _set_length(self, length: int) -> None:
-        self._length = length
-        for layer in self._layers:
-            layer.length = length
-
     def undo(self) -> None:
-        """Take the last call back out of the cache."""
-        if self.is_undoable:
-            self._set_length(self._length - 1)
-            if self._positions is not None:
-                self._positions -= 1
+        """Take the last call back out of the cache, if it `is_undoable`. No call may follow."""
+        for layer in self._layers if self.is_undoable else ():
+            layer.length = self._length - 1

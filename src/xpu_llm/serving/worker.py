@@ -16,7 +16,7 @@ from ..explain import explain
 from ..internals import serving as stock
 from ..prompts import ending_ids
 from ..runtime.request import Request, process
-from ..runtime.sampler import sample
+from ..runtime.sampler import Sampler
 from ..settings import settings_of
 from . import Limits
 from .generation_config import check_generation_config
@@ -101,7 +101,9 @@ class SerialRunner(stock.SerialRunner):
         def choose(ids: Tensor, scores: Tensor) -> Tensor:
             """Leaves `generate`, which is greedy, only the token that the sampler chose."""
             process(scores[0], sampling.all_processors, tokens := ids[0].tolist())
-            (token,) = sample(backend, scores, [sampling], [(tokens, prompt_length)])
+            sampler = Sampler(backend, scores, [sampling], [(tokens, prompt_length)])
+            sampler.draw(scores)
+            (token,) = sampler.read()
             if token < 0:
                 raise RuntimeError("The logits have NaN, or the options allow no token.")
             scores.fill_(-torch.inf)[0, token] = 0

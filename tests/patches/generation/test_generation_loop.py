@@ -8,11 +8,13 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from census import tiny_model
 from support import CACHE, cache_of, greedy, ids_of, left_padded, pair, tiny
 from xpu_llm import SlowPathWarning, optimize_model
 from xpu_llm.backends.boundary import Encoder
 from xpu_llm.patches.generation import loop
 from xpu_llm.patches.generation.processors import Processors
+from xpu_llm.patches.guards import Guards
 
 IDS, MASK = left_padded([2, 6, 4])
 
@@ -286,22 +288,74 @@ def test_a_criterion_may_replace_the_last_token(both_loops):
     assert torch.equal(*both_loops(lambda: greedy(model, IDS, stopping_criteria=[replace])))
 
 
+def negate(weight):
+    weight.data = -weight
+
+
+def cut(mlp):
+    for linear in mlp.gate_proj, mlp.up_proj:
+        linear.weight.data = linear.weight.data[:8]
+    mlp.down_proj.weight.data = mlp.down_proj.weight.data[:, :8].clone()
+
+
+def negated_logits(module, args, output):
+    output.logits.neg_()
+
+
+CHANGES = {
+    "hook": lambda model, layer: layer.mlp.register_forward_hook(lambda module, args, out: -out),
+    "outer_hook": lambda model, layer: model.register_forward_hook(negated_logits),
+    "weight": lambda model, layer: negate(layer.mlp.down_proj.weight),
+    "cut": lambda model, layer: cut(layer.mlp),
+    "head": lambda model, layer: negate(model.lm_head.weight),
+    "attribute": lambda model, layer: setattr(layer.self_attn, "scaling", -3.0),
+    "module": lambda model, layer: setattr(layer.mlp, "act_fn", torch.nn.Sigmoid()),
+}
+
+
 @pytest.mark.filterwarnings("ignore::xpu_llm.SlowPathWarning")
-@pytest.mark.parametrize("change", ["hook", "weight"])
-def test_a_streamer_may_change_the_model_between_steps(change):
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("low_bit", [None, "fp16"])
+def test_a_streamer_may_change_the_model_between_steps(change, low_bit):
     def steered(model):
         class Steering(Recorder):
             def put(self, tokens):
                 super().put(tokens)
-                mlp = model.model.layers[0].mlp
-                if len(self.seen) == 5 and change == "hook":
-                    mlp.register_forward_hook(lambda module, args, out: -out)
-                elif len(self.seen) == 5:
-                    mlp.down_proj.weight.data = -mlp.down_proj.weight
+                if len(self.seen) == 5:
+                    change(model, model.model.layers[0])
 
         return greedy(model, IDS, attention_mask=MASK, streamer=Steering())
 
-    assert torch.equal(*map(steered, pair(tiny())))
+    ours, stock = pair(tiny(), low_bit)
+    plain = greedy(stock, IDS, attention_mask=MASK)
+    assert torch.equal(expected := steered(stock), steered(ours))
+    assert not torch.equal(expected, plain)
+
+
+@pytest.mark.parametrize("keeps_cache", [False, True])
+def test_the_callers_code_keeps_the_static_step(keeps_cache, monkeypatch):
+    model, recorder, compared = optimize_model(tiny()), Recorder(), []
+    plugins = {"logits_processor": [recorder.process], "streamer": recorder}
+    unchanged = Guards.unchanged
+    monkeypatch.setattr(Guards, "unchanged", lambda self: compared.append(1) or unchanged(self))
+    greedy(model, IDS, 40, attention_mask=MASK, return_dict_in_generate=keeps_cache, **plugins)
+    assert len(recorder.seen) > 80 and 0 < len(compared) < 12
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_criterion_may_reorder_the_cache(family):
+    def generate(model):
+        ids = ids_of(2, 70) % 80
+        cache = cache_of(model(ids[:, :-1]))
+
+        def swap(ids, scores, **kwargs):
+            if ids.shape[1] == 73:
+                cache.reorder_cache(torch.tensor([1, 0]))
+            return ids[:, -1] < 0
+
+        return greedy(model, ids, 9, stopping_criteria=[swap], pad_token_id=0, **{CACHE: cache})
+
+    assert torch.equal(*map(generate, pair(tiny_model(family))))
 
 
 @pytest.mark.parametrize("use_cache", [True, False])

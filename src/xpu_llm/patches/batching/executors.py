@@ -11,8 +11,8 @@ from ...errors import warn_slow_path
 from ...kv import cache_name
 from ...kv.memory import layer_width
 from ...kv.paged import PagePool
-from ...runtime.packed import PackedRunner, Piece, runner_of, sample_pages
-from ...runtime.ropes import context_length, restart_length
+from ...runtime.packed import Piece, run_packed, runner_of, sample_pages
+from ...runtime.ropes import context_length, restart_length, steady_length
 from ...runtime.runner import Runner
 from ...runtime.sizing import affordable_pages, page_count, slot_count
 from ...settings import settings_of
@@ -57,13 +57,15 @@ class PackedExecutor(_Executor):
         self._adopt(runner)
 
     def _adopt(self, runner: Runner) -> None:
-        self._packed = PackedRunner(runner)
-        lengths = [rope.steady for rope in self._packed.ropes.values()]
+        self._runner = runner
+        lengths = [
+            steady_length(each.module, each.layer_type) for each in runner.program.called_ropes
+        ]
         self.shareable_length = min(lengths, default=self.pool.count * self.pool.page_size)
 
     def refresh(self) -> bool:
         runner = runner_of(self._model)
-        if runner is self._packed.runner:
+        if runner is self._runner:
             return False
         if runner is None or layout_of(runner) != self.layout:
             raise RuntimeError(
@@ -74,8 +76,7 @@ class PackedExecutor(_Executor):
         return True
 
     def __call__(self, ids: list[int], pieces: list[Piece]) -> Tensor:
-        device = self._packed.runner.like.device
-        return self._packed(torch.tensor(ids, device=device), pieces, self.pool.table)
+        return run_packed(self._runner, ids, pieces, self.pool.table)
 
 
 @dataclass

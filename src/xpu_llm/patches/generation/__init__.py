@@ -1,6 +1,5 @@
 """What a model that can generate gains."""
 
-from functools import wraps
 from typing import Any
 
 from torch import Tensor
@@ -13,11 +12,14 @@ from ...kv.recurrent import RecurrentLayer
 from ...mixins import Mixin
 from ...settings import settings_of
 from .. import batching
-from ..arguments import CACHE_ARGUMENTS, cache_of
+from ..arguments import CACHE_ARGUMENTS, GENERATION_EXTRAS, cache_of
 from ..decoder import stepped_decoder
 from ..model import our_cache
 from . import loop
+from .candidates import Candidates, are_served
 from .processors import ForcedChoice, Processors
+
+_FOR_THE_LOOP = ("synced_gpus", "streamer", "inputs_tensor", "assistant_model", *GENERATION_EXTRAS)
 
 
 def _forget_repeated_prefix(ids: Any, arguments: dict[str, Any]) -> None:
@@ -67,45 +69,26 @@ class _WithScores:
 class GeneratingModel(Mixin):
     device: Any
 
-    @classmethod
-    def specialize(cls, base: Any) -> dict[str, Any]:
-        # All keep their stock signature, which callers inspect.
-        @wraps(base.generate)
-        def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if kwargs.get("cache_implementation") == "paged":
-                kwargs = batching.checked_for_generate(self, args, kwargs)
-            output = base.generate(self, *args, **kwargs)
-            if self.device.type == "xpu":
-                # Generation has read its tokens, so whatever the kernels found is known by now.
-                get_backend(settings_of(self).backend, self.device).raise_pending()
-            return output
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("cache_implementation") == "paged":
+            kwargs = batching.checked_for_generate(self, args, kwargs)
+        output = super().generate(*args, **kwargs)  # type: ignore[misc]
+        if self.device.type == "xpu":
+            # Generation has read its tokens, so whatever the kernels found is known by now.
+            get_backend(settings_of(self).backend, self.device).raise_pending()
+        return output
 
-        @wraps(stock_assisted := getattr(base, internals.ASSISTED_DECODING))
-        def assisted(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
-            _forget_repeated_prefix(input_ids, kwargs)
-            try:
-                return stock_assisted(self, input_ids, *args, **kwargs)
-            finally:
-                _stop_recording(cache_of(kwargs))
-
-        @wraps(base.generate_batch)
-        def generate_batch(
-            self: Any, inputs: Any, generation_config: Any = None, *args: Any, **kwargs: Any
-        ) -> Any:
-            # `generate` hands on all of its arguments, which are in the config too.
-            is_for_generate = kwargs.get("cache_implementation") == "paged"
-            if not is_for_generate:
-                generation_config, kwargs = batching.with_options(self, generation_config, kwargs)
-            outputs = base.generate_batch(self, inputs, generation_config, *args, **kwargs)
-            if is_for_generate:
-                batching.raise_failures(outputs)
-            return outputs
-
-        return {
-            "generate": generate,
-            "generate_batch": generate_batch,
-            internals.ASSISTED_DECODING: assisted,
-        }
+    def generate_batch(
+        self, inputs: Any, generation_config: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        # `generate` hands on all of its arguments, which are in the config too.
+        is_for_generate = kwargs.get("cache_implementation") == "paged"
+        if not is_for_generate:
+            generation_config, kwargs = batching.with_options(self, generation_config, kwargs)
+        outputs = super().generate_batch(inputs, generation_config, *args, **kwargs)  # type: ignore[misc]
+        if is_for_generate:
+            batching.raise_failures(outputs)
+        return outputs
 
     def init_continuous_batching(
         self,
@@ -154,6 +137,34 @@ class GeneratingModel(Mixin):
         if keeps:
             output.scores = choice.scores
         return output
+
+    def _assisted_decoding(
+        self,
+        input_ids: Any,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **kwargs: Any,
+    ) -> Any:
+        common = input_ids, logits_processor, stopping_criteria, generation_config
+        arguments = {name: value for name, value in kwargs.items() if name not in _FOR_THE_LOOP}
+        assistant, stock = kwargs.get("assistant_model"), super()._assisted_decoding  # type: ignore[misc]
+        if (
+            stock.__func__ is internals.STOCK_ASSISTED_DECODING
+            and not kwargs.get("synced_gpus")
+            and loop.is_served(self, generation_config, arguments)
+            and are_served(input_ids, generation_config, assistant, kwargs)
+        ):
+            _refuse_spent_cache(input_ids, generation_config, arguments)
+            drafts = Candidates(
+                self, input_ids, logits_processor, generation_config, assistant, arguments
+            )
+            return loop.decode(self, *common, kwargs.get("streamer"), arguments, drafts)
+        _forget_repeated_prefix(input_ids, kwargs)
+        try:
+            return stock(*common, **kwargs)
+        finally:
+            _stop_recording(cache_of(kwargs))
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,19 +20,19 @@ class _Tally:
     """A streamer that leaves ipex-llm's figures on the model."""
 
     def __init__(self, model: nn.Module, streamer: Any) -> None:
-        self._figures, self._streamer = vars(model), streamer
-        self._start, self._count = time.perf_counter(), -1
+        self._model, self._streamer = model, streamer
+        self._start, self._first, self._count = time.perf_counter(), 0.0, -1
 
     def put(self, tokens: Tensor) -> None:
         if self._count == 0:
-            self._figures["first_token_time"] = time.perf_counter() - self._start
+            self._first = time.perf_counter() - self._start
         # The prompt comes first.
         self._count += 1 if self._count < 0 else tokens.numel()
-        self._figures["n_token_generated"] = self._count
         if self._streamer is not None:
             self._streamer.put(tokens)
 
     def end(self) -> None:
+        vars(self._model).update(first_token_time=self._first, n_token_generated=self._count)
         if self._streamer is not None:
             self._streamer.end()
 
@@ -85,13 +84,8 @@ def attach_draft(model: nn.Module, draft: nn.Module) -> None:
 
 
 class DraftingModel(Mixin, nn.Module):
-    @classmethod
-    def specialize(cls, base: Any) -> dict[str, Any]:
-        @wraps(base.generate)
-        def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return base.generate(self, *args, **_with_drafts(self, args, kwargs))
-
-        return {"generate": generate}
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return super().generate(*args, **_with_drafts(self, args, kwargs))  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if recurse and (draft := vars(self).get("draft_model")) is not None:

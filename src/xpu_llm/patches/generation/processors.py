@@ -46,17 +46,22 @@ class Processors:
     """A seed gives the same tokens whether or not scores are kept."""
 
     def __init__(
-        self, processors: Sequence[Any], samples: bool, backend: str, prompt_length: int = 0
+        self,
+        processors: Sequence[Any],
+        samples: bool,
+        backend: str,
+        prompt_length: int = 0,
+        in_op: bool = True,
     ) -> None:
         self._all, self._backend = transformers.LogitsProcessorList(processors), backend
         first = list(processors)
         self._settings: dict[str, Any] = {"temperature": float(samples)}
         self._sources: dict[str, tuple[Any, str]] = {}
         for kind, name in reversed(_WARPERS.items()):
-            if samples and first and _is_plain(first[-1], kind):
+            if in_op and samples and first and _is_plain(first[-1], kind):
                 self._sources[name] = first.pop(), name
         self._penalty = None
-        if len(first) == 1 and _fits_the_op(first[0], prompt_length):
+        if in_op and len(first) == 1 and _fits_the_op(first[0], prompt_length):
             self._penalty = first.pop()
             self._sources["repetition_penalty"] = self._penalty, "penalty"
         self._settings |= {name: getattr(*source) for name, source in self._sources.items()}
