@@ -15,6 +15,8 @@ ROWS = [
     ["serving", "doctor", "llm_patching"],
     ["transformers", "optimize", "explain"],
     ["loading"],
+    ["importers"],
+    ["checkpoints"],
     ["parallel"],
     ["patches", "models"],
     ["runtime"],

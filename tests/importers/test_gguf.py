@@ -24,7 +24,7 @@ from support import (
 )
 from support.gguf_writer import converted
 from xpu_llm import AutoModelForCausalLM, CheckpointError, explain
-from xpu_llm.loading.importers.gguf import tensors as gguf_tensors
+from xpu_llm.importers.gguf import tensors as gguf_tensors
 from xpu_llm.quant import PackedWeight
 
 load = AutoModelForCausalLM.from_gguf

@@ -16,7 +16,7 @@ import xpu_llm
 from data.imported.remake import RECIPES, ROW_STEP, digest
 from support import DATA, EXACT, ROUNDED, dequantized, error, greedy, ids_of, same_tensors, tiny
 from xpu_llm import CheckpointError, explain
-from xpu_llm.loading.importers import repacking
+from xpu_llm.importers import repacking
 from xpu_llm.quant import PackedWeight, matrix
 from xpu_llm.transformers import AutoModel
 

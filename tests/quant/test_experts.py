@@ -12,7 +12,7 @@ from torch import nn
 
 from support import EXACT, dequantized, error, ids_of, pair, same_tensors, tiny
 from xpu_llm import AutoModelForCausalLM, CheckpointError, explain, optimize_model
-from xpu_llm.loading.mapped import MappedFiles
+from xpu_llm.checkpoints.mapped import MappedFiles
 from xpu_llm.quant import FORMATS, PackedExperts, PackedWeight, convert
 from xpu_llm.quant.matrix import PackedMatrix
 

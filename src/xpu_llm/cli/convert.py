@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..loading.publishing import CONFIG
+from ..checkpoints.publishing import CONFIG
 from .model import ModelOptions
 from .terminal import say, size
 from .text import read_text

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from ..loading.importers.awq import Awq
-from ..loading.importers.compressed_tensors import CompressedTensors
-from ..loading.importers.fp8 import Fp8, ModelOpt
-from ..loading.importers.gptq import Gptq
-from ..loading.importers.repository import Entries
+from ..checkpoints.repository import Entries
+from ..importers.awq import Awq
+from ..importers.compressed_tensors import CompressedTensors
+from ..importers.fp8 import Fp8, ModelOpt
+from ..importers.gptq import Gptq
 from ..quant.convert import Target
 from ..quant.recipe import matches
 

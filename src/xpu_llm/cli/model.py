@@ -12,11 +12,11 @@ from transformers.utils import logging
 
 from xpu_llm_cli.arguments import DEFAULT_FORMAT, KEEP_WEIGHTS
 
+from ..checkpoints.json_files import readable
+from ..checkpoints.repository import Repository, local
 from ..errors import CheckpointError
+from ..importers import ipex_llm
 from ..loading import AutoModelForCausalLM
-from ..loading.importers import ipex_llm
-from ..loading.importers.repository import Repository, local
-from ..loading.json_files import readable
 from ..settings import Settings
 from .terminal import introduce
 

@@ -12,15 +12,15 @@ from transformers import AutoModelForCausalLM
 
 from xpu_llm_cli.arguments import KEEP_WEIGHTS
 
+from ..checkpoints.contradictions import Expectations
+from ..checkpoints.json_files import readable
+from ..checkpoints.repository import Entries, Repository
+from ..importers import hub, ipex_llm
+from ..importers.gguf.config import architecture_of, read_config
+from ..importers.gguf.header import read_header
+from ..importers.gguf.tensors import check_type, format_for
+from ..importers.imported import skeleton
 from ..loading.config import METHOD, LowBitConfig
-from ..loading.contradictions import Expectations
-from ..loading.importers import hub, ipex_llm
-from ..loading.importers.assembly import skeleton
-from ..loading.importers.gguf.config import architecture_of, read_config
-from ..loading.importers.gguf.header import read_header
-from ..loading.importers.gguf.tensors import check_type, format_for
-from ..loading.importers.repository import Entries, Repository
-from ..loading.json_files import readable
 from ..loading.restoring import SavedCheckpoint
 from ..models import MODEL_TYPES
 from ..quant.convert import Target, empty_weight, pack, select

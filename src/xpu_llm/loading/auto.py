@@ -8,7 +8,10 @@ from typing import Any
 
 import transformers
 
+from ..checkpoints.json_files import readable
+from ..checkpoints.repository import Entries, Repository, local
 from ..errors import CheckpointError, check_spelling, check_switch
+from ..importers import hub, ipex_llm
 from ..models import MODEL_TYPES
 from ..parallel import join
 from ..patches.generation.drafting import attach_draft
@@ -16,10 +19,7 @@ from ..quant.recipe import LowBit
 from ..settings import Settings
 from .calibration import Statistics, check_calibration, gather
 from .config import METHOD, LowBitConfig
-from .importers import gguf, hub, ipex_llm
-from .importers.assembly import model_of
-from .importers.repository import Entries, Repository, local
-from .json_files import readable
+from .importing import import_folder, import_gguf, model_of
 from .request import Request, requesting
 
 _DRAFT_FORMAT = "sym_int4"
@@ -113,7 +113,7 @@ class LowBitAuto:
         if method not in (None, METHOD):
             if args:
                 raise TypeError(f"A {method} checkpoint takes keyword arguments only.")
-            return hub.load(cls.stock, repository, quantization, settings, **kwargs)
+            return import_folder(cls.stock, repository, quantization, settings, kwargs)
         own = dict(kwargs)
         ranks = join(own, lambda: hub.without_weights(cls.stock, repository, own))
         if quantization is not None and (hashes := quantization.get(dict, "hashes")):
@@ -162,4 +162,4 @@ class AutoModelForCausalLM(LowBitAuto):
         """
         check_spelling(kwargs, _OPTIONS)
         given = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
-        return gguf.load(cls.stock, Path(local(path)), Settings(None, **given), **kwargs)
+        return import_gguf(cls.stock, Path(local(path)), Settings(None, **given), **kwargs)

@@ -11,10 +11,10 @@ import xxhash
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..checkpoints.contradictions import CONFIG_REMEDY
 from ..errors import CheckpointError
 from ..quant.formats import Format, get_format
 from .config import FORMAT_VERSION, LowBitConfig
-from .contradictions import CONFIG_REMEDY
 
 # The entries that say what the stored bytes mean. The others are options, which people may edit.
 _CHECKED = (

@@ -13,22 +13,22 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from .. import internals
+from ..checkpoints.contradictions import Expectations
+from ..checkpoints.files import opened
+from ..checkpoints.heads import initialize
+from ..checkpoints.json_files import readable
+from ..checkpoints.repository import HUB_ARGUMENTS, Repository, local
 from ..errors import CheckpointError
+from ..importers import ipex_llm
+from ..importers.hub import settle_ties
+from ..importers.imported import check_against
 from ..patches import give_own_config
 from ..quant.matrix import PackedMatrix
 from ..quant.modules import install
 from ..quant.weight import PackedWeight
 from ..settings import Record, Settings, set_record
 from .config import METHOD, LowBitConfig
-from .contradictions import Expectations
-from .files import opened
-from .heads import initialize
-from .importers import ipex_llm
-from .importers.assembly import Imported, check_against
-from .importers.hub import settle_ties
-from .importers.repository import HUB_ARGUMENTS, Repository, local
 from .in_place import optimize_in_place, undone_on_failure
-from .json_files import readable
 from .restoring import SavedCheckpoint, tensors_of
 
 M = TypeVar("M", bound=nn.Module)
@@ -126,7 +126,7 @@ def _fill(model: nn.Module, repository: Repository) -> None:
         if isinstance(model, PreTrainedModel):
             model.all_tied_weights_keys = dict(model.all_tied_weights_keys)
             settle_ties(model, tensors)
-        untrained = check_against(model, Imported(str(repository.place), None, tensors))
+        untrained = check_against(model, tensors, str(repository.place))
         initialize(model, untrained)
     else:
         saved = _open_ours(repository)

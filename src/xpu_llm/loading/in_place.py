@@ -11,6 +11,7 @@ from transformers.utils import logging
 
 from .. import internals
 from ..backends import get_backend
+from ..checkpoints.heads import untrained_note
 from ..mixins import extend
 from ..patches import give_own_config, patch
 from ..patches.generation.drafting import DraftingModel
@@ -29,7 +30,6 @@ from ..quant.recipe import matches
 from ..settings import Record, Settings, record_of, set_record
 from .adapting import AdaptableModel
 from .calibration import Statistics
-from .heads import untrained_note
 from .optimized_model import MeasuredModel, OptimizedModel, OptimizedModule
 
 

@@ -15,7 +15,11 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from .. import internals
+from ..checkpoints.contradictions import Expectations, shapes_of
+from ..checkpoints.heads import is_in_head
+from ..checkpoints.mapped import MappedFiles
 from ..errors import CheckpointError
+from ..importers.undescribed import check_holds_floats
 from ..parallel import Ranks, Share, Sizes
 from ..quant import huge_pages
 from ..quant.convert import Target, check_names, pack, select
@@ -25,11 +29,7 @@ from ..quant.recipe import Recipe
 from ..quant.weight import PackedWeight
 from ..settings import Record, add_notes, set_record
 from .config import METHOD
-from .contradictions import Expectations, shapes_of
-from .heads import is_in_head
-from .importers.undescribed import check_holds_floats
 from .in_place import optimize_in_place
-from .mapped import MappedFiles
 from .offloading import Offload
 from .request import Request, current_request
 from .restoring import SavedCheckpoint

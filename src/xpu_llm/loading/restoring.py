@@ -10,17 +10,17 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from ..checkpoints.contradictions import CONFIG_REMEDY, Expectations, shapes_of
+from ..checkpoints.files import REMEDY, hashes_of, layouts_of
+from ..checkpoints.heads import is_in_head
+from ..checkpoints.publishing import CONFIG, is_staged
 from ..errors import CheckpointError
 from ..parallel import Ranks
 from ..quant.convert import empty_weight
 from ..quant.formats import Format
 from ..quant.modules import install
 from .config import LowBitConfig
-from .contradictions import CONFIG_REMEDY, Expectations, shapes_of
 from .description import Description, Segment, attention_heads_of
-from .files import REMEDY, hashes_of, layouts_of
-from .heads import is_in_head
-from .publishing import CONFIG, is_staged
 from .saving import segment_of
 
 _META = torch.device("meta")

@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import internals
+from ..checkpoints.files import hashes_of
+from ..checkpoints.json_files import read_object
+from ..checkpoints.publishing import CONFIG, OUR_WEIGHTS, WEIGHTS, matching, replacing, write_json
 from ..errors import check_spelling
 from ..quant import PackedWeight
 from ..quant.convert import packed_weights
@@ -21,9 +24,6 @@ from ..quant.stack import ExpertStack
 from .adapting import settings_to_save
 from .config import FORMAT_VERSION, METHOD
 from .description import attention_heads_of, checksum_of
-from .files import hashes_of
-from .json_files import read_object
-from .publishing import CONFIG, OUR_WEIGHTS, WEIGHTS, matching, replacing, write_json
 
 _ANY_WEIGHTS = (*OUR_WEIGHTS, "pytorch_model*.bin")
 _UNSUPPORTED = ("push_to_hub", "variant", "distributed_checkpoint")

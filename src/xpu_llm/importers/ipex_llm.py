@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...errors import CheckpointError
-from ...quant.formats import FORMATS
-from ...quant.matrix import PackedMatrix
-from ...quant.tiles import TileFormat
-from ..contradictions import Expectations, shapes_of
-from ..files import REMEDY
-from .repository import Repository
+from ..checkpoints.contradictions import Expectations, shapes_of
+from ..checkpoints.files import REMEDY
+from ..checkpoints.repository import Repository
+from ..errors import CheckpointError
+from ..quant.formats import FORMATS
+from ..quant.matrix import PackedMatrix
+from ..quant.tiles import TileFormat
 
 MARK = "bigdl_transformers_low_bit"
 CONFIG_KEYS = (MARK, "bigdl_disk_embedding")

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints.repository import Entries
 from .layout import WORDS, Layout, Quantized, count, group_size
-from .repository import Entries
 from .stored import FLOATS, Layer
 
 # Where a word keeps each of its outputs: the even ones come first.

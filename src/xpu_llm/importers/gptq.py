@@ -4,6 +4,7 @@ import re
 
 from torch import Tensor, nn
 
+from ..checkpoints.repository import Entries
 from .layout import (
     WORDS,
     Layout,
@@ -13,7 +14,6 @@ from .layout import (
     group_size,
     unpacked,
 )
-from .repository import Entries
 from .stored import FLOATS, Layer
 
 _ONE_IN_EACH_CODE = {4: 0x11111111, 8: 0x01010101}

@@ -1,4 +1,4 @@
-"""Loads Transformers folders that another tool quantized."""
+"""Reads Transformers folders that another tool quantized."""
 
 import copy
 import textwrap
@@ -12,18 +12,17 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 from transformers.utils import ADAPTER_CONFIG_NAME
 
-from ...settings import Settings
-from ..contradictions import LAYER_COUNTS
+from ..checkpoints.contradictions import LAYER_COUNTS
+from ..checkpoints.repository import CONFIG_KEYS, HUB_ARGUMENTS, SIDE_FILES, Entries, Repository
 from . import ipex_llm
-from .assembly import Imported, assemble, check_against, model_of, skeleton
 from .awq import Awq
 from .compressed_tensors import CompressedTensors
 from .fp8 import Fp8, ModelOpt
 from .gptq import Gptq
+from .imported import Imported, check_against, skeleton
 from .layout import Layout
 from .matching import Matcher
 from .repacking import Repacker, outline, tables_of
-from .repository import CONFIG_KEYS, HUB_ARGUMENTS, SIDE_FILES, Entries, Repository
 from .stored import StoredTensors
 
 _LAYOUTS: dict[str, type[Layout]] = {
@@ -35,11 +34,6 @@ _LAYOUTS: dict[str, type[Layout]] = {
 }
 # Masks and position tables are computed from the configuration alone.
 _MOST_BUFFER_BYTES = 4 << 30
-_HUB_DEFAULTS = dict.fromkeys(HUB_ARGUMENTS) | {
-    "force_download": False,
-    "local_files_only": False,
-    "subfolder": "",
-}
 
 
 def _layout(quantization: Entries) -> Layout:
@@ -168,14 +162,6 @@ def settle_ties(model: Any, tensors: dict[str, Any]) -> list[Tensor]:
     return read
 
 
-def _release_replaced(model: Any, stored: StoredTensors) -> None:
-    """The model keeps the files mapped, also where it holds a cast or low-bit copy."""
-    used = {each.data_ptr() for each in model.state_dict().values() if isinstance(each, Tensor)}
-    for tensor in stored.left.values():
-        if tensor.data_ptr() not in used:
-            stored.mapped.release(tensor)
-
-
 def _read(model: Any, layout: Layout, stored: StoredTensors, key_mapping: Any) -> Imported:
     matcher = Matcher(model, stored, key_mapping)
     layers = {f"{each.name_in_model}.weight": each for each in matcher.layers(layout.markers)}
@@ -187,57 +173,34 @@ def _read(model: Any, layout: Layout, stored: StoredTensors, key_mapping: Any) -
         tensors[name] = outline(layer, found[name])
     for each in settle_ties(model, tensors):
         stored.mapped.release(each)
-    imported = Imported(str(stored.place), model.config, tensors, model_class=type(model))
     # Every name and shape is checked before the first matrix takes memory or time.
-    check_against(model, imported)
+    check_against(model, tensors, str(stored.place))
 
     repacker, tables = Repacker(), tables_of(model)
     for name, layer in layers.items():
         tensors[name] = repacker.repack(layer, found.pop(name), name in tables)
-    imported.notes += dict.fromkeys(layout.notes + matcher.notes + repacker.notes)
-    return imported
+    notes = list(dict.fromkeys(layout.notes + matcher.notes + repacker.notes))
+    return Imported(str(stored.place), model, tensors, notes, stored.paths)
 
 
-def load(
-    stock: Any,
-    repository: Repository,
-    quantization: Entries | None,
-    settings: Settings,
-    **kwargs: Any,
-) -> Any:
-    """Without a `quantization`, it is ipex-llm's. `kwargs` are those of `from_pretrained`."""
+def read(
+    stock: Any, repository: Repository, quantization: Entries | None, kwargs: dict[str, Any]
+) -> tuple[Imported, dict[str, Any]]:
+    """Without a `quantization`, it is ipex-llm's.
+
+    Also returns those of `from_pretrained`'s arguments that are still to be applied.
+    """
     code, options = _sorted(kwargs)
-    generation_config, stored = options.pop("generation_config", None), None
     _check_no_adapter(repository)
     if quantization is None:
         empty = _empty_model(stock, repository, code, options)
         tensors = ipex_llm.read(empty, repository)
         settle_ties(empty, tensors)
-        imported = Imported(str(repository.place), empty.config, tensors, model_class=type(empty))
-    else:
-        layout = _layout(_completed(repository, quantization))
-        paths = repository.foreign_weights(layout.file_stems(), options.pop("variant", None))
-        stored = StoredTensors(repository.place, paths)
-        check_layer_counts(repository.config, len(stored.left))
-        empty = _empty_model(stock, repository, code, options)
-        imported = _read(empty, layout, stored, options.pop("key_mapping", None))
-        imported.files += paths
-    if settings.low_bit is not None:
-        imported.notes.append(
-            "load_in_low_bit applies only to the weights that the checkpoint stores as floats"
-        )
-    result = assemble(stock, imported, settings, **options)
-    model = model_of(result)
-    if stored is not None:
-        _release_replaced(model, stored)
-    model.name_or_path = model.config.name_or_path = repository.name
-    if model.can_generate():
-        model.adjust_generation_fn(
-            generation_config,
-            True,
-            None,
-            repository.name,
-            **_HUB_DEFAULTS | repository.hub,
-            trust_remote_code=code["trust_remote_code"],
-        )
-    return result
+        check_against(empty, tensors, str(repository.place))
+        return Imported(str(repository.place), empty, tensors), options
+    layout = _layout(_completed(repository, quantization))
+    paths = repository.foreign_weights(layout.file_stems(), options.pop("variant", None))
+    stored = StoredTensors(repository.place, paths)
+    check_layer_counts(repository.config, len(stored.left))
+    empty = _empty_model(stock, repository, code, options)
+    return _read(empty, layout, stored, options.pop("key_mapping", None)), options

@@ -9,8 +9,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ..checkpoints.repository import Entries
 from .known_keys import check_keys
-from .repository import Entries
 from .stored import FLOATS, Layer
 
 WORDS = (torch.int32,)

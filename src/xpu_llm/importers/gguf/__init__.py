@@ -1,16 +1,16 @@
-"""Loads GGUF files. docs/gguf.md lists the types and architectures."""
+"""Reads GGUF files. docs/gguf.md lists the types and architectures."""
 
 from pathlib import Path
 from typing import Any
 
 import gguf
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
-from ....quant.matrix import PackedMatrix
-from ....quant.recipe import matches
-from ....settings import Settings
-from ..assembly import Imported, assemble, skeleton
+from ...quant.matrix import PackedMatrix
+from ...quant.recipe import matches
+from ..imported import Imported, skeleton
 from .config import ARCHITECTURES, Architecture, architecture_of, read_config
 from .header import Header, Stored, damaged, read_header, unsupported
 from .rope import FACTOR_TENSORS
@@ -73,9 +73,8 @@ def _read(
     return values.T.contiguous() if _is_transposed(model, name) else values
 
 
-def load(
-    stock: Any, path: Path, settings: Settings, *, with_tokenizer: bool = True, **options: Any
-) -> tuple[Any, Any]:
+def read(stock: Any, path: Path, keep: list[str], with_tokenizer: bool) -> tuple[Imported, Any]:
+    """The weights, with floats for the modules in `keep`, and the tokenizer."""
     header = read_header(path)
     architecture = architecture_of(header)
     config = read_config(header, architecture)
@@ -84,13 +83,15 @@ def load(
 
     vocabulary = Vocabulary(header, config.vocab_size)
     special = {f"{role}_token_id": vocabulary.id_of(role) for role in ("bos", "eos", "pad")}
-    config.update(special)
-    endings, suppressed = vocabulary.ending_ids(), vocabulary.ids_in("suppress_tokens")
+    empty.config.update(special)
+    empty.generation_config = generation = GenerationConfig.from_model_config(empty.config)
+    generation.suppress_tokens = vocabulary.ids_in("suppress_tokens") or None
+    if (endings := vocabulary.ending_ids()) not in ([], [generation.eos_token_id]):
+        generation.eos_token_id = endings
     tokenizer = None
     if with_tokenizer and not vocabulary.is_absent:
         tokenizer = vocabulary.tokenizer(architecture, config.max_position_embeddings)
 
-    keep = settings.modules_to_not_convert
     tensors = {
         name: _read(
             empty, ARCHITECTURES[architecture], name, each, _stays_float(empty, name, each, keep)
@@ -99,11 +100,4 @@ def load(
     }
     notes = notes_on(matched[name] for name in tensors if isinstance(tensors[name], PackedMatrix))
     notes += [_NO_TOKENIZER] * vocabulary.is_absent
-    if attention := getattr(config, "attn_implementation", None):
-        options.setdefault("attn_implementation", attention)
-    model = assemble(stock, Imported(str(path), config, tensors, notes), settings, **options)
-    if "generation_config" not in options:
-        model.generation_config.suppress_tokens = suppressed or None
-        if endings not in ([], [config.eos_token_id]):
-            model.generation_config.eos_token_id = endings
-    return model, tokenizer
+    return Imported(str(path), empty, tensors, notes), tokenizer

@@ -14,9 +14,9 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from ....quant.formats import FORMATS, Format
-from ....quant.matrix import PackedMatrix
-from ....quant.tiles import TileFormat
+from ...quant.formats import FORMATS, Format
+from ...quant.matrix import PackedMatrix
+from ...quant.tiles import TileFormat
 from .blocks import EXACT, REPACKED, Array
 from .header import Stored, damaged, unsupported
 

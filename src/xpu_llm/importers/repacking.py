@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ...quant.formats import FORMATS
-from ...quant.matrix import PackedMatrix
-from ...quant.tiles import TileFormat
+from ..quant.formats import FORMATS
+from ..quant.matrix import PackedMatrix
+from ..quant.tiles import TileFormat
 from .layout import Quantized
 from .stored import Layer
 

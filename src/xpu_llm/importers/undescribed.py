@@ -9,7 +9,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 
-from ..files import layouts_of
+from ..checkpoints.files import layouts_of
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 

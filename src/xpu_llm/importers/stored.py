@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ...errors import CheckpointError
-from ..contradictions import EITHER_REMEDY
-from ..files import REMEDY, opened
-from ..mapped import MappedFiles
+from ..checkpoints.contradictions import EITHER_REMEDY
+from ..checkpoints.files import REMEDY, opened
+from ..checkpoints.mapped import MappedFiles
+from ..errors import CheckpointError
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 

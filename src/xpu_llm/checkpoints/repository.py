@@ -8,11 +8,11 @@ from typing import Any
 import transformers
 from transformers.utils import cached_file
 
-from ... import internals
-from ...errors import CheckpointError
-from ..files import REMEDY
-from ..json_files import JSON_REMEDY, read_object
-from ..publishing import POINTER
+from .. import internals
+from ..errors import CheckpointError
+from .files import REMEDY
+from .json_files import JSON_REMEDY, read_object
+from .publishing import POINTER
 
 HUB_ARGUMENTS = (
     "cache_dir",

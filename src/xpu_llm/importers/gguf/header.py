@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
-from ....errors import CheckpointError
+from ...errors import CheckpointError
 
 # Each is many times what the largest published models need. In a file of gigabytes, "it fits in
 # the file" is no bound.

@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from ...quant.mixtures import stacks_of
-from ...quant.modules import CONVERTIBLE
-from ..contradictions import EITHER_REMEDY, Expectations
+from ..checkpoints.contradictions import EITHER_REMEDY, Expectations
+from ..quant.mixtures import stacks_of
+from ..quant.modules import CONVERTIBLE
 from .layout import FLOATS_ONLY
 from .stored import Layer, StoredTensors
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from ..checkpoints.repository import Entries
 from .known_keys import check_keys
 from .layout import (
     FLOATS_ONLY,
@@ -24,7 +25,6 @@ from .layout import (
     read_fp8,
     unpacked,
 )
-from .repository import Entries
 from .stored import FLOATS, Layer
 
 _FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")

@@ -1,7 +1,7 @@
 """FP8 codes with a scale for each matrix, row or block."""
 
+from ..checkpoints.repository import Entries
 from .layout import FLOATS_ONLY, Layout, Quantized, block_size, read_fp8
-from .repository import Entries
 from .stored import Layer
 
 

@@ -3,7 +3,7 @@
 A reader names the keys that it acts on. Any key beyond both is taken to change the weights.
 """
 
-from .repository import Entries
+from ..checkpoints.repository import Entries
 
 _HARMLESS = {
     # Who wrote the file, and which modules it holds as floats, as its tensors show too.
