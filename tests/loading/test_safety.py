@@ -1,5 +1,6 @@
 """Kills, full disks, Ctrl-C and lack of memory lose nothing."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -17,6 +18,7 @@ from xpu_llm import AutoModelForCausalLM, explain, optimize_model
 from xpu_llm.backends import cpu
 from xpu_llm.backends.cpu import CpuPlan
 from xpu_llm.backends.ops import RopeAppend
+from xpu_llm.checkpoints.publishing import replacing
 from xpu_llm.kv import CACHES
 from xpu_llm.optimize import load_low_bit
 from xpu_llm.runtime import pauses
@@ -119,6 +121,25 @@ def test_saves_to_one_folder_take_turns(tmp_path):
     assert same_tensors(
         loaded.state_dict(), models[loaded.generation_config.eos_token_id].state_dict()
     )
+
+
+def test_a_staged_checkpoint_is_as_open_as_its_folder(tmp_path):
+    """After a kill, it is the one that others load."""
+    with replacing(tmp_path / "model") as staging:
+        assert staging.stat().st_mode == staging.parent.stat().st_mode
+        model_with("nf4", 1).save_low_bit(tmp_path / "other")
+        shutil.copytree(tmp_path / "other", staging, dirs_exist_ok=True)
+    assert listing(tmp_path / "model") == listing(tmp_path / "other")
+
+
+@linux_only
+def test_saving_where_there_are_no_locks(tmp_path, monkeypatch):
+    def refuse(*args):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    model_with("nf4", 1).save_low_bit(tmp_path)
+    assert explain(load(tmp_path)).low_bit == "nf4" and not list(tmp_path.glob(".*"))
 
 
 def interrupt_at(monkeypatch, owner, name, count):

@@ -7,12 +7,13 @@ are. So it first points at the staged ones, and stops doing so when the usual na
 import json
 import os
 import shutil
-import sys
-import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -20,6 +21,7 @@ INDEX = "model.safetensors.index.json"
 OUR_WEIGHTS = (WEIGHTS, INDEX, "model-*-of-*.safetensors")
 POINTER = "transformers_weights"
 _STAGING = ".saving-"
+_LOCK = ".saving.lock"
 
 
 def matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -42,27 +44,29 @@ def _flushed(file: Path) -> Path:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[int | None]:
-    """One save at a time. Gives the folder's descriptor, where there is such a thing."""
-    if sys.platform == "win32":
-        yield None
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
+def _locked(folder: Path) -> Iterator[None]:
+    """One save at a time."""
+    lock = FileLock(folder / _LOCK)
+    # Some network file systems have no locks.
+    with suppress(OSError):
+        lock.acquire()
     try:
-        # Some network file systems have no locks.
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield descriptor
+        yield
     finally:
-        os.close(descriptor)
-
-
-def _flush_names(folder: int | None) -> None:
-    if folder is not None:
+        # Removed while it is held, so a waiting save locks a new one. On Windows, release does it.
         with suppress(OSError):
-            os.fsync(folder)
+            (folder / _LOCK).unlink()
+        lock.release()
+
+
+def _flush_names(folder: Path) -> None:
+    # Windows cannot open a folder.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _pointing_config(staging: Path) -> Path:
@@ -93,30 +97,32 @@ def _is_in_use(staging: Path) -> bool:
         return False
 
 
-def _publish(staging: Path, folder: Path, descriptor: int | None) -> None:
+def _publish(staging: Path, folder: Path) -> None:
     files = [_flushed(path) for path in staging.iterdir() if path.name != CONFIG]
     _flushed(staging / CONFIG)
     _pointing_config(staging).replace(folder / CONFIG)
-    _flush_names(descriptor)
+    _flush_names(folder)
     for path in matching(folder, OUR_WEIGHTS):
         path.unlink()
     for path in files:
         _twin(path).replace(folder / path.name)
-    _flush_names(descriptor)
+    _flush_names(folder)
     (staging / CONFIG).replace(folder / CONFIG)
-    _flush_names(descriptor)
+    _flush_names(folder)
 
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """Gives an empty folder to write a checkpoint to, which then takes the place of `folder`'s."""
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder) as descriptor:
+    with _locked(folder):
         try:
             _remove_staged(folder)
-            staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder))
+            # mkdtemp's would be closed to other users, and on Windows its files would stay so.
+            staging = folder / f"{_STAGING}{uuid.uuid4().hex}"
+            staging.mkdir()
             yield staging
-            _publish(staging, folder, descriptor)
+            _publish(staging, folder)
         finally:
             _remove_staged(folder)
 
