@@ -3,9 +3,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .loading import optimize_in_place
-from .loading.calibration import check_calibration, gather
 from .loading.filling import load_low_bit, low_memory_init
+from .loading.in_place import gather, optimize_in_place
+from .quant.calibration import check_calibration
 from .quant.convert import check_names, packed_weights
 from .quant.recipe import LowBit
 from .settings import Settings
@@ -56,6 +56,6 @@ def optimize_model(
         low_bit, optimize_llm, keep, cpu_embedding, kv_cache, backend, mixed_precision
     )
     check_names(model, settings.recipe, settings.modules_to_not_convert)
-    calibration = check_calibration(calibration, settings, is_low_bit=any(packed_weights(model)))
+    calibration = check_calibration(calibration, settings.low_bit, any(packed_weights(model)))
     optimize_in_place(model, settings, None if calibration is None else gather(model, calibration))
     return model

@@ -3,6 +3,5 @@
 from . import quantizer as quantizer
 from .auto import AutoModelForCausalLM
 from .config import LowBitConfig
-from .in_place import optimize_in_place
 
-__all__ = ["AutoModelForCausalLM", "LowBitConfig", "optimize_in_place"]
+__all__ = ["AutoModelForCausalLM", "LowBitConfig"]

@@ -15,11 +15,12 @@ from ..importers import hub, ipex_llm
 from ..models import MODEL_TYPES
 from ..parallel import join
 from ..patches.generation.drafting import attach_draft
+from ..quant.calibration import Statistics, check_calibration
 from ..quant.recipe import LowBit
 from ..settings import Settings
-from .calibration import Statistics, check_calibration, gather
 from .config import METHOD, LowBitConfig
 from .importing import import_folder, import_gguf, model_of
+from .in_place import gather
 from .request import Request, requesting
 
 _DRAFT_FORMAT = "sym_int4"
@@ -109,7 +110,7 @@ class LowBitAuto:
             kwargs = kwargs | {"trust_remote_code": False}
         quantization = repository.quantization()
         method = "ipex-llm" if ipex_llm.low_bit_of(repository) else _method(quantization)
-        calibration = check_calibration(calibration, settings, is_low_bit=method is not None)
+        calibration = check_calibration(calibration, settings.low_bit, method is not None)
         if method not in (None, METHOD):
             if args:
                 raise TypeError(f"A {method} checkpoint takes keyword arguments only.")

@@ -1,10 +1,11 @@
 """Optimizes a model that is in memory: all of it, or on any failure none of it."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils import logging
@@ -13,9 +14,12 @@ from .. import internals
 from ..backends import get_backend
 from ..checkpoints.heads import untrained_note
 from ..mixins import extend
-from ..patches import give_own_config, patch
+from ..patches import fused_decoders, give_own_config, patch
+from ..patches.arguments import cache_argument
 from ..patches.generation.drafting import DraftingModel
 from ..patches.model import PatchedModel
+from ..patches.self_check import evaluating
+from ..quant.calibration import Calibration, Statistics, measure, sample
 from ..quant.convert import (
     left_alone,
     module_names,
@@ -29,7 +33,6 @@ from ..quant.modules import CONVERTIBLE, PackedEmbedding, PackedModule, install,
 from ..quant.recipe import matches
 from ..settings import Record, Settings, record_of, set_record
 from .adapting import AdaptableModel
-from .calibration import Statistics
 from .optimized_model import MeasuredModel, OptimizedModel, OptimizedModule
 
 
@@ -78,6 +81,19 @@ def _check_against_earlier(model: nn.Module, settings: Settings) -> Settings:
         mixed_precision=record.settings.mixed_precision,
         modules_to_not_convert=list(kept),
     )
+
+
+def gather(model: nn.Module, calibration: Calibration) -> Statistics:
+    """This changes nothing in the model. Text is sampled on the fused tier, if it has one."""
+    if getattr(model, "main_input_name", "input_ids") != "input_ids":
+        raise ValueError(
+            f"calibration needs a model that reads text, not a {type(model).__name__}."
+        )
+    with torch.no_grad(), evaluating(model), ExitStack() as stack:
+        ids = sample(model, cache_argument(type(model))) if calibration == "self" else calibration
+        for decoder, _ in fused_decoders(model):
+            stack.enter_context(decoder.fusion.bypassed())
+        return measure(model, ids)
 
 
 def _quantize(

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..parallel import Ranks
+from ..quant.calibration import Statistics
 from ..quant.matrix import PackedMatrix
-from .calibration import Statistics
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
-from ..patches import fused_decoders
-from ..patches.arguments import cache_argument
-from ..patches.self_check import evaluating
-from ..quant.convert import weight_name
-from ..quant.mixtures import first_projections
-from ..settings import Settings
+from .convert import weight_name
+from .mixtures import first_projections
+from .recipe import LowBit
 
 Statistics = dict[str, Tensor]
 """For a weight's name, the mean square of each of its inputs."""
@@ -30,10 +27,10 @@ _WINDOW = 512
 _USAGE = 'calibration takes "self", or token ids such as tokenizer(texts).input_ids'
 
 
-def check_calibration(given: Any, settings: Settings, is_low_bit: bool) -> Calibration | None:
+def check_calibration(given: Any, low_bit: LowBit, is_low_bit: bool) -> Calibration | None:
     if given is None:
         return None
-    if is_low_bit or settings.low_bit is None:
+    if is_low_bit or low_bit is None:
         raise ValueError(
             "calibration guides the rounding of float weights. It needs a float model, and a "
             "low-bit format to convert it to."
@@ -84,7 +81,7 @@ def _is_encoder_decoder(model: Any) -> bool:
     return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
 
 
-def _sample(model: Any, device: torch.device) -> list[Tensor]:
+def sample(model: Any, cache_keyword: str) -> list[Tensor]:
     """The same text in every run, and PyTorch's random state is left alone."""
     if not getattr(model, "can_generate", bool)() or _is_encoder_decoder(model):
         raise ValueError(
@@ -97,12 +94,12 @@ def _sample(model: Any, device: torch.device) -> list[Tensor]:
     # Half start as the model's texts do, which for a chat model is a conversation.
     if (first := getattr(config, "bos_token_id", None)) is not None and first < config.vocab_size:
         ids[::2] = first
-    cache, keyword = None, cache_argument(type(model))
+    cache, device = None, next(model.parameters()).device
     for _ in logging.tqdm(range(_longest(model, _SAMPLE_LENGTH) - 1), desc="Sampling", delay=1):
         new = ids if cache is None else ids[:, -1:]
-        past: dict[str, Any] = {} if cache is None else {keyword: cache}
+        past: dict[str, Any] = {} if cache is None else {cache_keyword: cache}
         output = model(new.to(device), use_cache=True, **past)
-        cache = output.get(keyword)
+        cache = output.get(cache_keyword)
         # The first token past a uniform draw from the cumulative odds.
         odds = output.logits[:, -1].float().softmax(-1).nan_to_num(0).cumsum(-1).cpu()
         draws = torch.rand(_SAMPLES, 1, generator=generator, device="cpu") * odds[:, -1:]
@@ -131,8 +128,8 @@ def _options(model: nn.Module, ids: Tensor) -> dict[str, Any]:
     return options | ({"decoder_input_ids": ids} if _is_encoder_decoder(model) else {})
 
 
-def gather(model: nn.Module, calibration: Calibration) -> Statistics:
-    """This changes nothing in the model."""
+def measure(model: nn.Module, sequences: list[Tensor]) -> Statistics:
+    """From the calls of the model's linears, so its own forwards have to run."""
     sums: Statistics = {}
     counts: Counter[str] = Counter()
 
@@ -142,14 +139,7 @@ def gather(model: nn.Module, calibration: Calibration) -> Statistics:
         counts[name] += len(rows)
 
     device = next(model.parameters()).device
-    if getattr(model, "main_input_name", "input_ids") != "input_ids":
-        raise ValueError(
-            f"calibration needs a model that reads text, not a {type(model).__name__}."
-        )
-    with torch.no_grad(), evaluating(model), ExitStack() as stack:
-        sequences = _sample(model, device) if calibration == "self" else calibration
-        for decoder, _ in fused_decoders(model):
-            stack.enter_context(decoder.fusion.bypassed())
+    with ExitStack() as stack:
         for name, module in model.named_modules():
             # Experts share the statistics of all tokens, since each may see only a few of them.
             is_linear = isinstance(module, nn.Linear | Conv1D)
