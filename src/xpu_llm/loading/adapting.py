@@ -1,7 +1,6 @@
 """Keeps PEFT from writing small changes into low-bit weights, where rounding would erase them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,54 +10,20 @@ import xxhash
 from torch import Tensor, nn
 
 from .. import internals
-from ..compiler.adapters import is_from_peft
 from ..errors import warn_slow_path
 from ..mixins import Mixin, extend
 from ..quant import PackedWeight
-from ..quant.convert import Target, pack, packed_weights
-from ..quant.dequantized import DequantizedWeight
+from ..quant.convert import Target, pack
 from ..quant.formats import FORMATS, Format
-from ..quant.held_formats import held_recipe, vocabulary_weights
+from ..quant.held_formats import held_recipe
 from ..quant.modules import own_packed_weights
-from ..quant.state_dicts import LABEL
 from ..settings import Settings, settings_of
 
 _WIDENED = "_xpu_llm_widened"
 
 
-class AdaptableModule(Mixin, nn.Module):
-    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-        # PEFT tells a model nothing, but walks through it after adding layers and before merging.
-        for name, module in super().named_modules(*args, **kwargs):
-            if not torch.compiler.is_compiling() and is_from_peft(module):
-                _adopt(module)
-            yield name, module
-
-
-class AdaptableModel(AdaptableModule):
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """PEFT copies the embedding and the head from here into adapters, so they are floats."""
-        state = super().state_dict(*args, **kwargs)
-        prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
-        # Prompt tuning adds no module to the model, so only its name in a PeftModel tells.
-        if prefix.endswith("base_model.") or any(map(is_from_peft, self.modules())):
-            vocabulary = vocabulary_weights(self)
-            for name, weight in packed_weights(self):
-                if id(weight) in vocabulary and prefix + name in state and not weight.is_meta:
-                    state[prefix + name] = DequantizedWeight(weight)
-                    state.pop(prefix + name + LABEL, None)
-        return state
-
-    def save_low_bit(self, *args: Any, **kwargs: Any) -> None:
-        if any(map(is_from_peft, self.modules())):
-            raise ValueError(
-                "This model has adapters. Save those with the PEFT model's save_pretrained(), or "
-                "call merge_and_unload() first."
-            )
-        super().save_low_bit(*args, **kwargs)  # type: ignore[misc]
-
-
-def _adopt(layer: Any) -> None:
+def adopt(layer: Any) -> None:
+    """Ready one of PEFT's modules for merging and for training."""
     children = internals.children_of(layer)
     if "base_layer" in children and hasattr(layer, "merge"):
         extend(layer, MergingLayer)
@@ -82,18 +47,6 @@ def _wider(weight: PackedWeight) -> Format:
     return FORMATS["bf16" if weight.dtype == torch.bfloat16 else "fp16"]
 
 
-@contextmanager
-def _unpacked(module: nn.Module) -> Iterator[dict[str, nn.Parameter]]:
-    """The module has floats in place of its packed weights."""
-    packed = own_packed_weights(module)
-    floats = {name: _as_floats(weight) for name, weight in packed.items()}
-    internals.parameters_of(module).update(floats)
-    try:
-        yield floats
-    finally:
-        internals.parameters_of(module).update(packed)
-
-
 def _digest(weight: PackedWeight) -> int:
     return xxhash.xxh3_64_intdigest(weight.packed.cpu().view(torch.uint8).numpy().data)
 
@@ -107,10 +60,14 @@ class _Merge(NamedTuple):
 
 def _changed_floats(base: nn.Module, change: Callable[[], None]) -> dict[str, Tensor]:
     """What `change` makes of the packed weights, which stay as they are."""
-    with _unpacked(base) as floats:
+    packed, parameters = own_packed_weights(base), internals.parameters_of(base)
+    parameters.update({name: _as_floats(weight) for name, weight in packed.items()})
+    try:
         change()
         # A merge may also assign new parameters.
-        changed = {name: getattr(base, name).detach() for name in floats}
+        changed = {name: getattr(base, name).detach() for name in packed}
+    finally:
+        parameters.update(packed)
     return {
         name: values
         for name, values in changed.items()

@@ -32,7 +32,6 @@ from ..quant.mixtures import stacks_of
 from ..quant.modules import CONVERTIBLE, PackedEmbedding, PackedModule, install, own_packed_weights
 from ..quant.recipe import matches
 from ..settings import Record, Settings, record_of, set_record
-from .adapting import AdaptableModel
 from .optimized_model import MeasuredModel, OptimizedModel, OptimizedModule
 
 
@@ -182,7 +181,6 @@ def optimize_in_place(
         for inner in _transformers_models(model):
             give_own_config(inner)
             extend(inner, OptimizedModel)
-            extend(inner, AdaptableModel)
             for part in inner.modules():
                 if isinstance(part, PreTrainedModel):
                     extend(part, MeasuredModel)
