@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import transformers
 
@@ -10,18 +11,10 @@ from . import transformers as ours
 from .loading.request import current_request
 
 _undo = ExitStack()
-_patched: set[tuple[Any, str]] = set()
 
 
 def _replace(owner: Any, name: str, value: Any) -> None:
-    if (owner, name) in _patched:
-        return
-    if name in vars(owner):
-        _undo.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        _undo.callback(delattr, owner, name)
-    setattr(owner, name, value)
-    _patched.add((owner, name))
+    _undo.enter_context(mock.patch.object(owner, name, value))
 
 
 def _redirect(stock: Any, load: Callable[..., Any]) -> None:
@@ -55,4 +48,3 @@ def llm_patch(train: bool = False) -> None:
 def llm_unpatch() -> None:
     """Undo `llm_patch`. Models that were loaded meanwhile stay optimized."""
     _undo.close()
-    _patched.clear()

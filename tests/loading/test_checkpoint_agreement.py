@@ -335,4 +335,4 @@ def test_edits_of_a_checkpoint_without_a_checksum(tmp_path):
     edit_config(tmp_path, lambda config: config["quantization_config"].pop("checksum", None))
     assert torch.equal(AutoModelForCausalLM.load_low_bit(tmp_path)(IDS).logits, model(IDS).logits)
     replace_in_config(tmp_path, '"fp16"', '"bf16"')
-    refused(AutoModelForCausalLM.load_low_bit, tmp_path, "is stored as F16")
+    refused(AutoModelForCausalLM.load_low_bit, tmp_path, "is stored as torch.float16")

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from .. import internals
 from ..errors import CheckpointError
-from .files import opened
+from .files import tensors_in
 from .heads import has_other_head, is_in_head
 from .json_files import read_object
 from .publishing import CONFIG
@@ -59,22 +59,20 @@ class Expectations:
         )
         """The caller has replaced a layer count of config.json."""
         self._modules = {
-            self.unprefixed(name): module
+            self._unprefixed(name): module
             for name, module in model.named_modules(remove_duplicate=False)
         }
 
-    def unprefixed(self, name: str) -> str:
+    def _unprefixed(self, name: str) -> str:
         """The name that a tensor has both in a base model and in a model with a head."""
         return name.removeprefix(self._prefix)
-
-    def _may_be_new(self, name: str) -> bool:
-        return self._has_other_head and is_in_head(self._model, name)
 
     def new_among(self, missing: Iterable[str]) -> set[str]:
         """The tensors of a new head. If any other is missing, this raises."""
         needed = {name for name in missing if not name.endswith(_FOR_TRAINING)}
         needed -= set(internals.unsaved_keys(self._model))
-        if lacking := sorted(name for name in needed if not self._may_be_new(name)):
+        new = {name for name in needed if self._has_other_head and is_in_head(self._model, name)}
+        if lacking := sorted(needed - new):
             more = f" and {len(lacking) - 1} more" * (len(lacking) > 1)
             cause = "Either its weights are incomplete, or its config.json is not theirs."
             if self._is_other_class:
@@ -83,7 +81,7 @@ class Expectations:
                 f"{self.source} lacks {lacking[0]}{more}, which a {type(self._model).__name__} "
                 f"needs. {cause} Only the head for a new task may be missing."
             )
-        return needed
+        return new
 
     def _layer_of(self, name: str) -> tuple[str, int, int] | None:
         """The innermost list of layers on the way to a tensor, its length, and the index in it."""
@@ -100,7 +98,7 @@ class Expectations:
         """
         is_exact = are_ours and not self._is_other_class
         dropped, beyond = [], []
-        for name in map(self.unprefixed, names):
+        for name in map(self._unprefixed, names):
             layer = self._layer_of(name)
             if layer is not None and layer[2] >= layer[1]:
                 if layer[2] >= layer[1] + self._spare and not self._was_shortened:
@@ -134,13 +132,10 @@ class Expectations:
 
     def _zero_biases(self, names: Iterable[str]) -> set[str]:
         """Converters give these to layers that have none, and they change nothing."""
-        biases, found = {name for name in names if name.endswith(".bias")}, set()
-        for path in self._files:
-            if biases and path.suffix == ".safetensors":
-                with opened(path) as file:
-                    stored = biases.intersection(file.keys())
-                    found |= {name for name in stored if not file.get_tensor(name).any()}
-        return found
+        biases = {name for name in names if name.endswith(".bias")}
+        paths = [path for path in self._files if biases and path.suffix == ".safetensors"]
+        files = map(tensors_in, paths)
+        return {name for held in files for name in biases & held.keys() if not held[name].any()}
 
     def check_shape(
         self, name: str, found: Sequence[int], expected: Sequence[int], remedy: str = EITHER_REMEDY
@@ -165,11 +160,12 @@ class Expectations:
         self.check_unused(set(report.unexpected_keys) - self._zero_biases(report.unexpected_keys))
         return new | resized
 
-    def check_shapes(self, expected: Mapping[str, Sequence[int]]) -> None:
-        """Whatever Transformers lets through while a quantizer is at work."""
-        for name, shape in shapes_of(self._model).items():
-            self.check_shape(name, shape, expected.get(name, shape))
-
 
 def shapes_of(model: nn.Module) -> dict[str, Sequence[int]]:
     return {name: each.shape for name, each in model.named_parameters(remove_duplicate=False)}
+
+
+def with_tied(names: Collection[str], tied: Mapping[str, str]) -> set[str]:
+    """These names, and those that share a tensor with one of them."""
+    sources = {tied.get(name, name) for name in names}
+    return {*names, *sources, *(name for name, source in tied.items() if source in sources)}

@@ -1,4 +1,4 @@
-"""Reads safetensors files, to hash them or to find out what is wrong with them."""
+"""Reads and hashes safetensors files, and names the one that is damaged."""
 
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from ..errors import CheckpointError
 
@@ -15,27 +16,25 @@ REMEDY = "Download or save the checkpoint again."
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[Any]:
     try:
-        file = safe_open(path, framework="pt")
+        with safe_open(path, framework="pt") as file:
+            yield file
     except FileNotFoundError as error:
         raise CheckpointError(f"{path} is missing. {REMEDY}") from error
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is truncated or damaged ({error}). {REMEDY}") from error
-    with file:
-        yield file
 
 
-def layouts_of(path: Path) -> dict[str, tuple[str, list[int]]]:
-    """Each tensor's dtype and shape, from the header alone."""
-    with opened(path) as file:
-        entries = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return {name: (each.get_dtype(), each.get_shape()) for name, each in entries.items()}
+def tensors_in(path: Path) -> dict[str, Tensor]:
+    """Views of the mapped file, which take no memory until they are read."""
+    with _opened(path) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
 def hashes_of(path: Path, skipped: Container[str] = ()) -> dict[str, str]:
     hashes = {}
-    with opened(path) as file:
+    with _opened(path) as file:
         for name in file.keys():  # noqa: SIM118 - it is not a dict
             if name in skipped:
                 continue

@@ -67,10 +67,6 @@ class Entries:
         )
 
 
-def _read_json(path: Path) -> Entries:
-    return Entries(read_object(path), path)
-
-
 def local(name: str | os.PathLike[str]) -> str:
     name = os.fspath(name)
     return str(Path(name).expanduser()) if name.startswith("~") else name
@@ -95,11 +91,7 @@ class Repository:
         return Path(found) if found else None
 
     def entries(self, file: str) -> Entries | None:
-        return _read_json(path) if (path := self.find(file)) else None
-
-    def local_entries(self, file: str) -> dict[str, Any]:
-        """Those of a JSON file that only a folder would have, which saves asking the Hub."""
-        return read_object(self.place / file) if (self.place / file).is_file() else {}
+        return Entries(read_object(path), path) if (path := self.find(file)) else None
 
     def quantization(self) -> Entries | None:
         """How the weights are quantized, with a `quant_method`. None if they are floats."""
@@ -118,14 +110,18 @@ class Repository:
                 return Entries({"quant_method": method} | side.values, side.file)
         return None
 
-    def weights(self, stems: list[str], variant: str | None) -> list[Path]:
+    def _whole_or_shards(self, whole: str, index: str) -> list[Path]:
+        if found := self.find(whole):
+            return [found]
+        return self._shards(listed) if (listed := self.entries(index)) else []
+
+    def _weights(self, stems: list[str], variant: str | None = None) -> list[Path]:
         """The safetensors files of the first of `stems` that has any."""
         infix = f".{variant}" if variant else ""
         for stem in stems:
-            if single := self.find(f"{stem}{infix}.safetensors"):
-                return [single]
-            if index := self.find(f"{stem}.safetensors.index{infix}.json"):
-                return self._shards(_read_json(index))
+            names = f"{stem}{infix}.safetensors", f"{stem}.safetensors.index{infix}.json"
+            if paths := self._whole_or_shards(*names):
+                return paths
         first = f"{stems[0]}{infix}.safetensors"
         raise CheckpointError(
             f"Found neither {self.place / first} nor an index of shards. Quantized weights are "
@@ -135,22 +131,20 @@ class Repository:
     def foreign_weights(self, stems: list[str], variant: str | None) -> list[Path]:
         """As in Transformers, a file that the config names goes before the usual ones."""
         if (named := self.config.get(str, POINTER)) is None:
-            return self.weights(stems, variant)
+            return self._weights(stems, variant)
         if Path(named).name != named:
             raise self.config.damaged(f"has a {POINTER} that is not a file beside it")
-        return self.weights([named.partition(".safetensors")[0]], None)
+        return self._weights([named.partition(".safetensors")[0]])
 
     def own_weights(self) -> list[Path]:
         """Those of our checkpoint, which are still staged if its save was cut short."""
         if (staged := self.config.get(str, POINTER)) is None:
-            return self.weights(["model"], None)
+            return self._weights(["model"])
         return sorted((self.place / staged).parent.glob("*.safetensors")) or [self.place / staged]
 
     def pickled_weights(self) -> list[Path]:
-        if single := self.find("pytorch_model.bin"):
-            return [single]
-        if index := self.find("pytorch_model.bin.index.json"):
-            return self._shards(_read_json(index))
+        if paths := self._whole_or_shards("pytorch_model.bin", "pytorch_model.bin.index.json"):
+            return paths
         raise CheckpointError(f"{self.place / 'pytorch_model.bin'} is missing. {REMEDY}")
 
     def _shards(self, index: Entries) -> list[Path]:

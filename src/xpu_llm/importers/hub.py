@@ -4,10 +4,8 @@ import copy
 import textwrap
 from typing import Any
 
-import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
-from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 from transformers.utils import ADAPTER_CONFIG_NAME
@@ -19,7 +17,7 @@ from .awq import Awq
 from .compressed_tensors import CompressedTensors
 from .fp8 import Fp8, ModelOpt
 from .gptq import Gptq
-from .imported import Imported, check_against, skeleton
+from .imported import Imported, settle_ties, skeleton
 from .layout import Layout
 from .matching import Matcher
 from .repacking import Repacker, outline, tables_of
@@ -140,28 +138,6 @@ def without_weights(stock: Any, repository: Repository, kwargs: dict[str, Any]) 
     return _empty_model(stock, repository, *_sorted(kwargs))
 
 
-def settle_ties(model: Any, tensors: dict[str, Any]) -> list[Tensor]:
-    """Tied weights that are stored twice are copies, or differ because one was quantized.
-
-    Returns the tensors that it read.
-    """
-    tied = model.all_tied_weights_keys
-    twice = {a: (tensors[a], tensors[b]) for a, b in tied.items() if a in tensors and b in tensors}
-    read = [each for pair in twice.values() for each in pair if isinstance(each, Tensor)]
-    if len(read) == 2 * len(twice) and all(torch.equal(*pair) for pair in twice.values()):
-        for name in twice:
-            del tensors[name]
-        return read
-    # The config has one switch for all ties.
-    for name, source in tied.items():
-        if source in tensors:
-            tensors.setdefault(name, tensors[source])
-    tied.clear()
-    for config in (model.config, model.config.get_text_config()):
-        config.tie_word_embeddings = False
-    return read
-
-
 def _read(model: Any, layout: Layout, stored: StoredTensors, key_mapping: Any) -> Imported:
     matcher = Matcher(model, stored, key_mapping)
     layers = {f"{each.name_in_model}.weight": each for each in matcher.layers(layout.markers)}
@@ -173,14 +149,15 @@ def _read(model: Any, layout: Layout, stored: StoredTensors, key_mapping: Any) -
         tensors[name] = outline(layer, found[name])
     for each in settle_ties(model, tensors):
         stored.mapped.release(each)
+    imported = Imported(str(stored.place), model, tensors, files=stored.paths)
     # Every name and shape is checked before the first matrix takes memory or time.
-    check_against(model, tensors, str(stored.place))
+    imported.check()
 
     repacker, tables = Repacker(), tables_of(model)
     for name, layer in layers.items():
         tensors[name] = repacker.repack(layer, found.pop(name), name in tables)
-    notes = list(dict.fromkeys(layout.notes + matcher.notes + repacker.notes))
-    return Imported(str(stored.place), model, tensors, notes, stored.paths)
+    imported.notes += dict.fromkeys(layout.notes + matcher.notes + repacker.notes)
+    return imported
 
 
 def read(
@@ -193,11 +170,9 @@ def read(
     code, options = _sorted(kwargs)
     _check_no_adapter(repository)
     if quantization is None:
-        empty = _empty_model(stock, repository, code, options)
-        tensors = ipex_llm.read(empty, repository)
-        settle_ties(empty, tensors)
-        check_against(empty, tensors, str(repository.place))
-        return Imported(str(repository.place), empty, tensors), options
+        imported = ipex_llm.read(_empty_model(stock, repository, code, options), repository)
+        imported.check()
+        return imported, options
     layout = _layout(_completed(repository, quantization))
     paths = repository.foreign_weights(layout.file_stems(), options.pop("variant", None))
     stored = StoredTensors(repository.place, paths)

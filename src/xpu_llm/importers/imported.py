@@ -9,15 +9,12 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from ..checkpoints.contradictions import EITHER_REMEDY, Expectations
+from ..checkpoints.contradictions import Expectations, with_tied
 from ..errors import CheckpointError
 from ..quant.convert import packed_weights
 from ..quant.matrix import PackedMatrix
 from ..quant.modules import CONVERTIBLE
 from ..quant.state_dicts import without_labels
-
-Tensors = dict[str, Tensor | PackedMatrix]
-"""In host memory, under the names of the model's state dict. A matrix has outputs as rows."""
 
 
 @dataclass
@@ -25,11 +22,31 @@ class Imported:
     source: str
     """The file or folder, for messages."""
     model: Any
-    """The `skeleton` that the tensors have been checked against."""
-    tensors: Tensors
+    """The one that the tensors are for, which needs no weights of its own."""
+    tensors: dict[str, Tensor | PackedMatrix]
+    """In host memory, under the names of the model's state dict. A matrix has outputs as rows."""
     notes: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     """Those that the float tensors are mapped from."""
+
+    def check(self) -> set[str]:
+        """Raise unless the tensors fit the model. Returns the names of a new head's tensors."""
+        model, kind = self.model, type(self.model).__name__
+        expected = without_labels(model.state_dict()) | dict(packed_weights(model))
+        covered = with_tied(self.tensors, getattr(model, "all_tied_weights_keys", {}))
+        expectations = Expectations(model, (), self.source)
+        new = expectations.new_among(expected.keys() - covered)
+        if extra := self.tensors.keys() - expected.keys():
+            raise CheckpointError(f"{self.source} holds {min(extra)}, which a {kind} has not.")
+        for name, tensor in self.tensors.items():
+            if isinstance(tensor, Tensor):
+                shape = list(tensor.shape)
+            elif isinstance(module := model.get_submodule(name.rpartition(".")[0]), CONVERTIBLE):
+                shape = [tensor.rows, tensor.columns][:: -1 if isinstance(module, Conv1D) else 1]
+            else:
+                raise ValueError(f"{name} of a {kind} cannot be low-bit. Use the float checkpoint.")
+            expectations.check_shape(name, shape, expected[name].shape)
+        return new
 
 
 def skeleton(stock: Any, config: Any, model_class: Any = None, **options: Any) -> Any:
@@ -40,26 +57,23 @@ def skeleton(stock: Any, config: Any, model_class: Any = None, **options: Any) -
         return model_class(config) if model_class else stock.from_config(config, **options)
 
 
-def check_against(model: Any, tensors: Tensors, source: str) -> set[str]:
-    """Raise unless the tensors fit the model. Returns the names of a new head's tensors."""
-    expected = without_labels(model.state_dict())
-    expected |= dict(packed_weights(model))
-    kind, tied = type(model).__name__, getattr(model, "all_tied_weights_keys", {})
-    covered = {a for pair in tied.items() for a, b in (pair, pair[::-1]) if b in tensors}
-    new = Expectations(model, (), source).new_among(expected.keys() - tensors.keys() - covered)
-    if extra := tensors.keys() - expected.keys():
-        raise CheckpointError(f"{source} holds {min(extra)}, which a {kind} has not.")
-    for name, tensor in tensors.items():
-        if isinstance(tensor, PackedMatrix):
-            module = model.get_submodule(name.rpartition(".")[0])
-            if not isinstance(module, CONVERTIBLE):
-                raise ValueError(f"{name} of a {kind} cannot be low-bit. Use the float checkpoint.")
-            shape = [tensor.rows, tensor.columns][:: -1 if isinstance(module, Conv1D) else 1]
-        else:
-            shape = list(tensor.shape)
-        if shape != list(expected[name].shape):
-            raise CheckpointError(
-                f"{name} is {shape} in {source}, but its configuration makes it "
-                f"{list(expected[name].shape)}. {EITHER_REMEDY}"
-            )
-    return new
+def settle_ties(model: Any, tensors: dict[str, Any]) -> list[Tensor]:
+    """Tied weights that are stored twice are copies, or differ because one was quantized.
+
+    Returns the tensors that it read.
+    """
+    tied = getattr(model, "all_tied_weights_keys", {})
+    twice = {a: (tensors[a], tensors[b]) for a, b in tied.items() if a in tensors and b in tensors}
+    read = [each for pair in twice.values() for each in pair if isinstance(each, Tensor)]
+    if len(read) == 2 * len(twice) and all(torch.equal(*pair) for pair in twice.values()):
+        for name in twice:
+            del tensors[name]
+        return read
+    # The config has one switch for all ties.
+    for name, source in tied.items():
+        if source in tensors:
+            tensors.setdefault(name, tensors[source])
+    model.all_tied_weights_keys = {}
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = False
+    return read

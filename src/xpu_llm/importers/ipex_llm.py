@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from ..checkpoints.contradictions import Expectations, shapes_of
 from ..checkpoints.files import REMEDY
+from ..checkpoints.json_files import read_object
 from ..checkpoints.repository import Repository
 from ..errors import CheckpointError
 from ..quant.formats import FORMATS
 from ..quant.matrix import PackedMatrix
 from ..quant.tiles import TileFormat
+from .imported import Imported, settle_ties
 
 MARK = "bigdl_transformers_low_bit"
 CONFIG_KEYS = (MARK, "bigdl_disk_embedding")
@@ -31,11 +33,12 @@ _INSTEAD = "Load the float model with load_in_low_bit, and save that with save_l
 
 
 def low_bit_of(repository: Repository) -> Any:
-    """The format that ipex-llm saved, or None if it did not write this checkpoint."""
+    """The format that ipex-llm saved, or nothing if it did not write this checkpoint."""
     if repository.config.values.get("quantization_config"):
         return None
-    side = repository.local_entries("bigdl_config.json")
-    return repository.config.values.get(MARK) or side.get(MARK)
+    # Only a folder would have this file, which saves asking the Hub.
+    side = repository.place / "bigdl_config.json"
+    return repository.config.values.get(MARK) or (side.is_file() and read_object(side).get(MARK))
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
@@ -179,8 +182,8 @@ def _for_class(model: Any, stored: dict[str, Tensor], place: Path) -> dict[str, 
     return {name: each for name, each in stored.items() if name not in left}
 
 
-def read(model: nn.Module, repository: Repository) -> dict[str, Tensor | PackedMatrix]:
-    """The checkpoint's tensors for `model`, which is only looked at."""
+def read(model: nn.Module, repository: Repository) -> Imported:
+    """The checkpoint's tensors for `model`, which is untied if they ask for that."""
     place, low_bit = repository.place, low_bit_of(repository)
     if low_bit != "sym_int4":
         raise CheckpointError(
@@ -192,4 +195,6 @@ def read(model: nn.Module, repository: Repository) -> dict[str, Tensor | PackedM
     stored: dict[str, Tensor] = {}
     for path in repository.pickled_weights():
         stored |= _unpickle(path)
-    return _Reader(model, _for_class(model, stored, place), place).read()
+    tensors = _Reader(model, _for_class(model, stored, place), place).read()
+    settle_ties(model, tensors)
+    return Imported(str(place), model, tensors)

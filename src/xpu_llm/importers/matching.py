@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,24 +28,33 @@ _OLD_BUFFERS = re.compile(
 )
 
 
+def renamer(model: Any, key_mapping: Any = None) -> Callable[[str], tuple[str, bool]]:
+    """Gives the name that `from_pretrained` would give a tensor, and whether it rearranges it."""
+    expected, transforms = model.state_dict(), get_model_conversion_mapping(model, key_mapping)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+
+    def rename(key: str) -> tuple[str, bool]:
+        name, how = rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
+        if name in expected:
+            return name, how is not None
+        return key if key in expected else name, False
+
+    return rename
+
+
 class Matcher:
     def __init__(self, model: Any, stored: StoredTensors, key_mapping: Any = None) -> None:
         self._model, self._stored = model, stored
         self._expected = model.state_dict()
         self._modules = dict(model.named_modules(remove_duplicate=False))
-        transforms = get_model_conversion_mapping(model, key_mapping)
-        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._rename = renamer(model, key_mapping)
         self._kind = type(model).__name__
         self.notes: list[str] = []
 
     def _in_model(self, name: str, blamed: str) -> str:
-        """The name that `from_pretrained` would give a tensor."""
-        known = self._model.base_model_prefix, self._expected
-        renamed, converter = rename_source_key(name, self._renamings, self._converters, *known)
-        if renamed not in self._expected:
-            return name if name in self._expected else renamed
-        if converter is not None:
+        renamed, is_rearranged = self._rename(name)
+        if is_rearranged:
             shape = self._expected[renamed].shape
             how = "holds all experts in one 3-D parameter" if len(shape) == 3 else "rearranges it"
             raise self._stored.unsupported(blamed, f"is for a {self._kind}, and that {how}")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..checkpoints.contradictions import EITHER_REMEDY
-from ..checkpoints.files import REMEDY, opened
+from ..checkpoints.files import REMEDY, tensors_in
 from ..checkpoints.mapped import MappedFiles
 from ..errors import CheckpointError
 
@@ -17,8 +17,6 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class StoredTensors:
-    """The tensors are views of the mapped files, and take no memory until they are read."""
-
     def __init__(self, place: Path, paths: list[Path]) -> None:
         self.place, self.paths = place, paths
         self.left: dict[str, Tensor] = {}
@@ -26,12 +24,10 @@ class StoredTensors:
         self._files: dict[str, Path] = {}
         self.mapped = MappedFiles(paths)
         for path in paths:
-            with opened(path) as file:
-                for name in file.keys():  # noqa: SIM118 - it is not a dict
-                    if name in self._files:
-                        raise self.damaged(name, f"is also in {path}")
-                    self._files[name] = path
-                    self.left[name] = file.get_tensor(name)
+            for name, tensor in tensors_in(path).items():
+                if name in self._files:
+                    raise self.damaged(name, f"is also in {path}")
+                self._files[name], self.left[name] = path, tensor
 
     def file_of(self, name: str) -> Path:
         return self._files.get(name, self.place)

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +24,7 @@ from .in_place import gather
 from .request import Request, requesting
 
 _DRAFT_FORMAT = "sym_int4"
-_OPTIONS = (
-    "optimize_llm",
-    "modules_to_not_convert",
-    "cpu_embedding",
-    "kv_cache",
-    "backend",
-    "mixed_precision",
-)
+_OPTIONS = tuple(field.name for field in fields(Settings) if field.name != "low_bit")
 _NAMED = ("load_in_low_bit", "load_in_4bit", "calibration", "speculative", "quantization_config")
 
 

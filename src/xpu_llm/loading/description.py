@@ -84,7 +84,10 @@ class Description:
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise self.blame(f"has a damaged quantization_config ({error!r})") from error
         if "checksum" not in entries:
-            self._check_formats(version)
+            # The entries can then only be held against one another.
+            used = {segment.format.name for segment in self.segments.values()}
+            if version == 1 and (later := used - set(_IN_VERSION_1)):
+                raise self.blame(f"was changed: format version 1 has no {min(later)}")
         elif entries["checksum"] != checksum_of(entries):
             raise self.blame(
                 "has a quantization_config that was changed after saving, and no longer describes "
@@ -93,9 +96,3 @@ class Description:
 
     def blame(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self._file} {problem}. {_REMEDY}")
-
-    def _check_formats(self, version: Any) -> None:
-        """Without a checksum, the entries can only be held against one another."""
-        used = {segment.format.name for segment in self.segments.values()}
-        if version == 1 and (later := used - set(_IN_VERSION_1)):
-            raise self.blame(f"was changed: format version 1 has no {min(later)}")

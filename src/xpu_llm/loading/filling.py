@@ -14,14 +14,12 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from .. import internals
 from ..checkpoints.contradictions import Expectations
-from ..checkpoints.files import opened
+from ..checkpoints.files import tensors_in
 from ..checkpoints.heads import initialize
 from ..checkpoints.json_files import readable
 from ..checkpoints.repository import HUB_ARGUMENTS, Repository, local
 from ..errors import CheckpointError
 from ..importers import ipex_llm
-from ..importers.hub import settle_ties
-from ..importers.imported import check_against
 from ..patches import give_own_config
 from ..quant.matrix import PackedMatrix
 from ..quant.modules import install
@@ -107,34 +105,26 @@ def _open_ours(repository: Repository) -> SavedCheckpoint:
 
 
 def _read_ours(saved: SavedCheckpoint) -> dict[str, Any]:
-    tensors = {}
-    for path in saved.files:
-        with opened(path) as file:
-            for name in saved.names.keys() & file.keys():
-                tensors[saved.names[name]] = file.get_tensor(name).clone()
-    return tensors
+    stored = (each for path in saved.files for each in tensors_in(path).items())
+    return {saved.names[name]: tensor.clone() for name, tensor in stored if name in saved.names}
 
 
 def _fill(model: nn.Module, repository: Repository) -> None:
-    ties, saved, untrained = _ties(model), None, set[str]()
+    ties, settings, saved = _ties(model), Settings(None), None
     devices: dict[str, Any] = {
         name: "cpu" if each.is_meta else each.device for name, each in tensors_of(model).items()
     }
     give_own_config(model)
     if ipex_llm.low_bit_of(repository):
-        tensors: dict[str, Any] = ipex_llm.read(model, repository)
-        if isinstance(model, PreTrainedModel):
-            model.all_tied_weights_keys = dict(model.all_tied_weights_keys)
-            settle_ties(model, tensors)
-        untrained = check_against(model, tensors, str(repository.place))
+        imported = ipex_llm.read(model, repository)
+        tensors, untrained = imported.tensors, imported.check()
         initialize(model, untrained)
     else:
         saved = _open_ours(repository)
         untrained = saved.match(model, Expectations(model, saved.files))
         initialize(model, untrained)
         saved.prepare(model, saved.settings.backend)
-        tensors = _read_ours(saved)
-        ties |= saved.tied
+        tensors, ties, settings = _read_ours(saved), ties | saved.tied, saved.settings
     for name, value in tensors.items():
         _put(model, name, value, devices[name])
     for pair in ties.items():
@@ -142,7 +132,6 @@ def _fill(model: nn.Module, repository: Repository) -> None:
             if name not in tensors and source in tensors:
                 path, _, attribute = name.rpartition(".")
                 setattr(model.get_submodule(path), attribute, model.get_parameter(source))
-    settings = Settings(None) if saved is None else saved.settings
     if saved is not None:
         saved.finish(model)
     set_record(model, Record(settings, []))

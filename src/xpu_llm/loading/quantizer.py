@@ -131,15 +131,14 @@ class LowBitQuantizer(HfQuantizer):
         check_names(model, recipe, self._settings.modules_to_not_convert if is_given else ())
         saved.verify(self._request.ranks)
         saved.match(model, self._expectations)
-        self._shapes = shapes_of(model)
         self._formats = saved.prepare(model, self._settings.backend)
 
     def _prepare_for_floats(self, model: Any, files: list[Path]) -> None:
         self.quantization_config.check()
         self._settings = settings = self.quantization_config.settings()
         check_names(model, settings.recipe, settings.modules_to_not_convert)
-        self._shapes = shapes_of(model)
         check_holds_floats(model, files)
+        self._shapes = shapes_of(model)
         if settings.low_bit is not None:
             targets, self._notes = select(model, settings.recipe, settings.modules_to_not_convert)
             self._targets = {name: each for each in targets for name in each.names}
@@ -178,14 +177,17 @@ class LowBitQuantizer(HfQuantizer):
         return _Quantize(self)
 
     def quantize(self, model: Any, name: str, tensor: Tensor) -> Tensor:
-        if name in self._request.imported:
-            return self._adopt(model.get_submodule(name.removesuffix(".weight")), name, tensor)
-        share = self._share if self._share is not None and name in self._share.names else None
-        if name not in self._targets and share is None:
-            return tensor.to(model.get_parameter_or_buffer(name).dtype)
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
         expected = getattr(module, attribute)
+        if name in self._request.imported:
+            matrix = self._request.imported[name].with_data(tensor)
+            weight = PackedWeight(matrix, expected.dtype, isinstance(module, Conv1D))
+            install(module, weight.as_parameter())
+            return module.weight
+        share = self._share if self._share is not None and name in self._share.names else None
+        if name not in self._targets and share is None:
+            return tensor.to(expected.dtype)
         if tensor.shape != expected.shape and share is None and is_in_head(model, name):
             # Transformers then refuses it, or with ignore_mismatched_sizes makes a new one.
             self._handled.discard(name)
@@ -216,12 +218,6 @@ class LowBitQuantizer(HfQuantizer):
             tensor = tensor.to(self._share.ranks.device)
         return pack(target, tensor, backend, inputs, dtype, self._mapped.release)
 
-    def _adopt(self, module: Any, name: str, data: Tensor) -> Tensor:
-        matrix = self._request.imported[name].with_data(data)
-        weight = PackedWeight(matrix, module.weight.dtype, isinstance(module, Conv1D))
-        install(module, weight.as_parameter())
-        return module.weight
-
     def _copy_out_of_files(self, model: Any) -> None:
         """Align the weights, and keep them from changing or vanishing with the file."""
         for name, parameter in model.named_parameters():
@@ -235,7 +231,10 @@ class LowBitQuantizer(HfQuantizer):
                 self._mapped.release(data)
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
-        self._expectations.check_shapes(self._shapes)
+        # Transformers leaves the shapes of targets to us, and one that it splits off an unconverted
+        # tensor does not pass through `quantize`.
+        for name, shape in shapes_of(model).items():
+            self._expectations.check_shape(name, shape, self._shapes.get(name, shape))
         # From here on it is the same as a model that `optimize_model` converted.
         internals.forget_quantizer(model)
         if (share := self._share) is not None:

@@ -1,6 +1,6 @@
 """Checks a low-bit checkpoint, and readies an empty model to receive it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from ..checkpoints.contradictions import CONFIG_REMEDY, Expectations, shapes_of
-from ..checkpoints.files import REMEDY, hashes_of, layouts_of
+from ..checkpoints.contradictions import CONFIG_REMEDY, Expectations, shapes_of, with_tied
+from ..checkpoints.files import REMEDY, hashes_of, tensors_in
 from ..checkpoints.heads import is_in_head
 from ..checkpoints.publishing import CONFIG, is_staged
 from ..errors import CheckpointError
@@ -20,11 +20,9 @@ from ..quant.convert import empty_weight
 from ..quant.formats import Format
 from ..quant.modules import install
 from .config import LowBitConfig
-from .description import Description, Segment, attention_heads_of
-from .saving import segment_of
+from .description import Description, attention_heads_of
 
 _META = torch.device("meta")
-_STORED_DTYPES = {torch.uint8: "U8", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
 def tensors_of(model: nn.Module) -> dict[str, Any]:
@@ -49,11 +47,6 @@ def _names_in(
     }
 
 
-def _with_tied(names: Collection[str], tied: Mapping[str, str]) -> set[str]:
-    sources = {tied.get(name, name) for name in names}
-    return {*names, *sources, *(name for name, source in tied.items() if source in sources)}
-
-
 class SavedCheckpoint:
     """In this order: `verify`, `match`, `prepare`, and when the tensors are loaded, `finish`.
 
@@ -65,7 +58,7 @@ class SavedCheckpoint:
         self._described = described = Description(config, files[0].with_name(CONFIG))
         self.settings, self.tied = described.settings, described.tied
         self.is_packed = bool(described.segments)
-        self._layouts: dict[str, tuple[str, list[int]]] = {}
+        self._layouts: dict[str, tuple[torch.dtype, list[int]]] = {}
         self.renames = False
         """Whether the names need Transformers' renamings, as in the text model of a larger one."""
         self.names: dict[str, str] = {}
@@ -73,8 +66,6 @@ class SavedCheckpoint:
 
     def verify(self, ranks: Ranks | None = None) -> None:
         """The ranks of a machine divide the reading among them, and all raise if one would."""
-        for path in self.files:
-            self._layouts |= layouts_of(path)
         if ranks is None:
             return self._verify_part(0, 1)
         with ranks.failing_together(CheckpointError):
@@ -85,6 +76,7 @@ class SavedCheckpoint:
         missing = set(sorted(hashes)[part::parts])
         skipped = hashes.keys() - missing
         for path in self.files:
+            self._layouts |= {n: (t.dtype, list(t.shape)) for n, t in tensors_in(path).items()}
             for name, digest in hashes_of(path, skipped).items():
                 if hashes.get(name) != digest:
                     raise CheckpointError(
@@ -113,7 +105,7 @@ class SavedCheckpoint:
         self.renames = max(options, key=lambda key: len(tensors.keys() & options[key].values()))
         names = options[self.renames]
         stored = {names[name] for name in described.hashes}
-        covered = _with_tied(stored, getattr(model, "all_tied_weights_keys", {}) | self.tied)
+        covered = with_tied(stored, getattr(model, "all_tied_weights_keys", {}) | self.tied)
         new = expectations.new_among(tensors.keys() - covered)
         expectations.check_unused(stored - model.state_dict().keys(), are_ours=True)
         self.names = {name: own for name, own in names.items() if own in covered and own in tensors}
@@ -139,11 +131,11 @@ class SavedCheckpoint:
                 )
             except ValueError as error:
                 raise self._described.blame(f"misdescribes {name} ({error})") from error
-            shape = Segment.of(segment_of(weight.matrix)).shape
+            shape = list(weight.matrix.sizes)
             if shape != segment.shape and not is_fixed:
                 continue
             self._expectations.check_shape(name, segment.shape, shape, CONFIG_REMEDY)
-            layout = _STORED_DTYPES[weight.packed.dtype], list(weight.packed.shape)
+            layout = weight.packed.dtype, list(weight.packed.shape)
             if (found := layouts.get(name, layout)) != layout:
                 raise self._described.blame(
                     f"was changed: {name} is stored as {found[0]} {found[1]}, which is not its "

@@ -45,9 +45,7 @@ def prepare_model_for_kbit_training(
     model.requires_grad_(False).float()
     if use_gradient_checkpointing:
         model.enable_input_require_grads()
-        # Transformers is renaming it.
-        enable = getattr(model, "activation_checkpointing_enable", None)
-        (enable or model.gradient_checkpointing_enable)(gradient_checkpointing_kwargs)
+        model.activation_checkpointing_enable(gradient_checkpointing_kwargs)
     return model
 
 
