@@ -18,11 +18,10 @@ from .layout import (
     block_size,
     column_order,
     count,
-    grid,
-    grid_shapes,
     group_size,
     matches,
     read_fp8,
+    take_per_block,
     unpacked,
 )
 from .stored import FLOATS, Layer
@@ -111,9 +110,9 @@ def _zeros(layer: Layer, scheme: _Scheme, block: tuple[int, int]) -> Callable[[]
     if stored is None and scheme.is_symmetric:
         return None
     if stored is not None and stored.dtype == torch.int8:
-        values = layer.take(part, (torch.int8,), *grid_shapes(layer, block))
+        values = take_per_block(layer, part, (torch.int8,), block)
         return lambda: _unsigned(layer, part, values, bits)
-    rows, groups = grid(layer, block)
+    rows, groups = map(count, layer.shape, block)
     words = layer.take(part, WORDS, (count(rows * bits, 32), groups))
     return lambda: unpacked(words.T, bits, rows).T
 
@@ -180,7 +179,7 @@ class CompressedTensors(Layout):
         if scheme.is_float:
             quantized = read_fp8(layer, "weight_scale", block)
             if layer.peek(part := "weight_zero_point") is not None:
-                zeros = layer.take(part, _SMALL_FLOATS + FLOATS, *grid_shapes(layer, block))
+                zeros = take_per_block(layer, part, _SMALL_FLOATS + FLOATS, block)
                 if zeros.float().any():
                     raise layer.damaged(part, "is not zero, though the weights are symmetric")
         else:
@@ -188,7 +187,7 @@ class CompressedTensors(Layout):
                 f"sym_int{scheme.bits}",
                 _codes(layer, scheme.bits),
                 block,
-                layer.take("weight_scale", FLOATS, *grid_shapes(layer, block)),
+                take_per_block(layer, "weight_scale", FLOATS, block),
                 _zeros(layer, scheme, block),
             )
         quantized.order = _order(layer, scheme, block[1])

@@ -32,6 +32,9 @@ _LAYOUTS: dict[str, type[Layout]] = {
 }
 # Masks and position tables are computed from the configuration alone.
 _MOST_BUFFER_BYTES = 4 << 30
+_CODE = ("trust_remote_code", "code_revision")
+_DTYPES = ("dtype", "torch_dtype")
+_FOR_READING = (*HUB_ARGUMENTS, *_CODE, "config", "variant", "key_mapping")
 
 
 def _layout(quantization: Entries) -> Layout:
@@ -78,64 +81,53 @@ def check_layer_counts(config: Entries, tensors: int) -> None:
                 raise config.damaged(f"has {key}={claimed}, with only {tensors} tensors stored")
 
 
-def _config(repository: Repository, code: dict[str, Any], options: dict[str, Any]) -> Any:
-    """The float model's configuration. The entries that `options` override leave it."""
-    config = options.pop("config", None)
-    if isinstance(config, transformers.PreTrainedConfig):
+def _config(repository: Repository, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The float model's configuration, and the arguments that it has not used up."""
+    options = {key: each for key, each in kwargs.items() if key not in _FOR_READING}
+    if isinstance(config := kwargs.get("config"), transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
     else:
-        dtypes = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
+        entries = {key: each for key, each in options.items() if key not in _DTYPES}
+        code = {key: kwargs.get(key) for key in _CODE}
         config, unused = transformers.AutoConfig.from_pretrained(
-            config or repository.name,
-            return_unused_kwargs=True,
-            **repository.hub,
-            **code,
-            **options,
+            config or repository.name, return_unused_kwargs=True, **repository.hub | code | entries
         )
-        kept = {key: value for key, value in options.items() if key in unused}
-        options.clear()
-        options.update(kept | dtypes)
+        options = {key: each for key, each in options.items() if key in (*unused, *_DTYPES)}
     for each in (config, config.get_text_config()):
         for key in (*CONFIG_KEYS, *ipex_llm.CONFIG_KEYS):
             vars(each).pop(key, None)
-    return config
+    return config, options
 
 
-def _remote_class(stock: Any, repository: Repository, config: Any, code: dict[str, Any]) -> Any:
+def _remote_class(stock: Any, repository: Repository, config: Any, kwargs: dict[str, Any]) -> Any:
     reference = getattr(config, "auto_map", {}).get(stock.__name__)
-    if not (reference and code["trust_remote_code"]):
+    if not (reference and kwargs.get("trust_remote_code")):
         return None
     found = get_class_from_dynamic_module(
-        reference, repository.name, code_revision=code["code_revision"], **repository.hub
+        reference, repository.name, code_revision=kwargs.get("code_revision"), **repository.hub
     )
     found.register_for_auto_class(auto_class=stock)
     return add_generation_mixin_to_remote_model(found)
 
 
 def _empty_model(
-    stock: Any, repository: Repository, code: dict[str, Any], options: dict[str, Any]
-) -> Any:
+    stock: Any, repository: Repository, kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     try:
-        config = _config(repository, code, options)
-        remote = _remote_class(stock, repository, config, code)
-        model = skeleton(stock, config, remote, trust_remote_code=code["trust_remote_code"])
+        config, options = _config(repository, kwargs)
+        remote = _remote_class(stock, repository, config, kwargs)
+        model = skeleton(stock, config, remote, trust_remote_code=kwargs.get("trust_remote_code"))
     except (RuntimeError, TypeError, ArithmeticError, StrictDataclassError) as error:
         problem = textwrap.shorten(str(error), 200)
         raise repository.config.damaged(f"describes no possible model ({problem})") from error
     if (size := sum(buffer.nbytes for buffer in model.buffers())) > _MOST_BUFFER_BYTES:
         raise repository.config.damaged(f"asks for {size >> 30} GiB of tables beside the weights")
-    return model
-
-
-def _sorted(kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Of the arguments of `from_pretrained`, those for remote code, and those for the model."""
-    options = {key: value for key, value in kwargs.items() if key not in HUB_ARGUMENTS}
-    return {key: options.pop(key, None) for key in ("trust_remote_code", "code_revision")}, options
+    return model, options
 
 
 def without_weights(stock: Any, repository: Repository, kwargs: dict[str, Any]) -> Any:
     """The model that `from_pretrained` would build. Only its config is downloaded."""
-    return _empty_model(stock, repository, *_sorted(kwargs))
+    return _empty_model(stock, repository, kwargs)[0]
 
 
 def _read(model: Any, layout: Layout, stored: StoredTensors, key_mapping: Any) -> Imported:
@@ -167,15 +159,15 @@ def read(
 
     Also returns those of `from_pretrained`'s arguments that are still to be applied.
     """
-    code, options = _sorted(kwargs)
     _check_no_adapter(repository)
     if quantization is None:
-        imported = ipex_llm.read(_empty_model(stock, repository, code, options), repository)
+        empty, options = _empty_model(stock, repository, kwargs)
+        imported = ipex_llm.read(empty, repository)
         imported.check()
         return imported, options
     layout = _layout(_completed(repository, quantization))
-    paths = repository.foreign_weights(layout.file_stems(), options.pop("variant", None))
+    paths = repository.foreign_weights(layout.file_stems(), kwargs.get("variant"))
     stored = StoredTensors(repository.place, paths)
     check_layer_counts(repository.config, len(stored.left))
-    empty = _empty_model(stock, repository, code, options)
-    return _read(empty, layout, stored, options.pop("key_mapping", None)), options
+    empty, options = _empty_model(stock, repository, kwargs)
+    return _read(empty, layout, stored, kwargs.get("key_mapping")), options

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -83,16 +83,13 @@ def count(total: int, each: int) -> int:
     return -(-total // each)
 
 
-def grid(layer: Layer, block: tuple[int, int]) -> tuple[int, int]:
-    rows, columns = layer.shape
-    return count(rows, block[0]), count(columns, block[1])
-
-
-def grid_shapes(layer: Layer, block: tuple[int, int]) -> list[tuple[int, ...]]:
-    """Writers leave out the axes of length one."""
-    rows, columns = grid(layer, block)
-    vector = [(rows,)] if columns == 1 else []
-    return [(rows, columns), *vector, *([()] if rows == columns == 1 else [])]
+def take_per_block(
+    layer: Layer, part: str, dtypes: Sequence[torch.dtype], block: tuple[int, int]
+) -> Tensor:
+    """A part with a value for each block. Writers leave out the axes of length one."""
+    rows, columns = map(count, layer.shape, block)
+    shorter: list[tuple[int, ...]] = [(rows,)] if columns == 1 else []
+    return layer.take(part, dtypes, (rows, columns), *shorter, *[()] * (rows == columns == 1))
 
 
 def unpacked(words: Tensor, bits: int, length: int) -> Tensor:
@@ -140,7 +137,7 @@ def column_order(layer: Layer, part: str, group: int) -> Tensor | None:
 
 def read_fp8(layer: Layer, scale_part: str, block: tuple[int, int]) -> Quantized:
     weight = layer.take("weight", tuple(_FP8_FORMATS), layer.shape)
-    scales = layer.take(scale_part, _SCALE_DTYPES, *grid_shapes(layer, block))
+    scales = take_per_block(layer, scale_part, _SCALE_DTYPES, block)
     mask = _NOT_FINITE[weight.dtype]
 
     def codes(rows: slice) -> Tensor:

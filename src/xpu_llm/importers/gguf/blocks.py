@@ -16,8 +16,7 @@ Parts = tuple[Array, dict[str, Array]]
 
 def _cut(blocks: Array, *sizes: int) -> list[Array]:
     """Runs of these sizes, and then the rest."""
-    ends = [sum(sizes[: index + 1]) for index in range(len(sizes))]
-    return [blocks[..., a:b] for a, b in zip([0, *ends], [*ends, None], strict=True)]
+    return np.split(blocks, np.cumsum(sizes), -1)
 
 
 def _half(pairs: Array) -> Array:

@@ -5,12 +5,12 @@
 
 import math
 import re
-import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType
 
 from ...errors import CheckpointError
 
@@ -22,19 +22,6 @@ _MOST_ENTRIES = 1 << 16
 _LONGEST_NAME = 1 << 10
 _MOST_AXES = 4
 
-_NUMBERS = {
-    GGUFValueType.UINT8: "B",
-    GGUFValueType.INT8: "b",
-    GGUFValueType.UINT16: "H",
-    GGUFValueType.INT16: "h",
-    GGUFValueType.UINT32: "I",
-    GGUFValueType.INT32: "i",
-    GGUFValueType.UINT64: "Q",
-    GGUFValueType.INT64: "q",
-    GGUFValueType.FLOAT32: "f",
-    GGUFValueType.FLOAT64: "d",
-    GGUFValueType.BOOL: "?",
-}
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _REQUIRED: Any = object()
 
@@ -152,10 +139,10 @@ class _Cursor:
     def _values(self, key: str, kind: Any, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
             return [self.text() for _ in range(count)]
-        if kind not in _NUMBERS:
+        if kind not in GGUFReader.gguf_scalar_to_np:
             raise damaged(self.path, f"its {key!r} has the value type {kind}")
-        layout = f"<{count}{_NUMBERS[kind]}"
-        return list(struct.unpack(layout, self.take(struct.calcsize(layout))))
+        dtype = np.dtype(GGUFReader.gguf_scalar_to_np[kind]).newbyteorder("<")
+        return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
 
     def tensor(self) -> Stored:
         name = self.text(_LONGEST_NAME)
