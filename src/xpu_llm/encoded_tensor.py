@@ -39,6 +39,9 @@ class EncodedTensor(Tensor):
     def report_float_product(self) -> None:
         """Called when a matrix product has had to dequantize this tensor, or a view of it."""
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.dequantize())
+
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
@@ -118,9 +121,6 @@ class _View(EncodedTensor):
         whole = self.root.dequantize()
         self._part_of(whole).copy_(values)
         self.root.assign(whole)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.dequantize())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.dequantize().clone().__reduce_ex__(protocol)

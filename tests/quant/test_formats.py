@@ -1,7 +1,5 @@
 """The formats' layouts, and how well the quantizer rounds to them."""
 
-import pickle
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -36,11 +34,6 @@ each_format = pytest.mark.parametrize("name", EXPECTED)
 
 def squared_error(values, weight, importance=1):
     return float(((values - weight).square() * importance).sum() / (weight**2 * importance).sum())
-
-
-def test_a_format_that_the_first_release_pickled():
-    old = b"cxpu_llm.quant.formats\nSymmetricFormat\n)\x81(Vname\nVsym_int8\nVbits\nI8\ndb."
-    assert pickle.loads(old) == FORMATS["sym_int8"]
 
 
 def test_every_format_has_kernels_a_reference_and_expectations():

@@ -134,3 +134,9 @@ def test_resizing_the_vocabulary_keeps_its_rows(low_bit, tokens):
     after = model.lm_head.weight.dequantize()
     assert len(after) == tokens and torch.equal(after[: len(before)], before)
     assert torch.allclose(after[len(before) :], before.mean(0), atol=0.005)
+
+
+def test_a_matrix_cannot_become_a_stack():
+    weight = optimize_model(torch.nn.Linear(64, 32)).weight
+    with pytest.raises(ValueError, match=r"\[32, 64\] cannot become \[2, 32, 64\]"):
+        weight.data = torch.ones(2, 32, 64)

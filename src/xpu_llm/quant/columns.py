@@ -1,7 +1,7 @@
 """Scales for a weight's input columns, which even out their sizes before they share a block.
 
-The powers here gave the lowest KL divergence over SmolLM2 135M and 360M and GPT-2, on encyclopedia
-and chat text.
+AWQ and SmoothQuant call these per-channel scales. The powers here gave the lowest KL divergence
+over SmolLM2 135M and 360M and GPT-2, on encyclopedia and chat text.
 """
 
 from collections.abc import Iterable

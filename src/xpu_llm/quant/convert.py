@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from .matrix import PackedMatrix
 from .mixtures import routers, stacks_of, unknown_stacks
 from .modules import CONVERTIBLE
 from .recipe import Recipe, check_kept, layer_index, matches
-from .stack import ExpertStack, encode_stack
+from .stack import ExpertStack
 from .tiles import TileFormat
 from .weight import PackedWeight
 
@@ -72,14 +72,13 @@ def packed_weights(model: nn.Module) -> Iterator[tuple[str, PackedWeight]]:
             yield name, parameter
 
 
-def vocabulary_modules(model: nn.Module, getter: str) -> list[nn.Module]:
-    """What `get_input_embeddings` or `get_output_embeddings` gives, anywhere in the model."""
+def vocabulary_modules(model: nn.Module, *getters: str) -> list[nn.Module]:
+    """What these methods give anywhere in the model: by default, embeddings and heads."""
     found = []
-    for module in model.modules():
-        try:
-            found.append(getattr(module, getter)())
-        except (AttributeError, NotImplementedError):
-            continue
+    for getter in getters or ("get_input_embeddings", "get_output_embeddings"):
+        for module in model.modules():
+            with suppress(AttributeError, NotImplementedError):
+                found.append(getattr(module, getter)())
     return [module for module in found if isinstance(module, nn.Module)]
 
 
@@ -116,11 +115,7 @@ def check_names(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> None:
 
 def select(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> tuple[list[Target], list[str]]:
     """The float weights to convert, and notes on those that are left alone."""
-    vocabulary = {
-        module
-        for getter in ("get_input_embeddings", "get_output_embeddings")
-        for module in vocabulary_modules(model, getter)
-    }
+    vocabulary = set(vocabulary_modules(model))
     every = _convertible_names(model)
     layers = 1 + max((layer_index(name) or 0 for name in every), default=0)
     routing = routers(model)
@@ -188,21 +183,22 @@ def pack(
     consumed: Callable[[Tensor], None] | None = None,
 ) -> nn.Parameter:
     """The parameter that replaces the target's float `weight`."""
-    options: dict[str, Any] = {
-        "scales_columns": target.scales_columns,
-        "input_squares": input_squares,
-        "dtype": dtype,
-        "consumed": consumed,
-    }
-    weight, dtype = weight.detach(), dtype or weight.dtype
-    if (stacking := stacks_of(target.module).get(target.attribute)) is not None:
-        weights = stacking.as_stack(weight)
-        stack = encode_stack(target.name, weights, target.format, backend, **options)
-        return PackedExperts(stack, dtype, stacking.transposed, weight.ndim == 2).as_parameter()
+    weight, stacking = weight.detach(), stacks_of(target.module).get(target.attribute)
     transposed = all(isinstance(module, Conv1D) for module in target.modules.values())
-    rows = weight.T if transposed else weight
-    matrix = encode(target.name, rows, target.format, backend, **options)
-    return PackedWeight(matrix, dtype, transposed).as_parameter()
+    packed = encode(
+        target.name,
+        stacking.as_stack(weight) if stacking else weight.T if transposed else weight,
+        target.format,
+        backend,
+        scales_columns=target.scales_columns,
+        input_squares=input_squares,
+        dtype=dtype,
+        consumed=consumed,
+    )
+    dtype = dtype or weight.dtype
+    if stacking:
+        return PackedExperts(packed, dtype, stacking.transposed, weight.ndim == 2).as_parameter()
+    return PackedWeight(packed, dtype, transposed).as_parameter()
 
 
 def empty_weight(

@@ -10,7 +10,7 @@ from .tiles import TileFormat
 
 def column_unit(format: Format | None) -> int:
     """A cut between columns has to fall on a multiple of this."""
-    return format.scaling.span * BLOCK if isinstance(format, TileFormat) else 1
+    return format.scaling.super_block * BLOCK if isinstance(format, TileFormat) else 1
 
 
 def cut(matrix: PackedMatrix, rows: Tensor, columns: range) -> PackedMatrix:

@@ -44,9 +44,6 @@ class DequantizedWeight(EncodedTensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.dequantize()
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.dequantize())
-
 
 DequantizedWeight.handlers = {
     torch.ops.aten.detach.default: lambda tensor: DequantizedWeight(tensor.weight)

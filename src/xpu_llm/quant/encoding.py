@@ -1,6 +1,7 @@
-"""Turns float weights into a `PackedMatrix`, a slab of rows at a time."""
+"""Turns float weights into a `PackedMatrix` or an `ExpertStack`, a slab of rows at a time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from ..backends.ops import TILE_ROWS
 from .columns import Measures, for_8_bits, for_few_bits, sums_of
 from .formats import Format
 from .matrix import PackedMatrix
+from .packed_data import P
+from .stack import ExpertStack
 
 # Columns are measured this many rows at a time, on any device, and for 8 bits in this many places.
 _MEASURED_ROWS = 128
@@ -26,18 +29,26 @@ def encode(
     dtype: torch.dtype | None = None,
     consumed: Callable[[Tensor], None] | None = None,
     measures: Measures | None = None,
-) -> PackedMatrix:
+) -> Any:
     """Pack `weight`, rounded to `dtype` first. `consumed` gets each slab after its last use.
 
-    `input_squares` is the mean square of each of the layer's inputs, where that is known.
+    [expert, output, input] weights give a stack, where each expert has its own column scales.
+    `input_squares` is the mean square of each of the layer's inputs (llama.cpp's imatrix).
     `measures` are those of a larger matrix, of which this is a part.
     """
-    rows, columns = weight.shape
-    extras = extras_for(rows, scales_columns) if measures is None else ("column_scale",)
-    matrix = PackedMatrix.empty(format, rows, columns, backend, weight.device, extras)
-    if not weight.is_meta:
-        fill(matrix, name, weight, input_squares, dtype, consumed, measures)
-    return matrix
+    extras = extras_for(weight.shape[-2], scales_columns) if measures is None else ("column_scale",)
+    kind: Any = ExpertStack if weight.ndim == 3 else PackedMatrix
+    packed = kind.empty(format, *weight.shape, backend, weight.device, extras)
+    if weight.is_meta:
+        return packed
+    if kind is PackedMatrix:
+        _fill(packed, name, weight, input_squares, dtype, consumed, measures)
+        return packed
+    for index, expert in enumerate(weight):
+        _fill(packed.expert(index), f"Expert {index} of {name}", expert, input_squares, dtype)
+        if consumed is not None:
+            consumed(expert if expert.is_contiguous() else expert.T)
+    return packed
 
 
 def extras_for(rows: int, scales_columns: bool) -> tuple[str, ...]:
@@ -69,7 +80,7 @@ def measure(
     return for_8_bits((_floats(part.to(device), dtype) for part in some), known)
 
 
-def fill(
+def _fill(
     matrix: PackedMatrix,
     name: str,
     weight: Tensor,
@@ -78,7 +89,6 @@ def fill(
     consumed: Callable[[Tensor], None] | None = None,
     measures: Measures | None = None,
 ) -> None:
-    """`encode`, into an empty matrix."""
     format = matrix.format
     with torch.inference_mode(False), torch.no_grad():
         scale = importance = None
@@ -97,9 +107,11 @@ def fill(
     check_range(name, float(largest), format)
 
 
-def encode_like(old: PackedMatrix, weight: Tensor) -> PackedMatrix:
-    name, scaled = "The new weight", bool(old.extras)
-    return encode(name, weight, old.format, old.backend, scales_columns=scaled)
+def encode_like(old: P, weight: Tensor) -> P:
+    if weight.ndim != len(old.sizes):
+        raise ValueError(f"A weight of {list(old.sizes)} cannot become {list(weight.shape)}.")
+    name = "the new weight" if isinstance(old, ExpertStack) else "The new weight"
+    return encode(name, weight, old.format, old.backend, scales_columns=bool(old.extras))
 
 
 def check_range(name: str, largest: float, format: Format) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import internals
 from ..encoded_tensor import EncodedTensor
-from .stack import ExpertStack, encode_stack
+from .stack import ExpertStack
 from .weight import COMMON_HANDLERS, PackedWeight, Requantize, parameter_like
 
 aten = torch.ops.aten
@@ -23,6 +23,7 @@ class PackedExperts(PackedWeight):
 
     matrix: ExpertStack  # type: ignore[assignment]
     flat: bool
+    matrix_class = ExpertStack
     handlers: ClassVar[dict[Any, Callable[..., Any]]]
 
     def __new__(
@@ -41,56 +42,32 @@ class PackedExperts(PackedWeight):
         self.matrix, self.transposed, self.flat = matrix, transposed, flat
         return self
 
-    def over(self, matrix: Any, dtype: torch.dtype | None = None) -> "PackedExperts":
-        return PackedExperts(matrix, dtype or self.dtype, self.transposed, self.flat)
+    @property
+    def _form(self) -> tuple[bool, ...]:
+        return self.transposed, self.flat
 
     def expert(self, index: int) -> PackedWeight:
         return PackedWeight(self.matrix.expert(index), self.dtype, self.transposed)
 
-    def _by_expert(self, values: Tensor) -> Tensor:
-        return values.unflatten(0, (self.matrix.count, -1)) if self.flat else values
+    def _as_stored(self, values: Tensor) -> Tensor:
+        stack = values.unflatten(0, (self.matrix.count, -1)) if self.flat else values
+        return stack.mT if self.transposed else stack
 
     def dequantize(self) -> Tensor:
         values = self.matrix.decode(self.dtype)
         return (values.mT.contiguous() if self.transposed else values).view(self.shape)
 
     def _matrix_of(self, values: Tensor, quantize: Requantize) -> ExpertStack:
-        old, weights = self.matrix, self._by_expert(values)
+        old = self.matrix
         new = ExpertStack.empty(
             old.format, old.count, old.rows, old.columns, old.backend, self.device, old.extras
         )
-        for index, each in enumerate(weights.mT if self.transposed else weights):
+        for index, each in enumerate(self._as_stored(values)):
             new.expert(index).take(quantize(old.expert(index), each))
         return new
 
-    def resized_to(self, values: Tensor) -> "PackedExperts":
+    def resized_to(self, values: Tensor) -> PackedWeight:
         return self.encode_like(values)
-
-    def encode_like(self, values: Tensor) -> "PackedExperts":
-        old, weights = self.matrix, self._by_expert(values.detach())
-        weights = weights.mT if self.transposed else weights
-        scaled = bool(old.extras)
-        new = encode_stack(
-            "the new weight", weights, old.format, old.backend, scales_columns=scaled
-        )
-        return self.over(new, values.dtype)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _restore, (self.matrix, self.dtype, self.transposed, self.flat, self.is_parameter)
-
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["packed"], (self.matrix.facts, self.dtype, self.transposed, self.flat)
-
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], facts: tuple[Any, ...], *_: Any) -> Tensor:
-        return PackedExperts(ExpertStack(inner["packed"], *facts[0]), *facts[1:])
-
-
-def _restore(
-    matrix: ExpertStack, dtype: torch.dtype, transposed: bool, flat: bool, parameter: bool
-) -> Tensor:
-    experts = PackedExperts(matrix, dtype, transposed, flat)
-    return experts.as_parameter() if parameter else experts
 
 
 def _select(experts: PackedExperts, dim: int, index: int) -> Any:

@@ -59,11 +59,11 @@ _TABLE: tuple[Format, ...] = (
     TileFormat("nf4", 4, _NF4, scalings.Symmetric()),
     TileFormat("fp4", 4, _FP4, scalings.Symmetric()),
     TileFormat("iq4_nl", 4, _IQ4_NL, scalings.Symmetric()),
-    TileFormat("q4_k", 4, Integers(0, 15), scalings.NestedAffine()),
+    TileFormat("q4_k", 4, Integers(0, 15), scalings.SuperBlockAffine()),
     TileFormat("sym_int5", 5, Integers(-16, 15), scalings.Symmetric()),
     TileFormat("asym_int5", 5, Integers(0, 31), scalings.Affine()),
-    TileFormat("q5_k", 5, Integers(0, 31), scalings.NestedAffine()),
-    TileFormat("q6_k", 6, Integers(-32, 31), scalings.NestedSymmetric()),
+    TileFormat("q5_k", 5, Integers(0, 31), scalings.SuperBlockAffine()),
+    TileFormat("q6_k", 6, Integers(-32, 31), scalings.SuperBlockSymmetric()),
     TileFormat("sym_int8", 8, Integers(-128, 127), scalings.Symmetric()),
     TileFormat("fp8_e4m3", 8, Floats(torch.float8_e4m3fn), scalings.Wide()),
     TileFormat("fp8_e5m2", 8, Floats(torch.float8_e5m2), scalings.Wide()),
@@ -83,14 +83,6 @@ PLAIN_FORMATS: dict[torch.dtype, Format] = {
 
 def get_format(name: object) -> Format:
     return _NAMES[choose("low-bit format", name, _NAMES)]
-
-
-class SymmetricFormat:
-    """The name under which models of checkpoint version 1 pickled their format."""
-
-    def __setstate__(self, state: dict[str, str]) -> None:
-        vars(self).update(vars(FORMATS[state["name"]]))
-        self.__class__ = TileFormat  # type: ignore[assignment]
 
 
 def vocabulary_format(format: Format) -> Format:

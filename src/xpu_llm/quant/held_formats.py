@@ -1,14 +1,13 @@
 """The recipe for the formats that a model holds now, which merging an adapter changes."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import nn
 
 from .convert import packed_weights, vocabulary_modules
 from .formats import Format
-from .recipe import EVERY_OTHER, Recipe, layer_index, matches
+from .recipe import Recipe, layer_index, matches
 
 
 class _Held(NamedTuple):
@@ -20,12 +19,7 @@ class _Held(NamedTuple):
 
 def vocabulary_weights(model: nn.Module) -> set[int]:
     """The ids of the parameters of embeddings and heads, also inside an adapter."""
-    return {
-        id(parameter)
-        for getter in ("get_input_embeddings", "get_output_embeddings")
-        for module in vocabulary_modules(model, getter)
-        for parameter in module.parameters()
-    }
+    return {id(each) for module in vocabulary_modules(model) for each in module.parameters()}
 
 
 def _held_by(model: nn.Module) -> list[_Held]:
@@ -57,9 +51,8 @@ def held_recipe(model: nn.Module, given: Recipe) -> Recipe:
     for weight in changed:
         if not any(matches(name, list(patterns)) for name in weight.names):
             patterns[_shortest_pattern(weight, held)] = weight.format.name
-    rest = given.low_bit if isinstance(given.low_bit, Mapping) else {EVERY_OTHER: given.low_bit}
     unchanged = [name for each in held if each not in changed for name in each.names]
-    for pattern, format in rest.items():
+    for pattern, format in given.formats.items():
         if format is None or any(matches(name, [pattern]) for name in unchanged):
             patterns.setdefault(pattern, format)
     return Recipe(patterns, given.mixed_precision)

@@ -12,9 +12,8 @@ from ..backends import Plan, get_backend, ops
 from ..backends.boundary import TILE_ALIGNMENT
 from ..backends.step import Batch, Step
 from ..backends.torch_backend import slabs
-from . import huge_pages
 from .formats import Format
-from .packed_data import PackedData, Shapes
+from .packed_data import PackedData, Shapes, allocate
 from .tiles import TileFormat
 
 # Encoding this many weights at a time keeps the temporaries in the processor's cache.
@@ -31,15 +30,8 @@ _LAYOUTS = [tuple(_EXTRAS)[:count] for count in range(len(_EXTRAS) + 1)]
 _living: "weakref.WeakValueDictionary[int, PackedMatrix]" = weakref.WeakValueDictionary()
 
 
-class PackedMatrix(PackedData["PackedMatrix"]):
+class PackedMatrix(PackedData):
     """`data` has the format's stored shape, or is flat if `extras` follow the tiles."""
-
-    def __init__(self, data: Tensor, format: Format, rows: int, columns: int, backend: str) -> None:
-        self.format = format
-        self.rows = rows
-        self.columns = columns
-        self.backend = backend
-        self._hold(data)
 
     def _hold(self, data: Tensor) -> None:
         super()._hold(data)
@@ -51,8 +43,7 @@ class PackedMatrix(PackedData["PackedMatrix"]):
     def holding(cls, data: Tensor, *facts: Any) -> "PackedMatrix":
         """The matrix that a compiled graph got `data` from, with its plans, or else a new one."""
         m = _living.get(data.data_ptr())
-        is_same = m is not None and m.data.is_set_to(data)
-        if m is not None and is_same and m.facts == facts:
+        if m is not None and m.data.is_set_to(data) and m.facts == facts:
             return m
         return cls(data, *facts)
 
@@ -62,9 +53,6 @@ class PackedMatrix(PackedData["PackedMatrix"]):
 
     def _shapes(self, format: Format) -> Shapes:
         return data_shapes(format, self.rows, self.columns)
-
-    def _kind(self) -> type["PackedMatrix"]:
-        return PackedMatrix
 
     @classmethod
     def empty(
@@ -77,11 +65,7 @@ class PackedMatrix(PackedData["PackedMatrix"]):
         extras: Sequence[str] = (),
     ) -> "PackedMatrix":
         """To be filled through `slabs()` and `extra()`."""
-        shapes = data_shapes(format, rows, columns)
-        if tuple(extras) not in shapes:
-            raise ValueError(f"A {format.name} weight cannot have the extras {list(extras)}.")
-        with torch.inference_mode(False):
-            data = huge_pages.empty(shapes[tuple(extras)], format.stored_dtype, device)
+        data = allocate(format, data_shapes(format, rows, columns), extras, device)
         return cls(data, format, rows, columns, backend)
 
     def extra(self, name: str) -> Tensor:
@@ -102,8 +86,8 @@ class PackedMatrix(PackedData["PackedMatrix"]):
 
     def slabs(self) -> Iterator[tuple[slice, Tensor]]:
         """Bounded runs of rows, each with a view of the data that `format` lays them out in."""
-        first = 0
-        for slab in slabs(self.segment(), slab_elements(self.data)):
+        first, on_host = 0, self.data.device.type == "cpu"
+        for slab in slabs(self.segment(), _SLAB_ELEMENTS if on_host else _DEVICE_SLAB_ELEMENTS):
             yield slice(first, first + slab.rows), slab.data
             first += slab.rows
 
@@ -157,10 +141,6 @@ def aligned(data: Tensor) -> Tensor:
         with torch.inference_mode(False):
             return data.clone(memory_format=torch.contiguous_format)
     return data
-
-
-def slab_elements(tensor: Tensor) -> int:
-    return _SLAB_ELEMENTS if tensor.device.type == "cpu" else _DEVICE_SLAB_ELEMENTS
 
 
 def data_shapes(format: Format, rows: int, columns: int) -> Shapes:

@@ -1,23 +1,39 @@
 """What a packed matrix and a stack of them have in common: one tensor, and the facts to read it."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Generic, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from . import huge_pages
 from .formats import Format
 
-P = TypeVar("P", bound="PackedData[Any]")
+P = TypeVar("P", bound="PackedData")
 Shapes = dict[tuple[str, ...], tuple[int, ...]]
 """The shape of the data, for each list of extras that it can have."""
 
 
-class PackedData(ABC, Generic[P]):
+def allocate(format: Format, shapes: Shapes, extras: Sequence[str], device: torch.device) -> Tensor:
+    if tuple(extras) not in shapes:
+        raise ValueError(f"This {format.name} weight cannot have the extras {list(extras)}.")
+    with torch.inference_mode(False):
+        return huge_pages.empty(shapes[tuple(extras)], format.stored_dtype, device)
+
+
+class PackedData(ABC):
     """All of it is one tensor, `data`, so that it is moved, tied, saved and hashed as one."""
 
-    format: Format
-    backend: str
+    is_expert = False
+    """Whether `data` is a part of an `ExpertStack`'s, and so must stay where it is."""
+
+    def __init__(self, data: Tensor, format: Format, rows: int, columns: int, backend: str) -> None:
+        self.format = format
+        self.rows = rows
+        self.columns = columns
+        self.backend = backend
+        self._hold(data)
 
     def _hold(self, data: Tensor) -> None:
         self.data = data
@@ -26,24 +42,19 @@ class PackedData(ABC, Generic[P]):
 
     @property
     @abstractmethod
-    def sizes(self) -> tuple[int, ...]:
-        """What the constructor takes between the format and the backend."""
+    def sizes(self) -> tuple[int, ...]: ...
 
     @abstractmethod
     def _shapes(self, format: Format) -> Shapes: ...
 
-    @abstractmethod
-    def _kind(self) -> type[P]:
-        """The class of a copy."""
-
     @property
     def facts(self) -> tuple[Any, ...]:
         """What the constructor takes after the data."""
-        return self.format, *self.sizes, self.backend
+        return self.format, self.rows, self.columns, self.backend
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plans hold addresses, which a copy must not inherit.
-        return self._kind(), (self.data, *self.facts)
+        return type(self), (self.data, *self.facts)
 
     def extras_of(self, data: Tensor) -> tuple[str, ...] | None:
         """None if `data` cannot be ours."""
@@ -59,7 +70,7 @@ class PackedData(ABC, Generic[P]):
     def extras(self) -> tuple[str, ...]:
         return self.extras_of(self.data) or ()
 
-    def with_data(self, data: Tensor) -> P:
+    def with_data(self: P, data: Tensor) -> P:
         """Of the same format and size, over other packed data."""
         if self.extras_of(data) is None:
             raise ValueError(
@@ -67,14 +78,14 @@ class PackedData(ABC, Generic[P]):
                 f"{self.format.stored_dtype} {list(self.data.shape)}, not {data.dtype} "
                 f"{list(data.shape)}."
             )
-        return self._kind()(data, *self.facts)  # type: ignore[call-arg]
+        return type(self)(data, *self.facts)
 
-    def on_backend(self, backend: str) -> P:
-        return self._kind()(self.data, *self.facts[:-1], backend)  # type: ignore[call-arg]
+    def on_backend(self: P, backend: str) -> P:
+        return type(self)(self.data, self.format, self.rows, self.columns, backend)
 
-    def take(self, other: P) -> None:
+    def take(self: P, other: P) -> None:
         """Copy another of the same format and size."""
-        if other.extras == self.extras and "permutation" not in self.extras:
+        if self.is_expert or (other.extras == self.extras and "permutation" not in self.extras):
             self.data.copy_(other.data)
         else:
             # New plans, which also check a new permutation.

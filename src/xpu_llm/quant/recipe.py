@@ -103,20 +103,20 @@ class Recipe:
         return f"{self.low_bit}{' with mixed precision' * self.mixed_precision}"
 
     @property
-    def _formats(self) -> Mapping[str, str | None]:
+    def formats(self) -> Mapping[str, str | None]:
         return self.low_bit if isinstance(self.low_bit, Mapping) else {EVERY_OTHER: self.low_bit}
 
     def check_patterns(self, names: Collection[str]) -> None:
-        for pattern in self._formats:
+        for pattern in self.formats:
             if pattern != EVERY_OTHER and not any(matches(name, [pattern]) for name in names):
                 raise _unmatched("low_bit", pattern, "linear or embedding", names)
 
     def format_for(self, names: Sequence[str], is_vocabulary: bool, layers: int) -> Format | None:
         """For the weight that the named modules share. None keeps it as it is."""
-        for pattern, name in self._formats.items():
+        for pattern, name in self.formats.items():
             if pattern != EVERY_OTHER and any(matches(each, [pattern]) for each in names):
                 return None if name is None else FORMATS[name]
-        if (name := self._formats.get(EVERY_OTHER)) is None:
+        if (name := self.formats.get(EVERY_OTHER)) is None:
             return None
         format = FORMATS[name]
         if is_vocabulary:

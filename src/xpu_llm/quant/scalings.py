@@ -34,8 +34,8 @@ _HALF = Slot(torch.float16)
 class Scaling(ABC):
     group = BLOCK
     """Columns that share a scale and a minimum."""
-    span = 1
-    """Blocks that share a header."""
+    super_block = 1
+    """The number of blocks that share a header."""
     header: tuple[Slot, ...] = ()
     trailer: tuple[Slot, ...] = ()
     """What follows each block's codes."""
@@ -48,10 +48,10 @@ class Scaling(ABC):
 
     @abstractmethod
     def fit(self, x: Tensor, importance: Tensor, levels: Levels) -> Fields:
-        """`x` is [row, group, weight], in whole spans, and `importance` is [group, weight]."""
+        """`x` is [row, group, weight], in whole super-blocks. `importance` is [group, weight]."""
 
     def to_slots(self, fields: Fields) -> list[Tensor]:
-        """The header's slots and then the trailer's, each as [row, span or block, count]."""
+        """The header's slots and then the trailer's, each as [row, (super-)block, count]."""
         return [fields[name][..., None] for name in self.fields]
 
     def from_slots(self, slots: list[Tensor]) -> Fields:
@@ -87,8 +87,8 @@ def _fit_through_zero(x: Tensor, importance: Tensor, levels: Levels) -> tuple[Te
     return (top - minimum) / levels.high, minimum
 
 
-def _words(small: Tensor, per_span: int) -> Tensor:
-    return reinterpreted(small.unflatten(1, (-1, per_span)), torch.int32)
+def _words(small: Tensor, per_super_block: int) -> Tensor:
+    return reinterpreted(small.unflatten(1, (-1, per_super_block)), torch.int32)
 
 
 def _bytes(words: Tensor) -> Tensor:
@@ -133,7 +133,7 @@ class Affine(Scaling):
 class ZeroPoint(Scaling):
     """`scale * (code - zero)`, as GPTQ and AWQ have it. A float16 minimum would round that."""
 
-    span = 8
+    super_block = 8
     header = (Slot(torch.int32),)
     trailer = (_HALF,)
     fields: ClassVar = {"scale": (torch.float16, BLOCK), "zero": (torch.uint8, BLOCK)}
@@ -154,10 +154,13 @@ class ZeroPoint(Scaling):
         return {"zero": _nibbles(slots[0]), "scale": slots[1][..., 0]}
 
 
-class NestedAffine(Scaling):
-    """`scale * steps * code - minimum_scale * minimum_steps`, with 6-bit steps: Q4_K and Q5_K."""
+class SuperBlockAffine(Scaling):
+    """`scale * steps * code - minimum_scale * minimum_steps`, as in the K-quants Q4_K and Q5_K.
 
-    span = 8
+    The super-block scales are llama.cpp's `d` and `dmin`, and a block's 6-bit steps its `scales`.
+    """
+
+    super_block = 8
     header = (_HALF, _HALF, Slot(torch.int32, 2), Slot(torch.int32))
     fields: ClassVar = {
         "scale": (torch.float16, 8 * BLOCK),
@@ -172,8 +175,8 @@ class NestedAffine(Scaling):
 
     def fit(self, x: Tensor, importance: Tensor, levels: Levels) -> Fields:
         scales, minimums = _fit_through_zero(x, importance, levels)
-        scale, steps = _in_steps(scales, self.span, 0, 63)
-        minimum_scale, minimum_steps = _in_steps(-minimums, self.span, 0, 63)
+        scale, steps = _in_steps(scales, self.super_block, 0, 63)
+        minimum_scale, minimum_steps = _in_steps(-minimums, self.super_block, 0, 63)
         chosen = scale, minimum_scale, steps.to(torch.uint8), minimum_steps.to(torch.uint8)
         return dict(zip(self.fields, chosen, strict=True))
 
@@ -182,7 +185,7 @@ class NestedAffine(Scaling):
         return [
             fields["scale"][..., None],
             fields["minimum_scale"][..., None],
-            _words(fields["steps"] | (minimum >> 4) << 6, self.span),
+            _words(fields["steps"] | (minimum >> 4) << 6, self.super_block),
             _nibble_words(minimum & 15),
         ]
 
@@ -193,11 +196,11 @@ class NestedAffine(Scaling):
         return dict(zip(self.fields, found, strict=True))
 
 
-class NestedSymmetric(Scaling):
+class SuperBlockSymmetric(Scaling):
     """`scale * steps * level`, with signed 8-bit steps for half a block: Q6_K."""
 
     group = BLOCK // 2
-    span = 8
+    super_block = 8
     header = (_HALF, Slot(torch.int32, 4))
     fields: ClassVar = {"scale": (torch.float16, 8 * BLOCK), "steps": (torch.int8, BLOCK // 2)}
 
@@ -205,14 +208,13 @@ class NestedSymmetric(Scaling):
         return _times(fields["scale"], fields["steps"]), None
 
     def fit(self, x: Tensor, importance: Tensor, levels: Levels) -> Fields:
-        scale, steps = _in_steps(
-            fit(search.symmetric(levels), x, importance)[0], 2 * self.span, -127, 127
-        )
+        scales, _ = fit(search.symmetric(levels), x, importance)
+        scale, steps = _in_steps(scales, 2 * self.super_block, -127, 127)
         return {"scale": scale, "steps": steps.to(torch.int8)}
 
     def to_slots(self, fields: Fields) -> list[Tensor]:
         biased = fields["steps"].view(torch.uint8) ^ 128
-        return [fields["scale"][..., None], _words(biased, 2 * self.span)]
+        return [fields["scale"][..., None], _words(biased, 2 * self.super_block)]
 
     def from_slots(self, slots: list[Tensor]) -> Fields:
         return {"scale": slots[0][..., 0], "steps": (_bytes(slots[1]) ^ 128).view(torch.int8)}
@@ -222,7 +224,7 @@ class Wide(Scaling):
     """A float32 scale for 128 columns, which holds any FP8 checkpoint's scales exactly."""
 
     group = 4 * BLOCK
-    span = 4
+    super_block = 4
     header = (Slot(torch.float32),)
     fields: ClassVar = {"scale": (torch.float32, 4 * BLOCK)}
 

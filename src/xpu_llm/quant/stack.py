@@ -1,7 +1,7 @@
 """The weight matrices of a layer's experts, packed into one tensor."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -9,28 +9,19 @@ from torch import Tensor
 
 from ..backends.boundary import TILE_ALIGNMENT
 from ..backends.ops import Segment
-from . import encoding, huge_pages, traced
+from . import traced
 from .formats import Format
 from .matrix import PackedMatrix, aligned, data_shapes
-from .packed_data import PackedData, Shapes
+from .packed_data import PackedData, Shapes, allocate
 from .tiles import TileFormat
 
 
-class ExpertStack(PackedData["ExpertStack"]):
+class ExpertStack(PackedData):
     """`data[e]` is expert `e`, laid out as a `PackedMatrix`, so a kernel finds it by a stride."""
-
-    def __init__(
-        self, data: Tensor, format: Format, count: int, rows: int, columns: int, backend: str
-    ) -> None:
-        self.format = format
-        self.count = count
-        self.rows = rows
-        self.columns = columns
-        self.backend = backend
-        self._hold(data)
 
     def _hold(self, data: Tensor) -> None:
         super()._hold(aligned(data))
+        self.count = len(data)
         self._experts: dict[int, PackedMatrix] = {}
 
     @property
@@ -39,9 +30,6 @@ class ExpertStack(PackedData["ExpertStack"]):
 
     def _shapes(self, format: Format) -> Shapes:
         return _stack_shapes(format, *self.sizes)
-
-    def _kind(self) -> type["ExpertStack"]:
-        return ExpertStack
 
     @classmethod
     def empty(
@@ -55,15 +43,11 @@ class ExpertStack(PackedData["ExpertStack"]):
         extras: Sequence[str] = (),
     ) -> "ExpertStack":
         """To be filled through `expert()`."""
-        shape = _stack_shapes(format, count, rows, columns).get(tuple(extras))
-        if shape is None:
-            raise ValueError(f"{format.name} experts cannot have the extras {list(extras)}.")
-        with torch.inference_mode(False):
-            data = huge_pages.empty(shape, format.stored_dtype, device)
-            if extras:
-                # The padding is saved and hashed too.
-                data[:, -TILE_ALIGNMENT:] = 0
-        return cls(data, format, count, rows, columns, backend)
+        data = allocate(format, _stack_shapes(format, count, rows, columns), extras, device)
+        if extras:
+            # The padding is saved and hashed too.
+            data[:, -TILE_ALIGNMENT:] = 0
+        return cls(data, format, rows, columns, backend)
 
     def expert(self, index: int) -> PackedMatrix:
         """A view, which is kept because it keeps its plans."""
@@ -73,7 +57,9 @@ class ExpertStack(PackedData["ExpertStack"]):
             shape = data_shapes(self.format, self.rows, self.columns)[self.extras]
             with torch.inference_mode(False):
                 data = self.data[index].view(-1)[: math.prod(shape)].view(shape)
-            self._experts[index] = _Expert(data, self.format, self.rows, self.columns, self.backend)
+            expert = PackedMatrix(data, *self.facts)
+            expert.is_expert = True
+            self._experts[index] = expert
         return self._experts[index]
 
     def segment(self) -> Segment:
@@ -92,38 +78,6 @@ class ExpertStack(PackedData["ExpertStack"]):
         for index in range(self.count):
             out[index] = traced.decode(self.expert(index), dtype)
         return out
-
-
-class _Expert(PackedMatrix):
-    def take(self, other: PackedMatrix) -> None:
-        # Other extras would need new memory, which the stack would not see.
-        if other.extras != self.extras:
-            other = encoding.encode_like(self, other.decode(torch.float32))
-        self.data.copy_(other.data)
-
-
-def encode_stack(
-    name: str,
-    weights: Tensor,
-    format: Format,
-    backend: str,
-    *,
-    scales_columns: bool = False,
-    input_squares: Tensor | None = None,
-    dtype: torch.dtype | None = None,
-    consumed: Callable[[Tensor], None] | None = None,
-) -> ExpertStack:
-    """`encoding.encode` for [expert, output, input] weights. Each has its own column scales."""
-    count, rows, columns = weights.shape
-    extras = encoding.extras_for(rows, scales_columns)
-    stack = ExpertStack.empty(format, count, rows, columns, backend, weights.device, extras)
-    for index, weight in enumerate(() if weights.is_meta else weights):
-        encoding.fill(
-            stack.expert(index), f"Expert {index} of {name}", weight, input_squares, dtype
-        )
-        if consumed is not None:
-            consumed(weight if weight.is_contiguous() else weight.T)
-    return stack
 
 
 def _stack_shapes(format: Format, count: int, rows: int, columns: int) -> Shapes:

@@ -31,13 +31,13 @@ class TileFormat:
         return Slot(torch.int32, self.bits), *self.scaling.trailer
 
     def _row_bytes(self, blocks: int) -> int:
-        spans = -(-blocks // self.scaling.span)
-        return spans * _size(self.scaling.header) + blocks * _size(self._block)
+        headers = -(-blocks // self.scaling.super_block)
+        return headers * _size(self.scaling.header) + blocks * _size(self._block)
 
     @property
     def bytes_per_weight(self) -> float:
-        span = self.scaling.span
-        return self._row_bytes(span) / (TILE_ROWS * BLOCK * span)
+        blocks = self.scaling.super_block
+        return self._row_bytes(blocks) / (TILE_ROWS * BLOCK * blocks)
 
     @property
     def largest(self) -> float:
@@ -51,18 +51,16 @@ class TileFormat:
             return tiles, 1, self._row_bytes(blocks)
         return tiles, blocks, self._row_bytes(1)
 
-    def _whole_spans(self, columns: int) -> int:
-        return columns + -columns % (self.scaling.span * BLOCK)
+    def _padded_width(self, columns: int) -> int:
+        return columns + -columns % (self.scaling.super_block * BLOCK)
 
     def quantize(self, weight: Tensor, importance: Tensor | None = None) -> tuple[Tensor, Fields]:
         """Codes and fields for `pack`. `importance` weighs each column's squared errors."""
         columns = weight.shape[1]
-        padded = self._whole_spans(columns)
+        padded, group = self._padded_width(columns), self.scaling.group
 
         def in_groups(matrix: Tensor) -> Tensor:
-            return _padded(matrix.float(), len(matrix), padded).unflatten(
-                1, (-1, self.scaling.group)
-            )
+            return _padded(matrix.float(), len(matrix), padded).unflatten(1, (-1, group))
 
         x = in_groups(weight)
         importance = weight.new_ones(columns) if importance is None else importance
@@ -77,7 +75,7 @@ class TileFormat:
     def pack(self, codes: Tensor, fields: Fields) -> Tensor:
         """Lay out uint8 [row, column] codes, and the fields that `scaling.fields` describes."""
         shape = self.stored_shape(*codes.shape)
-        rows, columns = shape[0] * TILE_ROWS, self._whole_spans(codes.shape[1])
+        rows, columns = shape[0] * TILE_ROWS, self._padded_width(codes.shape[1])
         whole = {}
         for name, (dtype, group) in self.scaling.fields.items():
             given = fields[name]
@@ -92,21 +90,21 @@ class TileFormat:
         words = _pack_codes(_padded(codes, rows, columns), self.bits)
         data = torch.cat([_interleaved(each) for each in [words, *slots[in_header:]]], -1)
         if in_header:
-            spans = data.unflatten(1, (-1, self.scaling.span)).flatten(2)
-            data = torch.cat([*map(_interleaved, slots[:in_header]), spans], -1)
+            super_blocks = data.unflatten(1, (-1, self.scaling.super_block)).flatten(2)
+            data = torch.cat([*map(_interleaved, slots[:in_header]), super_blocks], -1)
         return data.flatten(1)[:, : shape[1] * shape[2]].contiguous().view(shape)
 
     def unpack(
         self, data: Tensor, columns: int, lanes: Tensor | None = None
     ) -> tuple[Tensor, Fields]:
-        """The inverse of `pack`, in whole spans. `lanes` picks one row of each tile."""
+        """The inverse of `pack`, in whole super-blocks. `lanes` picks one row of each tile."""
         scaling = self.scaling
-        blocks = self._whole_spans(columns) // BLOCK
-        spans = _padded(data.flatten(1), len(data), self._row_bytes(blocks))
-        spans = spans.unflatten(1, (blocks // scaling.span, -1))
+        blocks = self._padded_width(columns) // BLOCK
+        super_blocks = _padded(data.flatten(1), len(data), self._row_bytes(blocks))
+        super_blocks = super_blocks.unflatten(1, (blocks // scaling.super_block, -1))
         header_size = _size(scaling.header)
-        header = _read_slots(spans[..., :header_size], scaling.header, lanes)
-        body = spans[..., header_size:].unflatten(2, (scaling.span, -1)).flatten(1, 2)
+        header = _read_slots(super_blocks[..., :header_size], scaling.header, lanes)
+        body = super_blocks[..., header_size:].unflatten(2, (scaling.super_block, -1)).flatten(1, 2)
         words, *trailer = _read_slots(body, self._block, lanes)
         return _unpack_codes(words, self.bits), scaling.from_slots([*header, *trailer])
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ class PackedWeight(EncodedTensor):
 
     matrix: PackedMatrix
     transposed: bool
+    matrix_class: ClassVar[Any] = PackedMatrix
 
     def __new__(
         cls, matrix: Any, dtype: Any = None, transposed: bool = False, **options: Any
@@ -42,9 +43,18 @@ class PackedWeight(EncodedTensor):
         self.matrix, self.transposed = matrix, transposed
         return self
 
+    @property
+    def _form(self) -> tuple[bool, ...]:
+        """What the constructor takes after the dtype."""
+        return (self.transposed,)
+
+    def _as_stored(self, values: Tensor) -> Tensor:
+        """A view of values of this shape, with the matrix's sizes."""
+        return values.T if self.transposed else values
+
     def over(self, matrix: Any, dtype: torch.dtype | None = None) -> "PackedWeight":
         """The same kind of tensor, for another matrix."""
-        return PackedWeight(matrix, dtype or self.dtype, self.transposed)
+        return type(self)(matrix, dtype or self.dtype, *self._form)
 
     def as_parameter(self) -> torch.nn.Parameter:
         return parameter_like(self)
@@ -83,7 +93,11 @@ class PackedWeight(EncodedTensor):
     def assign(self, values: Tensor) -> None:
         """Replace the contents in place, so that tied modules and plans see the change."""
         if isinstance(values, PackedWeight) and self.has_layout_of(values):
-            return self.matrix.take(values.matrix)
+            old, new = self.matrix, values.matrix
+            if old.is_expert and new.extras != old.extras:
+                # Other extras would need new memory, which the stack would not see.
+                new = encoding.encode_like(old, new.decode(torch.float32))
+            return old.take(new)
         if self.is_leaf and self.grad is not None:
             raise RuntimeError(
                 "Low-bit weights cannot be trained, since rounding would erase each step. Leave "
@@ -99,7 +113,7 @@ class PackedWeight(EncodedTensor):
         return self.over(self._matrix_of(values, editing.edited if is_edit else editing.loaded))
 
     def _matrix_of(self, values: Tensor, quantize: Requantize) -> Any:
-        return quantize(self.matrix, values.T if self.transposed else values)
+        return quantize(self.matrix, self._as_stored(values))
 
     @property
     def data(self) -> Tensor:
@@ -134,8 +148,7 @@ class PackedWeight(EncodedTensor):
         return isinstance(self, torch.nn.Parameter)
 
     def encode_like(self, values: Tensor) -> "PackedWeight":
-        matrix = encoding.encode_like(self.matrix, values.T if self.transposed else values)
-        return self.over(matrix, values.dtype)
+        return self.over(encoding.encode_like(self.matrix, self._as_stored(values)), values.dtype)
 
     def has_layout_of(self, other: Tensor) -> bool:
         return (
@@ -157,7 +170,7 @@ class PackedWeight(EncodedTensor):
         return f"{kind}({format}, {list(self.shape)}, {self.dtype}, {self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _restore, (self.matrix, self.dtype, self.transposed, self.is_parameter)
+        return _restore, (type(self), self.is_parameter, self.matrix, self.dtype, *self._form)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         restore, arguments = self.__reduce_ex__(None)
@@ -165,11 +178,11 @@ class PackedWeight(EncodedTensor):
 
     # With these two, `Module.to` swaps the tensor in place, which keeps ties.
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["packed"], (*self.matrix.facts, self.dtype, self.transposed)
+        return ["packed"], (self.matrix.facts, self.dtype, *self._form)
 
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], facts: tuple[Any, ...], *_: Any) -> Tensor:
-        return PackedWeight(PackedMatrix(inner["packed"], *facts[:4]), *facts[4:])
+    @classmethod
+    def __tensor_unflatten__(cls, inner: dict[str, Any], facts: tuple[Any, ...], *_: Any) -> Tensor:
+        return cls(cls.matrix_class(inner["packed"], *facts[0]), *facts[1:])
 
 
 def parameter_like(weight: Tensor, requires_grad: bool = False, **_: Any) -> torch.nn.Parameter:
@@ -179,9 +192,9 @@ def parameter_like(weight: Tensor, requires_grad: bool = False, **_: Any) -> tor
     return parameter
 
 
-def _restore(matrix: PackedMatrix, dtype: torch.dtype, transposed: bool, parameter: bool) -> Tensor:
-    weight = PackedWeight(matrix, dtype, transposed)
-    return weight.as_parameter() if parameter else weight
+def _restore(cls: type[PackedWeight], is_parameter: bool, *arguments: Any) -> Tensor:
+    weight = cls(*arguments)
+    return weight.as_parameter() if is_parameter else weight
 
 
 def _move(weight: PackedWeight, dtype: Any = None, device: Any = None, **options: Any) -> Any:
