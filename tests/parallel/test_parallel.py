@@ -16,6 +16,7 @@ from support.native_models import tiny_phi3small, tiny_qwen
 from support.rank_jobs import load, observe
 from support.simulated_xpu import needs_simulation
 from xpu_llm import CheckpointError, LowBitConfig, optimize_model
+from xpu_llm.families import CallSpec
 
 LAYERS = 4
 # Three heads of 16 make a block and a half, and there are fewer KV heads than four ranks.
@@ -122,6 +123,36 @@ def test_imported_checkpoints(ranks, tmp_path):
     assert any("act-order output projections" in note for note in shares[0].notes)
 
 
+@pytest.mark.parametrize(("tp", "pp", "calls_mlp"), [(2, 2, False), (1, 2, True)])
+def test_block_lists(tp, pp, calls_mlp, ranks, folders):
+    whole = observe(folders["llama"])
+    for share in ranks[tp * pp].run(
+        rank_jobs.observe_as_blocks, folders["llama"], tp, pp, calls_mlp
+    ):
+        assert share.error_against(whole) < EXACT
+        assert (share.tokens, share.fused_layers) == (whole.tokens, LAYERS // pp)
+        assert share.weight_bytes < 1.2 * whole.weight_bytes / (tp * pp)
+
+
+def _numbered_call(mlp):
+    mlp.layer_idx = 0
+    return CallSpec(mlp)
+
+
+@pytest.mark.parametrize(
+    ("description", "sizes", "message"),
+    [
+        ({"read_mlp": CallSpec}, (2, 1), "is a CallSpec. Use pp_size"),
+        ({"gated": True}, (2, 1), "have output gates. Use pp_size"),
+        ({"read_mlp": _numbered_call}, (1, 2), "may depend on its layer_idx"),
+    ],
+)
+def test_block_lists_that_cannot_be_split(description, sizes, message, folders, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with rank_jobs.llama_as_blocks(**description), pytest.raises(ValueError, match=message):
+        load(folders["llama"], *sizes)
+
+
 def test_ipex_llms_name(ranks, folders):
     whole = observe(folders["llama"])
     for share in ranks[2].run(rank_jobs.in_ipex_style, folders["llama"], 2):
@@ -222,6 +253,7 @@ def test_the_others_raise_when_a_rank_dies(tp, pp, victim, folders):
         ("llama", 2, {"tp_plan": {"lm_head": "colwise"}}, "tp_plan of your own"),
         ("mixtral", 2, {"tp_size": 2}, "it has experts. Use pp_size"),
         ("olmo2", 2, {"tp_size": 2}, "do not share one norm. Use pp_size"),
+        ("qwen3_next", 2, {"pp_size": 2}, "it has recurrent layers. Pass a device_map"),
         ("gptj", 2, {"pp_size": 2}, "not among the fused families"),
     ],
 )

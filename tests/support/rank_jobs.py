@@ -4,7 +4,7 @@ import copy
 import os
 import warnings
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import numpy as np
@@ -20,6 +20,17 @@ from support.simulated_xpu import SimulatedXpu
 from xpu_llm import AutoModelForCausalLM, SlowPathWarning, explain
 from xpu_llm.backends.native import NativePlan
 from xpu_llm.backends.ops import RopeAppend
+from xpu_llm.families import (
+    Block,
+    BlockList,
+    CallSpec,
+    Family,
+    attention_of,
+    mlp_of,
+    norm_of,
+    registry,
+    rope_of,
+)
 
 IDS, MASK = left_padded([27, 9])
 
@@ -87,6 +98,23 @@ def observed(model):
     return Observed(
         shown(logits), shown(stock), *chosen, len(layers) // 3, report.weight_bytes, report.notes
     )
+
+
+def llama_as_blocks(read_mlp=mlp_of, **attention_fields):
+    """A context in which Llama's layers are described as lists of blocks."""
+
+    def read_layer(layer, decoder, index):
+        attention = attention_of(layer.self_attn, rope=rope_of(decoder, index))
+        first = Block(replace(attention, **attention_fields), norm_of(layer.input_layernorm))
+        second = Block(read_mlp(layer.mlp), norm_of(layer.post_attention_layernorm))
+        return BlockList((first, second))
+
+    return mock.patch.dict(registry.FAMILIES, llama=Family(read_layer))
+
+
+def observe_as_blocks(folder, tp, pp, calls_mlp):
+    with llama_as_blocks(CallSpec if calls_mlp else mlp_of):
+        return observe(folder, tp, pp)
 
 
 def in_ipex_style(folder, stages):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # Its multiples wrap around, which gives each place a weight of its own.
-_STIRRER = 0x9E3779B97F4A7C1
+_HASH_MULTIPLIER = 0x9E3779B97F4A7C1
 
 
 def _checksum(values: Any) -> int:
@@ -14,7 +14,7 @@ def _checksum(values: Any) -> int:
     if not isinstance(values, Tensor) or values.ndim != 2:
         return 0
     flat = values.detach().cpu().flatten().long()
-    weights = torch.arange(1, len(flat) + 1, device="cpu") * _STIRRER
+    weights = torch.arange(1, len(flat) + 1, device="cpu") * _HASH_MULTIPLIER
     return int(((flat + 1) * (weights ^ weights >> 29)).sum())
 
 

@@ -12,6 +12,8 @@ from .outline import width_of
 
 @dataclass(frozen=True)
 class Rows:
+    """Some outputs of a linear: a column-parallel one, in Megatron's and vLLM's words."""
+
     own: list[range]
     """In the order in which the share has them."""
     copies: list[range]
@@ -20,6 +22,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class Columns:
+    """Some inputs of a linear: a row-parallel one, which an all-reduce follows."""
+
     own: range
 
 
@@ -36,7 +40,7 @@ class HeadShare:
 
     @classmethod
     def of(cls, whole: Heads, part: int, parts: int) -> "HeadShare":
-        """A KV head goes to each rank that has some of its queries."""
+        """Under GQA, a KV head goes to each rank that has some of its queries."""
         count = whole.queries // parts
         # The kernels need the same number of queries for each KV head.
         group, first = math.gcd(count, whole.queries // whole.keys), part * count

@@ -7,14 +7,23 @@ from torch import nn
 
 from ..families.reading import first_of
 from ..families.registry import family_of
-from ..families.spec import BlockList, Family, LayerSpec, NotFusable
+from ..families.spec import (
+    AttentionSpec,
+    BlockList,
+    CallSpec,
+    Family,
+    NotFusable,
+    as_blocks,
+    bodies_of,
+    mixer_of,
+)
 
 
 @dataclass(frozen=True)
 class Outline:
     decoder: Any
     family: Family
-    layers: list[LayerSpec]
+    layers: list[BlockList]
     embedding: Any
     head: Any
 
@@ -28,13 +37,11 @@ class Outline:
             decoder, family = found[0]
             modules = enumerate(getattr(decoder, family.layers))
             read = [family.read_layer(layer, decoder, index) for index, layer in modules]
-            if any(isinstance(spec, BlockList) for spec in read):
-                raise NotFusable("its layers have other blocks than attention and an MLP")
-            layers = [
-                spec for spec in read if isinstance(spec, LayerSpec) and spec.attention.causal
-            ]
+            layers = [as_blocks(spec) for spec in read if spec is not None]
             if family.by_layer or len(layers) < len(read):
                 raise NotFusable("it is only partly fused")
+            for layer in layers:
+                _check_blocks(layer)
         except NotFusable as error:
             raise ValueError(
                 f"A {model.config.model_type} cannot be split over processes, because {error}. "
@@ -51,6 +58,21 @@ class Outline:
     @property
     def stack(self) -> Any:
         return getattr(self.decoder, self.family.layers)
+
+
+def attention_in(layer: BlockList) -> AttentionSpec:
+    if not isinstance(mixer := mixer_of(layer), AttentionSpec):
+        raise NotFusable("it has recurrent layers")
+    return mixer
+
+
+def _check_blocks(layer: BlockList) -> None:
+    if not attention_in(layer).causal:
+        raise NotFusable("it is only partly fused")
+    called = (each for spec in bodies_of(layer, CallSpec) for each in spec.module.modules())
+    if any(hasattr(each, "layer_idx") for each in called):
+        # A stage numbers its layers from 0, and the self-check would see the same wrong index.
+        raise NotFusable("the module of a CallSpec may depend on its layer_idx")
 
 
 def width_of(linear: nn.Module) -> int:

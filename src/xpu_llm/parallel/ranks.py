@@ -39,8 +39,8 @@ def _leave() -> None:
 def start(device: torch.device) -> None:
     """Form the default process group, unless the script has."""
     if not dist.is_initialized():
-        has_links = device.type == "xpu" and dist.is_xccl_available()
-        dist.init_process_group("cpu:gloo,xpu:xccl" if has_links else "gloo")
+        has_xccl = device.type == "xpu" and dist.is_xccl_available()
+        dist.init_process_group("cpu:gloo,xpu:xccl" if has_xccl else "gloo")
         atexit.register(_leave)
 
 
@@ -84,7 +84,7 @@ class Ranks:
         self.rank = dist.get_rank()
         self.stage, self.part = divmod(self.rank, sizes.tensor)
         self._own_stage, self._hosts = _groups(sizes, dist.group.WORLD)
-        self._has_links = self.device.type == "xpu" and "xpu:" in dist.get_backend_config()
+        self._has_xccl = self.device.type == "xpu" and "xpu:" in dist.get_backend_config()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ranks":
         return self
@@ -96,7 +96,7 @@ class Ranks:
         return (0, 1) if count is None else (int(os.environ["LOCAL_RANK"]), int(count))
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _communicating(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -105,64 +105,52 @@ class Ranks:
                 f"That rank's output has the cause. ({error})"
             ) from error
 
-    def _for_sending(self, tensor: Tensor) -> Tensor:
-        """Float32 on both tiers, so that they round alike. Gloo reaches only host memory."""
+    def _exchange(self, collective: Callable[..., Any], tensor: Tensor, **options: Any) -> Tensor:
+        """What the collective leaves in its tensor, which may be `tensor` itself."""
+        if is_rehearsal():
+            return tensor
         if tensor.requires_grad:
             raise RuntimeError(
                 "A model that is split over processes is for inference. Use torch.no_grad(), or "
                 "train on one process."
             )
-        device = self.device if self._has_links else "cpu"
-        return tensor.to(device, torch.float32).contiguous()
-
-    def _sum(self, tensor: Tensor, group: Any) -> Tensor:
-        if is_rehearsal():
-            return tensor
-        sent = self._for_sending(tensor)
-        with self._talking():
-            dist.all_reduce(sent, group=group)
-        return sent.to(tensor)
+        # Float32 on both paths, so that they round alike. Gloo reaches only host memory.
+        sent = tensor.to(self.device if self._has_xccl else "cpu", torch.float32).contiguous()
+        with self._communicating():
+            collective(sent, **options)
+        return sent
 
     def sum_in_stage(self, tensor: Tensor) -> Tensor:
         """This may overwrite `tensor`, as the methods below may."""
-        return self._sum(tensor, self._own_stage)
+        return self._exchange(dist.all_reduce, tensor, group=self._own_stage).to(tensor)
 
     def sum_over_all(self, tensor: Tensor) -> Tensor:
-        return self._sum(tensor, None)
+        return self._exchange(dist.all_reduce, tensor).to(tensor)
 
     def gather_from_all(self, tensor: Tensor) -> Tensor:
         """All ranks' tensors side by side."""
         parts = [tensor] * self.sizes.world
-        if not is_rehearsal():
-            sent = self._for_sending(tensor)
-            parts = list(map(torch.empty_like, [sent] * self.sizes.world))
-            with self._talking():
-                dist.all_gather(parts, sent)
+
+        def all_gather(sent: Tensor) -> None:
+            parts[:] = [torch.empty_like(sent) for _ in parts]
+            dist.all_gather(parts, sent)
+
+        self._exchange(all_gather, tensor)
         return torch.cat(parts, -1).to(tensor)
 
     def send_on(self, tensor: Tensor) -> Tensor:
         """To the next stage."""
-        if not is_rehearsal():
-            sent = self._for_sending(tensor)
-            with self._talking():
-                dist.send(sent, self.rank + self.sizes.tensor)
+        self._exchange(dist.send, tensor, dst=self.rank + self.sizes.tensor)
         return tensor
 
     def receive(self, like: Tensor) -> Tensor:
         """From the stage before."""
-        if is_rehearsal():
-            return like
-        received = self._for_sending(torch.empty_like(like))
-        with self._talking():
-            dist.recv(received, self.rank - self.sizes.tensor)
-        return received.to(like)
+        empty = like if is_rehearsal() else torch.empty_like(like)
+        return self._exchange(dist.recv, empty, src=self.rank - self.sizes.tensor).to(like)
 
     def take_last_stages(self, states: Tensor) -> Tensor:
         if self.sizes.pipeline > 1 and not is_rehearsal():
-            sent = self._for_sending(states)
-            with self._talking():
-                dist.broadcast(sent, self.sizes.world - 1)
-            states.copy_(sent)
+            states.copy_(self._exchange(dist.broadcast, states, src=self.sizes.world - 1))
         return states
 
     def agree(self, tokens: Tensor, cache: Any, mask: Any, positions: Any, path: int) -> None:
@@ -181,14 +169,14 @@ class Ranks:
         """For each fact, every rank's value."""
         table = torch.zeros(len(facts), self.sizes.world, dtype=torch.int64, device="cpu")
         table[:, self.rank] = torch.tensor(facts, device="cpu")
-        with self._talking():
+        with self._communicating():
             dist.all_reduce(table, group=self._hosts)
         return table.tolist()
 
     def everyones(self, value: Any, in_background: bool = False) -> list[Any]:
         group = _background_group(dist.group.WORLD) if in_background else self._hosts
         values = [None] * self.sizes.world
-        with self._talking():
+        with self._communicating():
             dist.all_gather_object(values, value, group)
         return values
 

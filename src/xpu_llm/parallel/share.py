@@ -1,15 +1,15 @@
-"""Makes a model into one rank's share while it loads."""
+"""Makes a model into one rank's share, or shard, while it loads."""
 
 import re
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
-from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..compiler.exchanges import BorderLayer, GatheredLinear, PartialLinear
+from ..families.spec import MlpSpec, bodies_of
 from ..mixins import Mixin, extend
 from ..quant.convert import Target
 from ..quant.cutting import column_unit
@@ -18,7 +18,7 @@ from ..quant.weight import PackedWeight, parameter_like
 from . import weights
 from .cuts import Columns, Cuts, HeadShare, Rows, attention_cuts, mlp_cuts, vocabulary_cut
 from .mixins import SplitDecoder, SplitEmbedding, SplitModel
-from .outline import Outline, width_of
+from .outline import Outline, attention_in, width_of
 from .ranks import Ranks
 from .resizing import renumber_layers, resize_attention, resize_linear
 
@@ -43,13 +43,14 @@ class Share:
         self._heads: dict[nn.Module, HeadShare] = {}
         self._cuts: Cuts = {}
         for index in self._layers if ranks.sizes.tensor > 1 else ():
-            attention, mlp = outline.layers[index].attention, outline.layers[index].mlp
+            attention = attention_in(layer := outline.layers[index])
             parent = model.get_submodule(paths[attention.output].rpartition(".")[0])
             place = ranks.part, ranks.sizes.tensor
             self._heads[parent] = HeadShare.of(attention.heads, *place)
-            unit = column_unit(formats.get(f"{paths[mlp.output]}.weight"))  # type: ignore[union-attr]
             self._cuts |= attention_cuts(attention, self._heads[parent])
-            self._cuts |= mlp_cuts(mlp, unit, *place)  # type: ignore[arg-type]
+            for mlp in bodies_of(layer, MlpSpec):
+                unit = column_unit(formats.get(f"{paths[mlp.output]}.weight"))
+                self._cuts |= mlp_cuts(mlp, unit, *place)
 
         # Over the stages too: no rank then holds a tied table twice, and all share the head's work.
         self._vocabulary: dict[nn.Module, int] = {}
@@ -163,11 +164,10 @@ class Share:
             f"rank {ranks.rank} of {ranks.sizes.world} ({ranks.sizes}), with layers "
             f"{self._layers.start} to {self._layers.stop - 1}"
         )
-        is_partial = (isinstance(module, PartialLinear) for module in self._cuts)
         permuted = any(
             "permutation" in module.weight.matrix.extras
-            for module in compress(self._cuts, is_partial)
-            if isinstance(module.weight, PackedWeight)
+            for module in self._cuts
+            if isinstance(module, PartialLinear) and isinstance(module.weight, PackedWeight)
         )
         return [note, *[_PERMUTED] * permuted]
 

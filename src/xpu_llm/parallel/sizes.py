@@ -8,8 +8,8 @@ from typing import Any
 import torch.distributed as dist
 from transformers.distributed import DistributedConfig
 
-from ..families.spec import LayerSpec, MlpSpec
-from .outline import Outline, width_of
+from ..families.spec import BlockList, CallSpec, ExpertsSpec, MlpSpec, bodies_of
+from .outline import Outline, attention_in, width_of
 
 # Arguments of `from_pretrained` that stand for fields of the config. The last is ipex-llm's.
 _LOOSE = {"tp_size": "tp_size", "tp_plan": "tp_plan", "pipeline_parallel_stages": "pp_size"}
@@ -70,7 +70,7 @@ class Sizes:
         """This needs no other process, so that a mistake cannot leave one waiting."""
         layers, name = outline.layers, outline.model_type
         obstacle = next(filter(None, map(_obstacle, layers)), None)
-        heads = layers[0].attention.heads.queries
+        heads = attention_in(layers[0]).heads.queries
         widths = [n for n in range(1, 2 if obstacle else heads + 1) if _divides(n, layers)]
         if self.tensor > 1 and obstacle:
             raise ValueError(f"tp_size cannot split a {name}, because {obstacle}. Use pp_size.")
@@ -108,20 +108,23 @@ def _listed(values: Iterable[object]) -> str:
     return ", ".join(map(str, values))
 
 
-def _divides(size: int, layers: list[LayerSpec]) -> bool:
-    return size == 1 or all(
-        layer.attention.heads.queries % size == 0
-        and isinstance(layer.mlp, MlpSpec)
-        and width_of(layer.mlp.output) >= size
+def _divides(size: int, layers: list[BlockList]) -> bool:
+    return all(
+        attention_in(layer).heads.queries % size == 0
+        and all(width_of(mlp.output) >= size for mlp in bodies_of(layer, MlpSpec))
         for layer in layers
     )
 
 
-def _obstacle(layer: LayerSpec) -> str | None:
+def _obstacle(layer: BlockList) -> str | None:
     """Why the layer cannot be split by heads and columns."""
-    attention = layer.attention
-    if not isinstance(layer.mlp, MlpSpec):
+    attention = attention_in(layer)
+    if bodies_of(layer, ExpertsSpec):
         return "it has experts"
+    if bodies_of(layer, CallSpec):
+        return "one of its blocks is a CallSpec"
+    if attention.gated:
+        return "its heads have output gates"
     if attention.slopes is not None or attention.sinks is not None:
         return "its heads have slopes or sinks"
     for norm in filter(None, (attention.query_norm, attention.key_norm)):
