@@ -35,6 +35,8 @@ BAD_OPS = {
     "strided_bias": lambda: _linear(bias=torch.zeros(64)[::2]),
     "permutation": lambda: _linear(permutation=torch.arange(1, 65).int()),
     "narrow_output": lambda: replace(_linear(), output=Buffer("y", 16)),
+    "linear_in_place": lambda: ops.Linear((segment_of("sym_int4", 64, 64),), X, X),
+    "mix_over_its_weights": lambda: ops.Mix(X, Y, Y),
     "lone_gate": lambda: replace(_linear(), gated=True),
     "short_norm": lambda: ops.Normalize(ops.Norm("rms", 1e-5, torch.ones(3)), X, X),
     "unequal_groups": lambda: ops.Attention(X, Y, Heads(4, 3, 8), 0, 1.0),

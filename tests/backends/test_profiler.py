@@ -18,6 +18,8 @@ def test_each_kind_of_op_gets_its_time_and_bytes(backend, monkeypatch):
     assert profile.totals["prefill", "Linear"].calls == 4 * 2
     weights = sum(each.packed.nbytes for name, each in packed_weights(model) if "embed" not in name)
     assert 3 * weights < profile.totals["decode", "Linear"].bytes < 4.5 * weights
+    row = model.config.hidden_size
+    assert 3 * 5 * row < profile.totals["decode", "Embed"].bytes < 3 * 6 * row
     assert all(each.seconds > 0 for each in profile.totals.values())
 
 

@@ -65,6 +65,11 @@ def test_a_named_backend_raises_and_the_verdict_is_kept(first_use, monkeypatch):
     assert explain(model).backend is None
 
 
+@pytest.mark.parametrize("name", ["causal_conv", "delta_rule"])
+def test_the_recurrent_kernels_pass(name, first_use):
+    assert get_backend("sycl", torch.device("cpu")).self_test.fault(name, {}) is None
+
+
 def test_only_the_kernels_in_use_are_compiled_and_tested(first_use):
     optimize_model(torch.nn.Linear(64, 8), backend="sycl")(torch.ones(64))
     assert get_backend("sycl", torch.device("cpu")).kernels.loaded == {"gemv_sym_int4_1"}

@@ -77,6 +77,9 @@ class Record:
 
 
 class Op(Record):
+    may_work_in_place = False
+    """Whether its `output` can also be one of its other buffers."""
+
     def sizes(self) -> dict[str, Any]:
         """What each field that holds tensors must measure, and any buffer's width that is fixed.
 

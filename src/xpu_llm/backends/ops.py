@@ -57,6 +57,8 @@ class Norm(Record):
 
 @dataclass(frozen=True)
 class Heads(Record):
+    """Under GQA, there are fewer `keys` than `queries`."""
+
     queries: int
     keys: int
     dim: int
@@ -123,6 +125,7 @@ class Normalize(Op):
     groups: int = 1
     groups_share_norm: bool = False
     """The norm's weight is as wide as one group."""
+    may_work_in_place = True
 
     @property
     def span(self) -> range:
@@ -152,7 +155,7 @@ class Linear(Op):
 
     If `gated`, there are two segments, and the result is `activation(first) * second`. Times
     `scale`, it replaces the output, or is added to it or multiplied into it, as `combine` says.
-    Native backends round the input of a segment of integer levels to int8, in blocks of 32.
+    Native backends round the input of a segment of integer levels to int8, in blocks of 32 (W4A8).
     Where a block holds a huge activation, they round and multiply its remainder too.
     """
 
@@ -177,7 +180,6 @@ class Linear(Op):
     def rules(self) -> Rules:
         rows = [segment.rows for segment in self.segments]
         yield 0 < len(rows) <= MAX_SEGMENTS, f"a linear has {len(rows)} segments"
-        yield self.input != self.output, "a linear overwrites its input"
         if self.gated:
             kinds = {(segment.rows, segment.format.name) for segment in self.segments}
             yield len(rows) == 2 and len(kinds) == 1, "a gated linear needs two like segments"
@@ -201,6 +203,7 @@ class Gate(Op):
     interleaved: bool = False
     limit: float | None = None
     up_offset: float = 0
+    may_work_in_place = True
 
     def rules(self) -> Rules:
         width = self.output.width
@@ -229,7 +232,6 @@ class Gather(Op):
 
     def rules(self) -> Rules:
         yield len(self.starts) and self.output.width % len(self.starts) == 0, "runs are unequal"
-        yield self.input != self.output, "a gather overwrites its input"
 
 
 @dataclass(frozen=True, eq=False)
@@ -268,7 +270,6 @@ class Route(Op):
         can_rank = rule.open_groups == rule.groups or (size > 1 and rule.bias is not None)
         yield are_sane and can_rank, "the groups of experts are unequal, or cannot be ranked"
         yield rule.chosen <= size * rule.open_groups, "more experts are chosen than there are"
-        yield self.logits != self.output, "routing overwrites its input"
 
 
 @dataclass(frozen=True, eq=False)
@@ -290,7 +291,6 @@ class ExpertLinear(Op):
     def rules(self) -> Rules:
         widths = self.experts.columns, self.routes.width // 2 * self.experts.columns
         yield self.input.width in widths, "experts get a wrong width"
-        yield self.output not in (self.input, self.routes), "experts overwrite their input"
 
 
 @dataclass(frozen=True, eq=False)
@@ -306,7 +306,6 @@ class Mix(Op):
     def rules(self) -> Rules:
         parts, rest = divmod(self.input.width, self.output.width)
         yield rest == 0 and parts <= self.weights.width, "a mix lacks a weight for some part"
-        yield self.output not in (self.input, self.weights), "a mix overwrites its input"
 
 
 @dataclass(frozen=True, eq=False)
@@ -384,7 +383,6 @@ class Attention(Op):
         heads = self.heads
         least = heads.qkv_width if heads.grouped else heads.query_width
         yield self.queries.width >= least, "the queries' buffer is too narrow"
-        yield self.queries != self.output, "attention overwrites its queries"
         yield self.window is None or self.window > 0, "a window is not positive"
         yield self.softcap is None or self.softcap > 0, "a soft cap is not positive"
         if self.blocks is not None:
@@ -418,7 +416,6 @@ class CausalConv(Op):
     def rules(self) -> Rules:
         yield 0 < self.taps <= MAX_CONV_KERNEL, f"a convolution has {self.taps} taps"
         yield self.output.width <= self.input.width, "a convolution has too few channels"
-        yield self.input != self.output, "a convolution overwrites its input"
 
 
 @dataclass(frozen=True)
@@ -464,9 +461,6 @@ class DeltaRule(Op):
         heads = self.heads
         widths = {"qkv": heads.qkv_width, "gates": 2 * heads.values, "output": heads.value_width}
         return widths | dict.fromkeys(["a_log", "dt_bias"], heads.values)
-
-    def rules(self) -> Rules:
-        yield self.output not in (self.qkv, self.gates), "the delta rule overwrites its input"
 
 
 @dataclass(frozen=True, eq=False)
@@ -514,6 +508,11 @@ class Call(Op):
 
 def buffers_of(op: Op) -> list[Buffer]:
     return [value for value in vars(op).values() if isinstance(value, Buffer)]
+
+
+def segments_of(op: Op) -> list[Segment]:
+    fields = (value if isinstance(value, tuple) else [value] for value in vars(op).values())
+    return [each for values in fields for each in values if isinstance(each, Segment)]
 
 
 NATIVE_OPS: tuple[Any, ...] = tuple(op for op in Op.__subclasses__() if op is not Call)

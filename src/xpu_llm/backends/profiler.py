@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter
+from typing import Any
 
 import torch
 
 from . import ops
-from .step import Step
+from .step import KvPages, Step
 
 
 @dataclass
@@ -25,27 +26,32 @@ class Totals:
 def bytes_of(op: ops.Op, step: Step, length: int) -> float:
     """The least that the op has to move: its buffers, its weights and its state."""
     batch = step.batch
-    total: float = 4 * batch.tokens * sum(each.width for each in ops.buffers_of(op))
+    rows = 4 * batch.tokens * sum(each.width for each in ops.buffers_of(op))
+    weights = sum(each.data.nbytes for each in ops.segments_of(op))
+    state: Any = step.kv.layers[op.layer] if hasattr(op, "layer") else None
     match op:
-        case ops.Linear():
-            total += sum(each.data.nbytes for each in op.segments)
+        case ops.Embed():
+            return rows + weights * batch.tokens / op.table.rows
         case ops.ExpertLinear():
             # As if the choices were even and independent.
             passed_over = 1 - op.routes.width / 2 / len(op.experts.data)
-            total += op.experts.data.nbytes * (1 - passed_over**batch.tokens)
+            return rows + weights * (1 - passed_over**batch.tokens)
+        case ops.RopeAppend():
+            return rows + batch.tokens * (4 * op.heads.query_width + _bytes_per_key(state))
         case ops.Attention():
             counts = [length] * batch.sequences if batch.starts is None else batch.key_counts
             keys = sum(min(count, op.window or count) for count in counts)
-            total += (
-                2 * keys * op.heads.keys * op.heads.dim * step.kv.layers[op.layer].keys.itemsize
-            )
+            return rows + keys * _bytes_per_key(state)
         case ops.CausalConv():
-            total += (
-                op.weight.nbytes + 2 * batch.sequences * step.kv.layers[op.layer].inputs[0].nbytes
-            )
+            return rows + op.weight.nbytes + 2 * batch.sequences * state.inputs[0].nbytes
         case ops.DeltaRule():
-            total += 2 * batch.sequences * step.kv.layers[op.layer].matrices[0].nbytes
-    return total
+            return rows + 2 * batch.sequences * state.matrices[0].nbytes
+    return rows + weights
+
+
+def _bytes_per_key(pages: KvPages) -> int:
+    """With its value."""
+    return 2 * pages.keys[0, :, 0].nbytes
 
 
 class Profile:

@@ -174,7 +174,7 @@ def for_stored_keys(q: Tensor, kv: KvPages) -> Tensor:
     return (q.unflatten(1, (len(spreads), -1)) * spreads[:, None, None]).flatten(1, 2)
 
 
-def running_softmax(op: Attention, step: Step, group: Group, queries: range, q: Tensor) -> Tensor:
+def online_softmax(op: Attention, step: Step, group: Group, queries: range, q: Tensor) -> Tensor:
     kv = step.kv.layers[op.layer]
 
     def times(rows: Tensor, matrix: Tensor) -> Tensor:
@@ -209,7 +209,7 @@ def running_softmax(op: Attention, step: Step, group: Group, queries: range, q: 
     return output / total.masked_fill(total == 0, 1)
 
 
-def attend(op: Attention, step: Step, attend_chunk: Any = running_softmax) -> None:
+def attend(op: Attention, step: Step, attend_chunk: Any = online_softmax) -> None:
     all_queries = _queries_in(step.buffers[op.queries], op.heads).flatten(1, 2)
     for group in groups(step.batch):
         q = group.heads_first(all_queries)

@@ -1,7 +1,7 @@
 """The ops of a gated delta net, in plain PyTorch."""
 
 from collections.abc import Callable, Iterator
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,29 +10,24 @@ from torch import Tensor
 
 from . import ops
 from .step import Step
+from .torch_attention import groups
 
 _CHUNK_TOKENS = 64
 
 
 def _groups(step: Step) -> Iterator[tuple[slice, Any, int, Tensor | None]]:
-    """Sequences of one size: their rows, slots and number, and which tokens the mask shows."""
-    batch = step.batch
-    ends = [0, *accumulate(batch.query_counts)]
-    bounds = [0, batch.sequences] if batch.starts is None else range(batch.sequences + 1)
-    for first, end in pairwise(bounds):
-        count, length = batch.query_counts[first], batch.key_counts[first]
-        slots = slice(first, end) if batch.slots is None else batch.slots[first:end]
-        shown = (
-            None if step.mask is None else step.mask[first:end, -1, length - count : length, None]
-        )
-        if count:
-            yield slice(ends[first], ends[end]), slots, end - first, shown
+    """Sequences of one size: their rows, slots and length, and which tokens the mask shows."""
+    slots, mask = step.batch.slots, step.mask
+    for group in groups(step.batch):
+        own, new = group.sequences, slice(group.length - group.queries, group.length)
+        shown = None if mask is None else mask[own, -1, new, None]
+        yield group.tokens, own if slots is None else slots[own], group.queries, shown
 
 
 def causal_conv(op: ops.CausalConv, step: Step, activation: Callable[[Tensor], Tensor]) -> None:
     inputs = step.kv.layers[op.layer].inputs
-    for rows, slots, sequences, shown in _groups(step):
-        x = step.buffers[op.input][rows, : op.output.width].unflatten(0, (sequences, -1))
+    for rows, slots, count, shown in _groups(step):
+        x = step.buffers[op.input][rows, : op.output.width].unflatten(0, (-1, count))
         x = torch.cat([inputs[slots].float(), (x if shown is None else x.where(shown, 0)).mT], 2)
         inputs[slots] = x[..., -inputs.shape[2] :].to(inputs.dtype)
         windows = x[..., inputs.shape[2] - op.taps + 1 :].unfold(2, op.taps, 1)
@@ -58,10 +53,8 @@ def _chunk(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
 def delta_rule(op: ops.DeltaRule, step: Step) -> None:
     layer, heads = step.kv.layers[op.layer], op.heads
     kept, key_width = 0 if layer.history is None else len(layer.history), heads.keys * heads.key_dim
-    for rows, slots, sequences, shown in _groups(step):
-        qkv, gates = (
-            step.buffers[x][rows].unflatten(0, (sequences, -1)) for x in (op.qkv, op.gates)
-        )
+    for rows, slots, count, shown in _groups(step):
+        qkv, gates = (step.buffers[x][rows].unflatten(0, (-1, count)) for x in (op.qkv, op.gates))
         q, k, v = qkv.split([key_width, key_width, heads.value_width], 2)
         q, k = (x.unflatten(2, (heads.keys, -1)) for x in (q, k))
         q, k = (x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
@@ -71,7 +64,7 @@ def delta_rule(op: ops.DeltaRule, step: Step) -> None:
         inputs = q / heads.key_dim**0.5, k, v.unflatten(2, (heads.values, -1))
         inputs += b.sigmoid()[..., None], log_decay[..., None]  # type: ignore[assignment]
 
-        state, count, outputs = layer.matrices[slots], qkv.shape[1], []
+        state, outputs = layer.matrices[slots], []
         recorded = range(max(count - kept, 0), count)
         for first, end in pairwise([*range(0, recorded.start, _CHUNK_TOKENS), *recorded, count]):
             if first in recorded:

@@ -36,7 +36,7 @@ def _examine_kernels(backend: SyclBackend, names: list[str], report: dict[str, A
             report["problems"].append(f"The kernel {fault} Update the GPU driver, or report this.")
         elif workload := Workloads(_FORMATS, size).for_timing(name):
             try:
-                rate = bytes_per_second(kernels, *workload)
+                rate = bytes_per_second(kernels, workload)
             except BackendUnavailableError:
                 # It runs together with a kernel that failed, and that one is reported.
                 continue

@@ -1,8 +1,7 @@
 """Encodes the ops of a plan, once, by their schemas."""
 
 import ctypes
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import torch
@@ -10,6 +9,11 @@ import torch
 from .. import ops, structs
 from . import checks
 from .checks import FLOAT_DTYPES, INT32_MAX, TILE_ALIGNMENT, Addresses, Checker, require
+
+
+def _check_rules(record: ops.Record) -> None:
+    for holds, problem in record.rules():
+        require(holds, problem)
 
 
 class OpEncoder(Checker):
@@ -83,7 +87,8 @@ class OpEncoder(Checker):
         if kind is ops.Buffer:
             return self._buffer(value, size)
         if isinstance(value, ops.Record):
-            return self._record(value, defaultdict(lambda: size))
+            _check_rules(value)
+            return self._record(value, lambda name: size)
         require(size is not None, f"the schema gives no size for {field.name}")
         if kind is torch.Tensor:
             return self._vector(field.name, value, *size if isinstance(size, tuple) else (size,))
@@ -94,19 +99,18 @@ class OpEncoder(Checker):
         encode = {ops.Table: self.table, ops.Stack: self._stack}.get(kind, self._segment)
         return encode(value, size)
 
-    def _record(self, record: ops.Record, sizes: Mapping[str, Any] | None = None) -> Any:
-        for holds, problem in record.rules():
-            require(holds, problem)
-        if isinstance(record, ops.Op):
-            sizes = defaultdict(lambda: None, record.sizes())
-        assert sizes is not None
+    def _record(self, record: ops.Record, size_of: Callable[[str], Any]) -> Any:
         schema: Any = type(record)
         encoded = structs.struct_of(schema)()
         for field in structs.fields_of(schema):
             if (value := getattr(record, field.name)) is not None:
-                setattr(encoded, field.name, self._value(field, value, sizes[field.name]))
+                setattr(encoded, field.name, self._value(field, value, size_of(field.name)))
         return encoded
 
     def _op(self, op: ops.Op) -> Any:
-        body = structs.AnyOp(**{type(op).__name__: self._record(op)})
+        name, buffers = type(op).__name__, ops.buffers_of(op)
+        is_in_place = hasattr(op, "output") and buffers.count(op.output) > 1
+        require(op.may_work_in_place or not is_in_place, f"{name} overwrites its input")
+        _check_rules(op)
+        body = structs.AnyOp(**{name: self._record(op, op.sizes().get)})
         return structs.Op(ops.NATIVE_OPS.index(type(op)), body)

@@ -103,14 +103,13 @@ class Encoder(OpEncoder):
             for op in self._recurrent:
                 self._add_recurrent(layers[op.layer].recurrent, table.layers[op.layer], op)
             paged = [layers[index] for index in self._heads]
+            states = [layers[op.layer].recurrent for op in self._recurrent]
             encoded = table.memo = _EncodedKv(
                 self._identity,
                 Addresses(table.layers[index] for index in indices),
                 layers,
                 min((each.page_count for each in paged), default=INT32_MAX),
-                min(
-                    (layers[op.layer].recurrent.slots for op in self._recurrent), default=INT32_MAX
-                ),
+                min((each.slots for each in states), default=INT32_MAX),
                 max((each.first for each in paged), default=0),
                 {(each.first, each.page_size) for each in paged},
             )

@@ -131,15 +131,7 @@ class SyclPlan(Plan):
         if not backend.has_fallen_back:
             try:
                 if through_torch:
-                    op, profile, length = (
-                        self.ops[indices.start],
-                        profiler.current,
-                        max(step.batch.key_counts),
-                    )
-                    with (
-                        profile.timing(op, step, length, self.device) if profile else nullcontext()
-                    ):
-                        return prefill.run(op, step, backend.kernels)
+                    return self._prefill(self.ops[indices.start], step)
                 return self._kernels.run(step, indices.start, indices.stop)
             except BackendUnavailableError as error:
                 if not backend.may_fall_back:
@@ -147,3 +139,8 @@ class SyclPlan(Plan):
                 backend.has_fallen_back = True
                 warn_slow_path(f"using the slow torch backend on {self.device}. {error}")
         self._torch.run(step, indices.start, indices.stop)
+
+    def _prefill(self, op: Op, step: Step) -> None:
+        profile, length = profiler.current, max(step.batch.key_counts)
+        with profile.timing(op, step, length, self.device) if profile else nullcontext():
+            prefill.run(op, step, self._backend.kernels)

@@ -12,12 +12,12 @@ from .. import boundary
 from ..base import bad_id_error
 from ..boundary import checks
 from ..native import NativePlan
-from ..ops import Attention, Embed, ExpertLinear, Linear, Op, Segment, WeightFormat
+from ..ops import Attention, Op, Segment, WeightFormat, segments_of
 from .launcher import Launcher
 
 SPIRV = Path(__file__).parent / "spirv"
 
-# Each of attention's work-groups is 8 sub-groups, and writes up to 8 heads of 256 + 2 floats.
+# Each work-group of split-K attention is 8 sub-groups, and writes up to 8 heads of 256 + 2 floats.
 # Rounding up can double their number.
 _WORKSPACE_FLOATS_PER_SUB_GROUP = 2 * 258
 
@@ -86,10 +86,7 @@ class KernelSet:
         if needs_workspace:
             # PyTorch's allocator reuses memory in queue order, so this may be freed at once.
             workspace = self.new_workspace(self.sub_groups * _WORKSPACE_FLOATS_PER_SUB_GROUP)
-            step.workspace, step.workspace_floats = (
-                checks.address_of(workspace),
-                len(workspace),
-            )
+            step.workspace, step.workspace_floats = checks.address_of(workspace), len(workspace)
         self._submit("run", ops_address, count, ctypes.addressof(step), self.sub_groups)
 
     def new_workspace(self, floats: int) -> Tensor:
@@ -124,9 +121,7 @@ class KernelPlan(NativePlan):
         super().__init__(ops, kernels.device)
         self.kernels = kernels
         self._attends = any(isinstance(op, Attention) for op in ops)
-        segments = [op.table for op in ops if isinstance(op, Embed)]
-        segments += [segment for op in ops if isinstance(op, Linear) for segment in op.segments]
-        segments += [op.experts for op in ops if isinstance(op, ExpertLinear)]
+        segments = (segment for op in ops for segment in segments_of(op))
         kernels.formats.update({segment.format.name: segment.format for segment in segments})
 
     def _launch(self, ops_address: int, count: int, step: Any) -> None:

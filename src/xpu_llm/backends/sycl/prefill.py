@@ -44,7 +44,7 @@ def run(op: ops.Op, step: Step, kernels: KernelSet) -> None:
         else:
             assert isinstance(op, ops.Attention)
             is_plain = op.softcap is op.sinks is op.slopes is None
-            chunk = _attend_chunk if is_plain else torch_attention.running_softmax
+            chunk = _attend_chunk if is_plain else torch_attention.online_softmax
             torch_attention.attend(op, step, chunk)
 
 

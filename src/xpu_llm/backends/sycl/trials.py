@@ -84,11 +84,15 @@ class Trials:
             "layer" if layer else "rms", 1e-5, weight, self._random(width) if layer else None, 0.5
         )
 
+    def _inputs(self, op: ops.Op, tokens: int, updates: bool = False) -> dict[Buffer, Tensor]:
+        """Random rows for the op's buffers. The output gets some only if the op `updates` it."""
+        read = [each for each in ops.buffers_of(op) if updates or each != vars(op).get("output")]
+        return {buffer: self._random(tokens, buffer.width) for buffer in read}
+
     def _over_rows(
-        self, op: ops.Op, tokens: int, *inputs: Buffer, tolerance: float = _EXACT
+        self, op: ops.Op, tokens: int, updates: bool = False, tolerance: float = _EXACT
     ) -> Trial:
-        values = {buffer: self._random(tokens, buffer.width) for buffer in inputs}
-        return Trial(op, values, 1, tokens, tokens + 1000, tolerance)
+        return Trial(op, self._inputs(op, tokens, updates), 1, tokens, tokens + 1000, tolerance)
 
     def _gemv(self, format: str, tokens: int) -> Iterator[Trial]:
         tolerance = _ROUNDED if self._formats[format].group_rows > 1 else _EXACT
@@ -99,7 +103,7 @@ class Trials:
             segments = tuple(self._segment(format, count, width) for count in rows)
             norm = self._norm(width, layer=not gated)
             op = ops.Linear(segments, x, y, norm, "silu" if gated else "gelu_tanh", gated, "add")
-            trial = self._over_rows(op, tokens, x, y, tolerance=tolerance)
+            trial = self._over_rows(op, tokens, updates=True, tolerance=tolerance)
             # An outlier, whose block is multiplied a second time.
             trial.inputs[x][0, -1] = 100
             yield trial
@@ -138,7 +142,7 @@ class Trials:
         bent = replace(plain, softcap=4.0, sinks=sinks, slopes=slopes, blocks=blocks)
         cases = [(plain, 1, 900), (plain, 5, 100), (bent, 2, 700)]
         for op, queries, length in cases[: 2 if rows == "8" else 3]:
-            inputs = {q: self._random(2 * queries, q.width)}
+            inputs = self._inputs(op, 2 * queries)
             kv = self._cache(CACHE_DTYPES[dtype], heads, length)
             yield Trial(op, inputs, 2, queries, length, kv=kv, mask=self._random(2, 1, length) < 1)
 
@@ -146,28 +150,27 @@ class Trials:
         heads = Heads(8, 4, 80)
         qkv, angles = Buffer("qkv", heads.qkv_width), Buffer("angles", 64)
         for dtype in CACHE_DTYPES.values():
-            inputs = {buffer: self._random(2 * 20, buffer.width) for buffer in (qkv, angles)}
-            kv = self._cache(dtype, heads, 30)
-            tolerance = _ROUNDED_E5M2 if dtype == torch.float8_e5m2 else _ROUNDED
             op = ops.RopeAppend(qkv, angles, heads, 0)
+            inputs, kv = self._inputs(op, 2 * 20), self._cache(dtype, heads, 30)
+            tolerance = _ROUNDED_E5M2 if dtype == torch.float8_e5m2 else _ROUNDED
             if dtype in (torch.bfloat16, torch.int8):
                 norms = self._norm(heads.dim, True), self._norm(heads.dim, False)
                 op = ops.RopeAppend(qkv, angles, heads, 0, True, *norms)
             yield Trial(op, inputs, 2, 20, 35, tolerance, kv)
 
-    def _recurrent(self, name: str) -> Trial:
-        heads = ops.DeltaHeads(2, 4, 128, 72)
+    def _recurrent(self, name: str, heads: ops.DeltaHeads, sequences: int, queries: int) -> Trial:
         qkv, gates = Buffer("qkv", heads.qkv_width), Buffer("gates", 2 * heads.values)
-        matrices = self._random(2, heads.values, heads.key_dim, heads.value_dim)
-        state = RecurrentState(self._random(2, qkv.width, 4), matrices)
-        op: ops.Op = ops.CausalConv(
-            qkv, Buffer("y", qkv.width), self._random(qkv.width, 4), 0, "silu"
-        )
-        if name == "delta_rule":
+        op: ops.Op
+        shapes: Any
+        if name == "causal_conv":
+            op = ops.CausalConv(qkv, Buffer("y", qkv.width), self._random(qkv.width, 4), 0, "silu")
+            shapes = (qkv.width, 4), (1, 1)
+        else:
             rates = self._random(heads.values) - 2, self._random(heads.values)
             op = ops.DeltaRule(qkv, gates, Buffer("y", heads.value_width), heads, *rates, 0)
-        inputs = {each: self._random(2 * 9, each.width) for each in (qkv, gates)}
-        return Trial(op, inputs, 2, 9, 20, kv=state, mask=self._random(2, 1, 20) < 1)
+            shapes = (1, 1), (heads.values, heads.key_dim, heads.value_dim)
+        state = RecurrentState(*(self._random(sequences, *shape) for shape in shapes))
+        return Trial(op, self._inputs(op, sequences * queries), sequences, queries, 20, kv=state)
 
     def _sample(self) -> Trial:
         """Few tokens are in play, so a weight's last bit is unlikely to change a draw."""
@@ -193,7 +196,7 @@ class Trials:
             table = self._segment(rest.removeprefix("rows_"), 300, y.width, bias=False)
             yield Trial(ops.Embed(table, y), {}, 1, 100, 100, ids=torch.arange(100) * 7 % 300)
         elif name == "reduce_splits":
-            # Any attention kernel will do to make the spans: take one that is needed anyway.
+            # Any attention kernel will do to make the splits: take one that is needed anyway.
             yield from self._attention(*attention.split("_")[1:])
         elif name == "rope_append":
             yield from self._rope_append()
@@ -202,26 +205,28 @@ class Trials:
             yield self._over_rows(op, 100)
         elif name == "normalize":
             for layer in (False, True):
-                yield self._over_rows(ops.Normalize(self._norm(x.width, layer), x, y), 100, x)
+                yield self._over_rows(ops.Normalize(self._norm(x.width, layer), x, y), 100)
         elif name == "gate":
             halves = Buffer("halves", 500)
             for interleaved in (False, True):
-                yield self._over_rows(ops.Gate(x, halves, "silu", 2, interleaved, 1.5, 1), 30, x)
-            yield self._over_rows(ops.Gate(x, y, "gelu"), 30, x)
+                yield self._over_rows(ops.Gate(x, halves, "silu", 2, interleaved, 1.5, 1), 30)
+            yield self._over_rows(ops.Gate(x, y, "gelu"), 30)
         elif name == "gather":
             starts = torch.arange(20, dtype=torch.int32).flip(0) * 47
-            yield self._over_rows(ops.Gather(x, y, starts, "silu", multiplies=True), 30, x, y)
+            gather = ops.Gather(x, y, starts, "silu", multiplies=True)
+            yield self._over_rows(gather, 30, updates=True)
         elif name in ("causal_conv", "delta_rule"):
-            yield self._recurrent(name)
+            trial = self._recurrent(name, ops.DeltaHeads(2, 4, 128, 72), 2, 9)
+            yield replace(trial, mask=self._random(2, 1, trial.length) < 1)
         elif name == "sample":
             yield self._sample()
         elif name == "route":
             logits, routes = Buffer("logits", 70), Buffer("routes", 12)
             biased = ops.Routing(6, "sigmoid", False, 2.5, self._random(70), 7, 3)
             for rule in (ops.Routing(6), biased):
-                yield self._over_rows(ops.Route(logits, routes, rule), 50, logits, tolerance=1e-5)
+                yield self._over_rows(ops.Route(logits, routes, rule), 50, tolerance=1e-5)
         elif name == "mix":
             weights, total = Buffer("weights", 8), Buffer("total", 250)
-            yield self._over_rows(ops.Mix(x, weights, total, True, 0.5), 30, x, weights, total)
+            yield self._over_rows(ops.Mix(x, weights, total, True, 0.5), 30, updates=True)
         else:
             raise ValueError(f"There is no trial for the kernel {name}.")
