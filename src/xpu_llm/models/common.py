@@ -1,7 +1,5 @@
 """What the families share: rope, attention, and the forwards of a decoder and of its head."""
 
-from collections.abc import Callable
-from functools import wraps
 from typing import Any, ClassVar
 
 import torch
@@ -10,25 +8,17 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.masking_utils import create_causal_mask
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, slice_logits_to_keep
+from transformers.models.llama.modeling_llama import eager_attention_forward
+from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
 from .. import internals
 
 Angles = tuple[Tensor, Tensor]
-
-
-def either_cache_name(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Take the cache as `past_key_values` too, as the models of Transformers do."""
-
-    @wraps(forward)
-    def renamed(*args: Any, **kwargs: Any) -> Any:
-        if (cache := kwargs.pop("past_key_values", None)) is not None:
-            kwargs["cache"] = cache
-        return forward(*args, **kwargs)
-
-    return renamed
+# As Transformers' own models take it.
+either_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 
 class Config(PreTrainedConfig):
@@ -79,34 +69,6 @@ class Rotary(nn.Module):
         angles = position_ids[..., None].float() * inv_freq.to(position_ids.device, torch.float32)
         angles = torch.cat([angles, angles], -1)
         return (angles.cos() * scale).to(x.dtype), (angles.sin() * scale).to(x.dtype)
-
-
-def rotate(states: Tensor, angles: Angles) -> Tensor:
-    """`states` are [batch, heads, tokens, dim]."""
-    cos, sin = angles[0][:, None], angles[1][:, None]
-    width = cos.shape[-1]
-    first, second = states[..., :width].chunk(2, -1)
-    turned = states[..., :width] * cos + torch.cat([-second, first], -1) * sin
-    return turned if width == states.shape[-1] else torch.cat([turned, states[..., width:]], -1)
-
-
-def eager_attention_forward(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    scaling: float,
-    dropout: float = 0.0,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor]:
-    key, value = (each.repeat_interleave(module.num_key_value_groups, 1) for each in (key, value))
-    scores = query @ key.mT * scaling
-    if attention_mask is not None:
-        scores = scores + attention_mask
-    weights = scores.softmax(-1, dtype=torch.float32).to(query.dtype)
-    weights = nn.functional.dropout(weights, dropout, module.training)
-    return (weights @ value).transpose(1, 2), weights
 
 
 class Attention(nn.Module):
@@ -249,8 +211,8 @@ class CausalLM(Model, GenerationMixin):
             cache=cache,
             **kwargs,
         )
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.finish_logits(self.lm_head(output.last_hidden_state[:, kept]))
+        kept = slice_logits_to_keep(output.last_hidden_state, logits_to_keep)
+        logits = self.finish_logits(self.lm_head(kept))
         loss = None
         if labels is not None:
             loss = self.loss_function(

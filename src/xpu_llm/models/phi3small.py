@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
-from .common import Angles, Attention, CausalLM, Config, Decoder, Rotary, either_cache_name, rotate
+from .common import Angles, Attention, CausalLM, Config, Decoder, Rotary, either_cache_name
 
 # Our attention function looks for it in the module of the attention class.
 from .common import eager_attention_forward as eager_attention_forward
@@ -203,8 +204,8 @@ class Phi3SmallSelfAttention(Attention):
         # The rows come by KV head: its queries, its key, its value.
         shape = self.num_key_value_heads, -1, self.head_dim
         groups = self.query_key_value(hidden_states).unflatten(-1, shape).movedim(1, 3)
-        query = rotate(groups[:, :, :-2].flatten(1, 2), position_embeddings)
-        key, value = rotate(groups[:, :, -2], position_embeddings), groups[:, :, -1]
+        query, key, value = groups[:, :, :-2].flatten(1, 2), groups[:, :, -2], groups[:, :, -1]
+        query, key = apply_rotary_pos_emb(query, key, *position_embeddings)
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx)
         hides_keys = self.is_sparse and key.shape[2] > self.block_size * self.local_blocks

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from ..kv.ntk import ntk_factors
-from .common import Angles, Attention, CausalLM, Config, Decoder, Rotary, either_cache_name, rotate
+from .common import Angles, Attention, CausalLM, Config, Decoder, Rotary, either_cache_name
 
 # Our attention function looks for it in the module of the attention class.
 from .common import eager_attention_forward as eager_attention_forward
@@ -111,18 +113,6 @@ class QWenRotaryEmbedding(Rotary):
         return self.angles(x, position_ids, inv_freq)
 
 
-class QWenRMSNorm(nn.Module):
-    def __init__(self, config: QWenConfig) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(config.hidden_size))
-        self.variance_epsilon = config.layer_norm_epsilon
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        wide = hidden_states.float()
-        wide = wide * (wide.square().mean(-1, keepdim=True) + self.variance_epsilon).rsqrt()
-        return self.weight * wide.to(hidden_states.dtype)
-
-
 class QWenAttention(Attention):
     def __init__(self, config: QWenConfig, layer_idx: int) -> None:
         heads, dim = config.num_attention_heads, config.kv_channels
@@ -142,7 +132,7 @@ class QWenAttention(Attention):
     ) -> tuple[Tensor, Tensor | None]:
         merged = self.c_attn(hidden_states).unflatten(-1, (3, -1, self.head_dim))
         query, key, value = merged.permute(2, 0, 3, 1, 4)
-        query, key = rotate(query, position_embeddings), rotate(key, position_embeddings)
+        query, key = apply_rotary_pos_emb(query, key, *position_embeddings)
         if query_scale is not None:
             query = (query * query_scale[:, None, :, None]).to(query.dtype)
         if cache is not None:
@@ -166,9 +156,9 @@ class QWenMLP(nn.Module):
 class QWenBlock(GradientCheckpointingLayer):
     def __init__(self, config: QWenConfig, layer_idx: int) -> None:
         super().__init__()
-        self.ln_1 = QWenRMSNorm(config)
+        self.ln_1 = LlamaRMSNorm(config.hidden_size, config.layer_norm_epsilon)
         self.attn = QWenAttention(config, layer_idx)
-        self.ln_2 = QWenRMSNorm(config)
+        self.ln_2 = LlamaRMSNorm(config.hidden_size, config.layer_norm_epsilon)
         self.mlp = QWenMLP(config)
 
     def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
@@ -191,7 +181,7 @@ class QWenModel(_Family, Decoder):
         super().__init__(config)
         self.wte = nn.Embedding(config.vocab_size, config.hidden_size)
         self.h = nn.ModuleList(QWenBlock(config, i) for i in range(config.num_hidden_layers))
-        self.ln_f = QWenRMSNorm(config)
+        self.ln_f = LlamaRMSNorm(config.hidden_size, config.layer_norm_epsilon)
         self.rotary_emb = QWenRotaryEmbedding(config)
         self.post_init()
 

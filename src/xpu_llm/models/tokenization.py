@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 from transformers import TokenizersBackend
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.tokenization_utils_base import generate_merges
 
 from ..errors import CheckpointError
 
 _END_OF_TEXT = "<|endoftext|>"
-# Byte-level BPE spells each of these bytes as a character from U+0100 on.
-_UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
-_SPELLING = {byte: 0x100 + index for index, byte in enumerate(_UNPRINTABLE)}
+_SPELLING = bytes_to_unicode()
 
 
 def _read_ranks(path: Path) -> dict[str, int]:
@@ -35,16 +35,6 @@ def _read_ranks(path: Path) -> dict[str, int]:
     if not ranks.keys() >= set(pre_tokenizers.ByteLevel.alphabet()):
         raise damaged("some bytes have no token")
     return ranks
-
-
-def _merges(ranks: dict[str, int]) -> list[tuple[str, str]]:
-    """tiktoken joins whichever neighbours make the token of lowest rank, however it is split."""
-    return [
-        (token[:cut], token[cut:])
-        for token in sorted(ranks, key=ranks.__getitem__)
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
 
 
 class TiktokenTokenizer(TokenizersBackend):
@@ -83,7 +73,7 @@ class TiktokenTokenizer(TokenizersBackend):
         ranks = _read_ranks(path)
         controls = {token: len(ranks) + index for index, token in enumerate(cls.control_tokens)}
         # Like tiktoken, take a piece that is a token whole, even if no merges lead to it.
-        tokenizer = Tokenizer(BPE(ranks | controls, _merges(ranks), ignore_merges=True))
+        tokenizer = Tokenizer(BPE(ranks | controls, generate_merges(ranks), ignore_merges=True))
         if cls.composes:
             tokenizer.normalizer = normalizers.NFC()
         pieces = Regex(

@@ -2,8 +2,8 @@
 
 A message's are escaped before the template sees them. The template's own are then renamed, and a
 tokenizer that knows them only by those names reads the prompt, with the escapes undone.
-Transformers' `sanitize_control_tokens` is missing from the older versions that we support, passes
-over the keys of a tool's arguments, and would also hide an assistant's reasoning from the template.
+Transformers' `sanitize_control_tokens` passes over the keys of a tool's arguments, and would also
+hide an assistant's reasoning from the template.
 """
 
 import re
