@@ -2,6 +2,7 @@
 
 import inspect
 
+import peft
 import pytest
 import torch
 import transformers
@@ -9,8 +10,9 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
 from transformers.quantizers import HfQuantizer
 
+from census import tiny_model
 from support import error, ids_of, tiny
-from xpu_llm import AutoModelForCausalLM, internals
+from xpu_llm import AutoModelForCausalLM, SlowPathWarning, internals, optimize_model
 
 
 @pytest.mark.parametrize(
@@ -56,18 +58,32 @@ def test_methods_that_we_override(owner, name, parameters):
     )
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "_supports_attention_backend",
-        "_hf_peft_config_loaded",
-        "_keep_in_fp32_modules_strict",
-        "_keys_to_ignore_on_save",
-        "_is_hf_initialized",
-    ],
-)
-def test_attributes_that_we_read_with_a_default(name):
-    assert name in inspect.getsource(inspect.getmodule(transformers.PreTrainedModel))
+def test_attributes_that_we_read_with_a_default():
+    model = tiny()
+    assert internals.uses_attention_interface(model)
+    assert not internals.has_own_adapters(model)
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    assert internals.has_own_adapters(model)
+
+
+def test_what_transformers_keeps_in_float32_or_does_not_save(tmp_path, monkeypatch):
+    cls = transformers.LlamaForCausalLM
+    monkeypatch.setattr(cls, "_keep_in_fp32_modules_strict", ["input_layernorm"])
+    monkeypatch.setattr(cls, "_keys_to_ignore_on_save", ["model.norm.weight"])
+    tiny().save_pretrained(tmp_path)
+    model, report = cls.from_pretrained(tmp_path, dtype=torch.bfloat16, output_loading_info=True)
+    assert internals.unsaved_keys(model) == list(report["missing_keys"]) == ["model.norm.weight"]
+    assert internals.fp32_modules(model) == ["input_layernorm"]
+    assert model.model.layers[0].input_layernorm.weight.dtype == torch.float32
+
+
+def test_the_initializer_passes_over_what_is_marked():
+    model = transformers.LlamaModel(tiny().config)
+    model.marked, model.unmarked = nn.LayerNorm(2), nn.LayerNorm(2)
+    model.marked.weight.zero_(), model.unmarked.weight.zero_()
+    internals.mark_initialized(model.marked)
+    model.initialize_weights()
+    assert not model.marked.weight.any() and model.unmarked.weight.all()
 
 
 def test_loading_fills_the_buffers_of_a_packed_module(tmp_path):
@@ -132,9 +148,20 @@ def test_the_hook_of_gradient_checkpointing_is_recognized():
     assert left and all(map(internals.is_input_grad_hook, left))
 
 
-def test_the_loading_report_and_the_unplaced_arguments():
-    source = inspect.getsource(inspect.getmodule(transformers.PreTrainedModel))
-    assert "model._adjust_missing_and_unexpected_keys(loading_info)" in source
+def test_the_loading_report(tmp_path):
+    reports = []
+
+    class Reporting(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            internals.on_loading_report(self, reports.append)
+
+    tiny(auto=transformers.AutoModel).save_pretrained(tmp_path)
+    Reporting.from_pretrained(tmp_path)
+    assert [set(each.missing_keys) for each in reports] == [{"lm_head.weight"}]
+
+
+def test_the_unplaced_arguments():
     assert internals.unplaced_arguments(tiny())
 
 
@@ -150,3 +177,26 @@ def test_an_offload_hook_is_found_in_a_sequence():
     module, hook = nn.Linear(2, 2), AlignDevicesHook("cpu", offload=True)
     assert internals.offload_hook_of(add_hook_to_module(module, AlignDevicesHook())) is None
     assert internals.offload_hook_of(add_hook_to_module(module, hook, append=True)) is hook
+
+
+def test_code_that_we_have_not_seen_keeps_sdpa(monkeypatch):
+    def keeps_sdpa(model):
+        return internals.attention_name(optimize_model(model, None).config) == "sdpa"
+
+    class Remote(transformers.models.llama.modeling_llama.LlamaAttention):
+        pass
+
+    custom = tiny()
+    custom.model.layers[1].self_attn.__class__ = Remote
+    with pytest.warns(SlowPathWarning, match="custom"):
+        assert keeps_sdpa(custom)
+    monkeypatch.setattr("xpu_llm.patches.attention.transformers.__version__", "5.27.9")
+    assert not keeps_sdpa(tiny("apertus"))
+    monkeypatch.setattr("xpu_llm.patches.attention.transformers.__version__", "5.28.0.dev0")
+    assert keeps_sdpa(tiny("apertus")) and not keeps_sdpa(tiny())
+
+
+@pytest.mark.parametrize("kind", ["gemma4_text", "gemma4_unified_text", "minimax_m3_vl_text"])
+def test_code_that_branches_on_the_name_keeps_sdpa(kind):
+    model = optimize_model(tiny_model(kind), None)
+    assert internals.attention_name(model.config) == "sdpa"

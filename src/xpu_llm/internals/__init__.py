@@ -3,11 +3,7 @@
 tests/test_internals.py fails when one moves, and also covers the private methods that we override.
 """
 
-import inspect
-import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +19,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 TO_COPY = torch.ops.aten._to_copy.default
 RESHAPE_ALIAS = torch.ops.aten._reshape_alias.default
 map_only: Callable[..., Any] = _pytree.tree_map_only
+leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 STOCK_SAMPLE = GenerationMixin._sample
 ASSISTED_DECODING = "_assisted_decoding"
 CONFIG_FILE_ARGUMENT = "_configuration_file"
@@ -134,16 +131,6 @@ def set_attention_name(config: Any, name: str) -> None:
 
 def uses_attention_interface(model: nn.Module) -> bool:
     return getattr(model, "_supports_attention_backend", False)
-
-
-@cache
-def asks_for_sdpa_by_name(python_module: str) -> bool:
-    """Whether its code takes another branch for an attention that is not called "sdpa"."""
-    try:
-        source = inspect.getsource(sys.modules[python_module])
-    except (KeyError, OSError, TypeError):
-        return False
-    return bool(re.search(r"""_attn_implementation\s*(==|!=|in|not in).*["']sdpa["']""", source))
 
 
 def eager_experts_forward(forward: Any) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -15,10 +16,15 @@ from ..backends import BACKEND_NAMES, Plan, get_backend, ops
 from ..backends.boundary import FLOAT_DTYPES
 from ..backends.step import Batch, KvPages, KvTable, Step
 from ..errors import warn_slow_path
+from ..families.registry import family_of
 from ..kv.states import CachedStates
 
 _NAMES = {backend: f"xpu_llm_{backend}" for backend in BACKEND_NAMES}
 _SCORE_MODIFIERS = ("position_bias", "s_aux")
+# These folders of `transformers.models` ask whether their attention is called "sdpa", and under
+# another name drop their causal mask or their sparse pattern. No other does, up to this release.
+_NEEDS_SDPA = ("gemma4", "gemma4_unified", "minimax_m3_vl")
+_CHECKED_RELEASE = 5, 27
 
 
 def register() -> None:
@@ -28,14 +34,25 @@ def register() -> None:
         AttentionMaskInterface.register(name, sdpa_mask)
 
 
+def _may_branch_on_name(model: nn.Module) -> bool:
+    """Code that we have not seen may do so too, and SDPA is right for all of it."""
+    # A module learns the name from its config.
+    for origin in {type(each).__module__ for each in model.modules() if hasattr(each, "config")}:
+        package, *folders = origin.split(".")
+        if package not in ("transformers", "xpu_llm") or any(f in _NEEDS_SDPA for f in folders):
+            return True
+    is_newer = tuple(map(int, transformers.__version__.split(".")[:2])) > _CHECKED_RELEASE
+    # A fused family's self-check compares its eager path with our own description.
+    return is_newer and not any(map(family_of, model.modules()))
+
+
 def use_our_attention(model: Any, backend: str) -> bool:
     """Replace SDPA in the text decoder. Any other choice was made for a reason, and stays."""
     config = model.config.get_text_config(decoder=True)
     current = internals.attention_name(config)
     if not internals.uses_attention_interface(model) or current not in ("sdpa", *_NAMES.values()):
         return False
-    # Under our name, such code drops its sparse pattern or its causal mask.
-    if any(internals.asks_for_sdpa_by_name(type(each).__module__) for each in model.modules()):
+    if _may_branch_on_name(model):
         return False
     internals.set_attention_name(config, _NAMES[backend])
     return True
