@@ -1,6 +1,7 @@
 """The caches: Transformers' `DynamicCache`, with our layers for its attention layers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from typing import Any, TypeVar
 
 import torch
@@ -206,6 +207,34 @@ class SteppedCache(DynamicCache):
         # The table must not keep storage alive that a sliding layer has just given back.
         if tokens > 1:
             self._forget_table()
+
+    def snapshot(self) -> Callable[[], None]:
+        """Copy what `crop` cannot bring back. The result returns the cache to its present state."""
+        length = self.get_seq_length()
+        copies = {index: _copied(each) for index, each in enumerate(self.layers) if _forgets(each)}
+
+        def restore() -> None:
+            if (surplus := self.get_seq_length() - length) < 0:
+                raise RuntimeError(
+                    f"The cache has been cropped to less than its snapshot's {length} tokens. Run "
+                    "them again."
+                )
+            self._forget_table()
+            for index, layer in enumerate(self.layers):
+                if index in copies:
+                    self.layers[index] = _copied(copies[index])
+                else:
+                    layer.crop(-surplus)
+
+        return restore
+
+
+def _forgets(layer: Any) -> bool:
+    return isinstance(layer, LinearAttentionLayer) or getattr(layer, "is_sliding", False)
+
+
+def _copied(layer: Any) -> Any:
+    return copy(layer) if isinstance(layer, NormalLayer) else with_own_state(layer)
 
 
 def _is_in_use(layer: Any) -> bool:
