@@ -1,40 +1,33 @@
 """The types of the commands' arguments."""
 
-import argparse
+import math
 import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from typing import Any
 
 
-def device(name: str) -> str:
-    if not re.fullmatch(r"cpu|xpu(:\d+)?", name):
-        raise argparse.ArgumentTypeError(f"{name!r} is not cpu, xpu or xpu:N")
-    return name
+def _matching(pattern: str, wanted: str, kind: type = str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ArgumentTypeError(f"{text!r} is not {wanted}")
+        return kind(text)
+
+    return parse
 
 
-def count(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+def _integer(lowest: int, highest: float, wanted: str) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and lowest <= int(text) <= highest):
+            raise ArgumentTypeError(f"{text!r} is not {wanted}")
+        return int(text)
+
+    return parse
 
 
-def port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
-    return int(text)
-
-
-def host_name(text: str) -> str:
-    if not re.fullmatch(r"[\w.-]+", text, re.ASCII):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a host's name, without scheme or port")
-    return text
-
-
-def seed(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 2**63:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2**63 - 1")
-    return int(text)
-
-
-def temperature(text: str) -> float:
-    if not re.fullmatch(r"\d+\.?\d*|\.\d+", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
-    return float(text)
+device = _matching(r"cpu|xpu(:\d+)?", "cpu, xpu or xpu:N")
+host_name = _matching(r"[\w.-]+", "a host's name, without scheme or port")
+temperature = _matching(r"\d+\.?\d*|\.\d+", "a number of 0 or more", float)
+count = _integer(1, math.inf, "a whole number above 0")
+port = _integer(0, 65535, "a port from 0 to 65535")
+seed = _integer(0, 2**63 - 1, "a whole number from 0 to 2**63 - 1")

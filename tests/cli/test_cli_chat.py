@@ -5,15 +5,16 @@ import signal
 
 import pytest
 import torch
-import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from support import greedy, tiny
+from census import tiny_model
+from support import EXACT, VOCABULARY, cache_of, error, greedy, ids_of, pair, tiny
 from support.chat import letter_tokenizer, recorded_prompts, scripted, tokenized_lengths
 from support.cli import TEMPLATE, command, saved, word_tokenizer, words
+from support.native_models import LONGROPE, tiny_phi3small
 from xpu_llm.cli import chat
+from xpu_llm.cli.prefix_cache import PrefixCache
 from xpu_llm.cli.streaming import Printer
-from xpu_llm.cli.wrapping import Wrapper
+from xpu_llm.runtime.runner import Runner
 
 EXACTLY = "--low-bit=none", "--max-new-tokens=6"
 QUESTIONS = [words(first, 5) for first in (0, 1, 2)]
@@ -154,6 +155,89 @@ def test_a_window_that_has_dropped_keys_is_read_again(tmp_path):
     assert cached_counts(done) == [0, 0]
 
 
+def recurrent():
+    model = tiny_model("qwen3_5_text", vocab_size=VOCABULARY, max_position_embeddings=2048)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            # A state that is forgotten at once would hide every fault.
+            parameter.fill_(-4)
+    model.generation_config.eos_token_id = None
+    return model
+
+
+# Like Qwen3.5's, whose prompt ends in a `<think>` that later turns leave out.
+_THINKING = _REWRITING + " w5 w6"
+
+
+@pytest.mark.parametrize(
+    ("template", "cached", "prefilled"),
+    [(TEMPLATE, [0, 12, 25], [7, 8, 8]), (_THINKING, [0, 6, 14], [9, 11, 11])],
+    ids=["plain", "rewritten"],
+)
+def test_recurrent_state_reads_only_a_turns_new_tokens(
+    template, cached, prefilled, tmp_path, monkeypatch
+):
+    model, lengths, run = recurrent(), [], Runner.__call__
+
+    def spy(self, inputs, logits=False):
+        held = inputs.cache.get_seq_length()
+        lengths.append((held, inputs.tokens.shape[1]))
+        return run(self, inputs, logits)
+
+    expected, folder = stock_answers(model, QUESTIONS, template), saved(tmp_path, model, template)
+    monkeypatch.setattr(Runner, "__call__", spy)
+    done = command("chat", folder, *EXACTLY, stdin="\n".join(QUESTIONS).encode())
+    assert done.out.splitlines() == expected and cached_counts(done) == cached
+    # Each turn runs up to its snapshot, and then the rest.
+    before, after = lengths[-6::2], lengths[-5::2]
+    assert [held for held, _ in before] == cached
+    assert [a + b for (_, a), (_, b) in zip(before, after, strict=True)] == prefilled
+
+
+def test_recurrent_state_after_a_new_start(tmp_path):
+    model, (first, second, _) = recurrent(), QUESTIONS
+    lines = "\n".join([first, "/clear", first, second, "/clear", second]).encode()
+    done = command("chat", saved(tmp_path, model, _THINKING), *EXACTLY, stdin=lines)
+    chats = [first], [first, second], [second]
+    assert done.out.splitlines() == [a for c in chats for a in stock_answers(model, c, _THINKING)]
+    assert cached_counts(done) == [0, 6, 6, 0]
+
+
+def test_a_window_goes_back_to_its_snapshot(tmp_path):
+    # The window drops its past after so long a prompt, and the template then rewrites its end.
+    model, questions = tiny("mistral", sliding_window=4), [words(0, 600), words(1, 5)]
+    template = _REWRITING + " w5" * 600
+    lines = "\n".join(questions).encode()
+    done = command("chat", saved(tmp_path, model, template), *EXACTLY, stdin=lines)
+    assert done.out.splitlines() == stock_answers(model, questions, template)
+    assert cached_counts(done) == [0, 601]
+
+
+@pytest.mark.parametrize("kv_cache", ["normal", "int8"])
+@pytest.mark.parametrize("build", [recurrent, lambda: tiny("gemma2", sliding_window=4)])
+def test_a_snapshot_can_be_restored_many_times(build, kv_cache, runs):
+    model, ids = pair(build(), kv_cache=kv_cache)[0], ids_of(1, 45)
+    cache = cache_of(model(ids[:, :40], use_cache=True))
+    restore = cache.snapshot()
+    expected = model(ids[:, 40:], cache=cache).logits
+    for seed in (1, 2):
+        model(ids_of(1, 600, seed=seed), cache=cache)
+        restore()
+        assert error(model(ids[:, 40:], cache=cache).logits, expected) < EXACT
+    assert set(runs.fused) == {"cpu"}
+    cache.crop(-45)
+    with pytest.raises(RuntimeError, match="cropped to less"):
+        restore()
+
+
+def test_phi3_small_is_read_again_past_its_short_rope():
+    model = pair(tiny_phi3small(rope_scaling=LONGROPE))[0]
+    short, kept = LONGROPE["original_max_position_embeddings"], PrefixCache(model.config, None)
+    for length, is_reused in ((short, True), (short + 1, False)):
+        kept.keep(cache_of(model(torch.ones(1, 3).long(), use_cache=True)), [1] * 3)
+        assert (kept.take([1] * length) is not None) == is_reused
+
+
 def test_a_full_context(folder):
     lines = "\n".join([*QUESTIONS[:2], words(0, 40), QUESTIONS[2]]).encode()
     done = command("chat", folder, *EXACTLY, "--max-model-len=30", stdin=lines)
@@ -192,21 +276,3 @@ def test_a_model_without_a_template(tmp_path):
     saved(tmp_path, tiny(), None)
     assert "xpu-llm generate" in command("chat", tmp_path).failure
     assert "continues the prompt" in command("generate", tmp_path, "w9", *EXACTLY).err
-
-
-def test_a_character_of_several_tokens_is_printed_whole(capsys):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({each: i for i, each in enumerate(alphabet)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
-    printer = Printer(tokenizer, (), continues=False)
-    for token in [0, *tokenizer("é 東京 . 🙂").input_ids]:
-        printer.put(torch.tensor([token]))
-    assert capsys.readouterr().out == "é 東京 . 🙂"
-
-
-def test_a_terminal_gets_whole_words_on_each_line(monkeypatch):
-    monkeypatch.setenv("COLUMNS", "11")
-    shown = "".join(map(Wrapper(), ["one two th", "ree four\n", "東京" * 3]))
-    assert shown == "one two th\b\b\033[K\nthree four\n東京東京東\n京"

@@ -80,6 +80,13 @@ def test_the_checkpoint_of_another_tool_within_a_tenth(source, tmp_path):
     assert "estimate" in report["notes"][0]
 
 
+def test_a_method_that_would_not_load_is_refused(tmp_path):
+    config = tiny().config
+    config.quantization_config = {"quant_method": "gptq", "bits": 3, "group_size": 32}
+    config.save_pretrained(tmp_path)
+    assert "3-bit GPTQ" in command("fit", tmp_path).failure
+
+
 def test_the_table_marks_what_does_not_fit(tmp_path, monkeypatch):
     tiny().config.save_pretrained(tmp_path)
     # Between the totals for the two contexts, 25 and 29 MB.
@@ -87,4 +94,6 @@ def test_the_table_marks_what_does_not_fit(tmp_path, monkeypatch):
     text = command("fit", tmp_path, "--context", 2048, 16).out
     (row,) = (line for line in text.splitlines() if line.startswith("sym_int4"))
     assert row.count("MB") == 3 and row.count("*") == 1 and row.endswith("*")
+    # A mark does not move its figure out of line.
+    assert len({line.rindex("MB") for line in text.splitlines()[3:-2] if line}) == 1
     assert "Lower --context" in command("fit", tmp_path, "--context", 4096).failure

@@ -78,3 +78,21 @@ def test_the_msvc_command_names_the_runtimes_headers_and_library(tmp_path):
     command = runtime.build_command(found, tmp_path / "a.cpp", tmp_path / "a.dll", msvc=True)
     assert command[0] == "cl" and command[-2:] == ["/link", str(found.library)]
     assert f"/I{tmp_path / 'include'}" in command
+
+
+def test_the_table_of_kernels(monkeypatch, capsys):
+    kernels = {"a": {"passed": True, "gb_per_s": 5, "share_of_copy": 0.5}, "bc": {"passed": False}}
+    report = {"versions": {"[b]": None}, "gpus": [], "notes": [], "problems": []}
+    report |= {"cpu_backend": "avx2", "copy_gb_per_s": 10, "kernels": kernels}
+    monkeypatch.setattr("xpu_llm.cli.doctor.examine", lambda *_: report)
+    assert main(["doctor"]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        "[b]          not installed",
+        "cpu backend  avx2",
+        "",
+        "kernel  self-test  GB/s  of a copy's 10.0",
+        "a       passed      5.0               50%",
+        "bc      FAILED",
+        "",
+        "No problems found.",
+    ]

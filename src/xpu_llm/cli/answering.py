@@ -19,7 +19,7 @@ from .terminal import say
 from .text import typed
 
 
-def opening(options: argparse.Namespace) -> list[Message]:
+def system_messages(options: argparse.Namespace) -> list[Message]:
     if options.system is None:
         return []
     return [{"role": "system", "content": typed(options.system, "--system")}]
@@ -56,7 +56,7 @@ def _configure(config: Any, endings: list[int], temperature: float | None) -> No
 class Answerer:
     def __init__(self, model: Any, tokenizer: Any, options: argparse.Namespace) -> None:
         self._model, self._tokenizer = model, tokenizer
-        self._cache = PrefixCache(model.config)
+        self._cache = PrefixCache(model.config, self._prefill)
         self.longest_answer: int = options.max_new_tokens
         self.context = context_of(model.config, options.max_model_len, "--max-model-len")
         self.interrupted = Event()
@@ -94,28 +94,37 @@ class Answerer:
                 "the answer. Shorten the prompt."
             )
 
-    def answer(self, ids: list[int], continues: bool = False) -> str:
-        """Print the answer as it comes, and then its speed."""
+    def _generate(self, ids: list[int], cache: Any, **options: Any) -> Any:
+        model = self._model
+        prompt = torch.tensor([ids], device=model.device)
+        if model.generation_config.stop_strings:
+            options["tokenizer"] = self._tokenizer
+        if cache is not None:
+            options[cache_argument(type(model))] = cache
+        mask = torch.ones_like(prompt)
+        return model.generate(prompt, attention_mask=mask, return_dict_in_generate=True, **options)
+
+    def _prefill(self, ids: list[int], cache: Any) -> Any:
+        return cache_of(self._generate(ids, cache, max_new_tokens=1))
+
+    def answer(self, ids: list[int], continues: bool = False, shared: int = 0) -> str:
+        """Print the answer as it comes, and then its speed.
+
+        The next prompt is expected to start with the first `shared` of `ids`.
+        """
         self.check_room(ids)
-        model, room = self._model, self.room_after(ids)
-        cache, endings = self._cache.take(ids), model.generation_config.eos_token_id or ()
+        room, endings = self.room_after(ids), self._model.generation_config.eos_token_id or ()
+        cache = self._cache.take(ids)
         cached = 0 if cache is None else cache.get_seq_length()
         printer = Printer(self._tokenizer, endings, continues)
-        prompt = torch.tensor([ids], device=model.device)
 
         def is_stopped(ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
             return torch.tensor([self.interrupted.is_set()], device=ids.device)
 
         with _deferred_interrupt(self.interrupted):
-            output = model.generate(
-                prompt,
-                attention_mask=torch.ones_like(prompt),
-                max_new_tokens=room,
-                streamer=printer,
-                stopping_criteria=[is_stopped],
-                return_dict_in_generate=True,
-                **{"tokenizer": self._tokenizer} if model.generation_config.stop_strings else {},
-                **{} if cache is None else {cache_argument(type(model)): cache},
+            cache = self._cache.snapshot_at(shared, ids, room, cache)
+            output = self._generate(
+                ids, cache, max_new_tokens=room, streamer=printer, stopping_criteria=[is_stopped]
             )
         sequence = output.sequences[0].tolist()
         self._cache.keep(cache_of(output), sequence)

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 
 from ..explain import explain
 from .model import ModelOptions, context_of
-from .terminal import progress, show_rows, size
+from .terminal import progress, size, table
 
 
 def _peak_memory(device: torch.device) -> int:
@@ -61,7 +61,7 @@ def _spread(rates: list[float], tokens: int, batch: int) -> str:
 
 def run(options: argparse.Namespace) -> int:
     chosen, start = ModelOptions.of(options), time.perf_counter()
-    model, _ = chosen.load_aloud()
+    model, _ = chosen.load_and_report()
     loading = time.perf_counter() - start
     context_of(model.config, options.prompt_tokens, "--prompt-tokens")
     context_of(model.config, options.new_tokens, "--new-tokens")
@@ -76,12 +76,11 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2))
         return 0
     whose = "the whole process" if model.device.type == "cpu" else f"on {model.device}"
-    show_rows(
-        {
-            "load": f"{loading:,.1f} s",
-            "prefill": _spread(rates["prefill_tokens_per_s"], options.prompt_tokens, options.batch),
-            "decode": _spread(rates["decode_tokens_per_s"], options.new_tokens, options.batch),
-            "peak memory": f"{size(peak)}, {whose}",
-        }
-    )
+    rows = {
+        "load": f"{loading:,.1f} s",
+        "prefill": _spread(rates["prefill_tokens_per_s"], options.prompt_tokens, options.batch),
+        "decode": _spread(rates["decode_tokens_per_s"], options.new_tokens, options.batch),
+        "peak memory": f"{size(peak)}, {whose}",
+    }
+    print(table(rows.items()))
     return 0

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import internals
 from ..backends.step import KvPages
 from ..kv import CACHES
 from ..kv.layer import NormalLayer
@@ -13,11 +14,7 @@ from ..runtime.runner import CHUNK_TOKENS
 
 
 def _tensor_bytes(value: Any) -> int:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return sum(map(_tensor_bytes, value))
-    return value.nbytes if isinstance(value, Tensor) else 0
+    return sum(each.nbytes for each in internals.leaves(value) if isinstance(each, Tensor))
 
 
 class CacheSizes:

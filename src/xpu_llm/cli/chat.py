@@ -7,8 +7,9 @@ from contextlib import suppress
 from importlib import import_module
 
 from ..prompts import Message, PromptTooLongError
-from .answering import Answerer, opening
+from .answering import Answerer, system_messages
 from .model import ModelOptions
+from .prefix_cache import shared_length
 from .terminal import say
 from .text import read_stdin, typed
 
@@ -37,6 +38,16 @@ class Conversation:
         answerer.check_room(ids)
         return len(self.turns), ids
 
+    def _shared_with_next(self, messages: list[Message], ids: list[int]) -> int:
+        """Templates rewrite the end of a prompt once it is answered, which a trial turn shows."""
+        trial = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
+        try:
+            later = self._answerer.rendered([*self._system, *messages, *trial])
+        except ValueError:
+            return 0
+        # The last of them may merge with the start of the real answer.
+        return shared_length(ids, later) - 1
+
     def ask(self, text: str) -> None:
         answerer, question = self._answerer, {"role": "user", "content": text}
         try:
@@ -46,8 +57,9 @@ class Conversation:
         if dropped:
             oldest = "exchange" if dropped == 2 else f"{dropped // 2} exchanges"
             say(f"The context of {answerer.context:,} tokens is full: forgot the oldest {oldest}.")
-        answer = {"role": "assistant", "content": answerer.answer(ids)}
-        self.turns = [*self.turns[dropped:], question, answer]
+        asked = [*self.turns[dropped:], question]
+        answer = answerer.answer(ids, shared=self._shared_with_next(asked, ids))
+        self.turns = [*asked, {"role": "assistant", "content": answer}]
 
 
 def _is_typed() -> bool:
@@ -90,14 +102,14 @@ def _typed_messages() -> Iterator[str]:
 
 
 def run(options: argparse.Namespace) -> int:
-    model, tokenizer = ModelOptions.of(options).load_aloud()
+    model, tokenizer = ModelOptions.of(options).load_and_report()
     if not tokenizer.chat_template:
         raise ValueError(
             f"{options.model} has no chat template. Choose a model that is tuned to chat, or use "
             "`xpu-llm generate`."
         )
     answerer, is_typed = Answerer(model, tokenizer, options), _is_typed()
-    conversation = Conversation(answerer, opening(options))
+    conversation = Conversation(answerer, system_messages(options))
     for message in map(str.strip, _typed_messages() if is_typed else read_stdin().split("\n")):
         if message in ("/exit", "/quit", "/bye"):
             break

@@ -35,7 +35,7 @@ def _load(chosen: ModelOptions, options: argparse.Namespace) -> tuple[Any, Any]:
         if not text.strip():
             raise ValueError(f"{options.calibration} is empty. Give --calibration some text.")
         quality["calibration"] = [chosen.load_tokenizer()(text, verbose=False).input_ids]
-    return chosen.load_aloud(**quality)
+    return chosen.load_and_report(**quality)
 
 
 def _write(model: Any, tokenizer: Any, folder: Path, trust_remote_code: bool) -> None:

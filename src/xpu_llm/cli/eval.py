@@ -13,7 +13,7 @@ from xpu_llm_cli.arguments import EVAL_WINDOW, KEEP_WEIGHTS
 
 from .model import ModelOptions, context_of
 from .scoring import Scores, logits_of, predictions, score
-from .terminal import progress, show_rows
+from .terminal import progress, table
 from .text import read_text
 
 
@@ -40,7 +40,7 @@ def _show(scores: Scores, size: int) -> None:
     if scores.kl_divergence is not None:
         rows["KL divergence"] = f"{scores.kl_divergence:.4f}"
         rows["same top token"] = f"{scores.same_top_token:.1%}"
-    show_rows(rows)
+    print(table(rows.items()))
 
 
 @torch.no_grad()
@@ -54,13 +54,13 @@ def run(options: argparse.Namespace) -> int:
     if options.against:
         other = replace(chosen, model=options.against, low_bit=KEEP_WEIGHTS, kv_cache="normal")
         other.check()
-    model, tokenizer = chosen.load_aloud()
+    model, tokenizer = chosen.load_and_report()
     ids, size = _tokens(tokenizer, text), _window_size(model, options.window)
     if not (windows := _windows(tokenizer, ids[: options.tokens], size)):
         raise ValueError(too_short)
     exact = None
     if options.against:
-        reference, its_tokenizer = other.load_aloud()
+        reference, its_tokenizer = other.load_and_report()
         sizes = {each.config.get_text_config().vocab_size for each in (model, reference)}
         if len(sizes) > 1 or _tokens(its_tokenizer, text) != ids:
             raise ValueError(

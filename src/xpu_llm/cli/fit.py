@@ -13,7 +13,7 @@ from ..runtime.sizing import free_bytes
 from .cache_sizes import CacheSizes
 from .model import ModelOptions, context_of
 from .scratch_sizes import scratch_bytes
-from .terminal import size
+from .terminal import size, table
 from .weight_sizes import weight_sizes
 
 _CONTEXTS = (2048, 8192, 32768, 131072)
@@ -57,18 +57,16 @@ def _as_text(report: dict[str, Any]) -> str:
     rows = [["", "weights ", *(f"{tokens:,} tokens " for tokens in caches)]]
     rows.append([f"{report['kv_cache']} cache", "", *map(cell, caches.values())])
     rows.append(["scratch", "", *map(cell, report["scratch_bytes"].values())])
-    rows.append([""] * len(rows[0]))
+    rows.append([""])
     for name, weights in report["weight_bytes"].items():
         title = name + " (default)" * (name == DEFAULT_FORMAT)
         rows.append([title, cell(weights), *(cell(weights + each) for each in extras)])
-    first, *widths = (max(map(len, column)) + 1 for column in zip(*rows, strict=True))
-    lines = [title.ljust(first) + " ".join(map(str.rjust, rest, widths)) for title, *rest in rows]
     all_fit = max(report["weight_bytes"].values()) + max(extras) <= free
     verdict = "All of these fit." if all_fit else f"Those with a {_TOO_LARGE} do not fit."
     return "\n".join(
         [
             f"{report['model']}: weights, and totals with one sequence's cache and scratch\n",
-            *map(str.rstrip, lines),
+            table(rows, text_columns=1),
             f"\n{report['device']} has {size(free)} free. {verdict}",
             *report["notes"],
         ]

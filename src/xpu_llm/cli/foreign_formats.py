@@ -5,10 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from ..loading.importers.awq import Awq
-from ..loading.importers.compressed_tensors import CompressedTensors
-from ..loading.importers.fp8 import Fp8, ModelOpt
-from ..loading.importers.gptq import Gptq
 from ..loading.importers.repository import Entries
 from ..quant.convert import Target
 from ..quant.recipe import matches
@@ -58,20 +54,13 @@ def foreign_format(entries: Entries | None, model: Any, target: Target) -> str |
     name, is_head = next(iter(target.modules)), target.module is model.get_output_embeddings()
     if any(_names(entries.values.get(key), name) for key in _EXCLUSIONS):
         return None
-    # Each reader's constructor refuses what would not load.
-    match method := entries.need(str, "quant_method").lower():
-        case "gptq":
-            Gptq(entries)
-            return (
-                None if is_head and not entries.values.get("lm_head") else _of_gptq(entries, name)
-            )
-        case "awq":
-            Awq(entries)
-            return None if is_head else "zp_int4"
-        case "fp8" | "modelopt":
-            (Fp8 if method == "fp8" else ModelOpt)(entries)
-            return None if is_head else "fp8_e4m3"
+    match entries.need(str, "quant_method").lower():
         case "compressed-tensors":
-            CompressedTensors(entries)
             return _of_compressed_tensors(entries, name)
-    raise entries.unsupported(f"the {method} method", "GPTQ, AWQ, compressed-tensors or FP8")
+        case "gptq" if not is_head or entries.values.get("lm_head"):
+            return _of_gptq(entries, name)
+        case "awq" if not is_head:
+            return "zp_int4"
+        case "fp8" | "modelopt" if not is_head:
+            return "fp8_e4m3"
+    return None

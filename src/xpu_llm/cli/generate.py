@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from ..prompts import encode_text
-from .answering import Answerer, opening
+from .answering import Answerer, system_messages
 from .model import ModelOptions
 from .terminal import say
 from .text import read_stdin, typed
@@ -27,10 +27,11 @@ def run(options: argparse.Namespace) -> int:
     chosen, prompt = ModelOptions.of(options), _prompt(options.prompt)
     if options.raw and options.system is not None:
         raise ValueError("--system is for the chat template, so it does not go with --raw.")
-    model, tokenizer = chosen.load_aloud()
+    model, tokenizer = chosen.load_and_report()
     answerer = Answerer(model, tokenizer, options)
     if tokenizer.chat_template and not options.raw:
-        answerer.answer(answerer.rendered([*opening(options), {"role": "user", "content": prompt}]))
+        messages = [*system_messages(options), {"role": "user", "content": prompt}]
+        answerer.answer(answerer.rendered(messages))
     elif options.system is not None:
         raise ValueError(f"{options.model} has no chat template. Leave out --system.")
     else:

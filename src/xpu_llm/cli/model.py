@@ -18,7 +18,7 @@ from ..loading.importers import ipex_llm
 from ..loading.importers.repository import Repository, local
 from ..loading.json_files import readable
 from ..settings import Settings
-from .terminal import introduce
+from .terminal import report_loaded
 
 _WHAT_A_MODEL_IS = "Give a name on the Hub, a folder or a GGUF file."
 
@@ -120,12 +120,12 @@ class ModelOptions:
             )
         return model, tokenizer
 
-    def load_aloud(self, **options: Any) -> tuple[Any, Any]:
+    def load_and_report(self, **options: Any) -> tuple[Any, Any]:
         """`load`, which then says what it has loaded. Only a terminal gets progress bars."""
         if not sys.stderr.isatty():
             logging.disable_progress_bar()
         model, tokenizer = self.load(**options)
-        introduce(self.model, model)
+        report_loaded(self.model, model)
         return model, tokenizer
 
     def repository(self) -> Repository:

@@ -1,22 +1,63 @@
 """How the commands print. Results go to stdout, and all else to stderr."""
 
-import os
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
+from rich.align import Align
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 from transformers.utils import logging
 
 from ..explain import explain
 
+_ERASE_LINE = "\r\033[K"
 
-def takes_escapes(stream: TextIO) -> bool:
-    return stream.isatty() and sys.platform != "win32" and os.getenv("TERM") != "dumb"
+
+def terminal_of(stream: TextIO) -> Console | None:
+    """None if the stream is redirected, or takes no escape codes."""
+    console = Console(file=stream, force_jupyter=False)
+    is_capable = console.is_terminal and not (console.is_dumb_terminal or console.legacy_windows)
+    return console if stream.isatty() and is_capable else None
 
 
 def say(message: str) -> None:
     """Dimmed on a terminal, to set it apart from what the model writes."""
-    is_styled = takes_escapes(sys.stderr) and not os.getenv("NO_COLOR")
-    print(f"\033[2m{message}\033[0m" if is_styled else message, file=sys.stderr, flush=True)
+    if (terminal := terminal_of(sys.stderr)) and not terminal.no_color:
+        terminal.out(message, style="dim", highlight=False)
+    else:
+        print(message, file=sys.stderr, flush=True)
+
+
+def table(rows: Iterable[Sequence[str]], text_columns: int = 2) -> str:
+    """Only a terminal's width wraps the cells. Figures follow the `text_columns`."""
+    grid = Table.grid(padding=(0, 2))
+    for row in rows:
+        cells = [Text(cell, overflow="fold") for cell in row]
+        grid.add_row(*cells[:text_columns], *map(Align.right, cells[text_columns:]))
+    console = terminal_of(sys.stdout) or Console(width=sys.maxsize, force_jupyter=False)
+    lines = console.render_lines(grid, pad=False)
+    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
+
+
+class Wrapper:
+    """For streamed text. Each piece shows at once, and a line that overflows is drawn again."""
+
+    def __init__(self, terminal: Console) -> None:
+        self._terminal, self._line = terminal, ""
+
+    def __call__(self, piece: str) -> str:
+        # Terminals differ in where the cursor is after their last column.
+        width, text = self._terminal.width - 1, self._line + piece
+        if piece.isprintable() and cell_len(text) <= width:
+            self._line = text
+            return piece
+        lines = [line.plain for line in Text(text).wrap(self._terminal, width)]
+        # A space past the edge is not drawn, and still ends its word.
+        self._line = lines[-1] + " " * (text[-1:].isspace() and bool(lines[-1][-1:].strip()))
+        return _ERASE_LINE + "\n".join(lines)
 
 
 def progress(steps: Any, title: str) -> Any:
@@ -29,12 +70,7 @@ def size(count: int) -> str:
     return f"{count / 1e6:,.0f} MB" if count >= 1e7 else f"{count / 1e6:.1f} MB"
 
 
-def show_rows(rows: dict[str, str]) -> None:
-    width = max(map(len, rows)) + 2
-    print("\n".join(name.ljust(width) + value for name, value in rows.items()))
-
-
-def introduce(name: str, model: Any) -> None:
+def report_loaded(name: str, model: Any) -> None:
     """This also builds the plan, whose time would otherwise count against the first prompt."""
     found = explain(model)
     say(

@@ -73,6 +73,9 @@ def _of_ours(model: Any, quantization: Entries) -> WeightSizes:
 
 def _of_foreign(model: Any, repository: Repository) -> WeightSizes:
     quantization, packed = repository.quantization(), dict[str, Any]()
+    if quantization is not None:
+        # It refuses what would not load.
+        hub.layout_of(quantization)
     for target in select(model, Recipe("sym_int4"), [])[0]:
         if name := foreign_format(quantization, model, target):
             weight = empty_weight(

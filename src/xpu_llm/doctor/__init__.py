@@ -68,23 +68,3 @@ def examine(device_name: str | None = None, kernels: str = "*") -> dict[str, Any
     report["sycl"] = {"device": str(device), "runtime": str(library), **backend.facts}
     _examine_kernels(backend, names, report)
     return report
-
-
-def as_text(report: dict[str, Any]) -> str:
-    facts = report["versions"] | {"cpu backend": report.get("cpu_backend")}
-    facts |= {f"xpu:{index}": name for index, name in enumerate(report["gpus"])}
-    facts |= {f"sycl {key}": value for key, value in report.get("sycl", {}).items()}
-    lines = [
-        f"{key:<30}{'not installed' if value is None else value}" for key, value in facts.items()
-    ]
-    if "kernels" in report:
-        lines += ["", f"{'kernel':<24}self-test    GB/s  of a copy's {report['copy_gb_per_s']:.1f}"]
-        for name, result in report["kernels"].items():
-            speed = "{gb_per_s:8.1f}{share_of_copy:7.0%}" if "gb_per_s" in result else ""
-            lines.append(
-                f"{name:<24}{'passed' if result['passed'] else 'FAILED':<9}"
-                + speed.format(**result)
-            )
-    lines += ["", *(f"Note: {note}" for note in report["notes"])]
-    lines += [f"Problem: {problem}" for problem in report["problems"]] or ["No problems found."]
-    return "\n".join(line.rstrip() for line in lines)

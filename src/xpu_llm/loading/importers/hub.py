@@ -42,7 +42,7 @@ _HUB_DEFAULTS = dict.fromkeys(HUB_ARGUMENTS) | {
 }
 
 
-def _layout(quantization: Entries) -> Layout:
+def layout_of(quantization: Entries) -> Layout:
     method = quantization.need(str, "quant_method").lower()
     if method not in _LAYOUTS:
         raise quantization.unsupported(f"the {method} method", f"one of {', '.join(_LAYOUTS)}")
@@ -60,7 +60,7 @@ def _completed(repository: Repository, quantization: Entries) -> Entries:
             # Early versions of AutoRound give their own name here, and GPTQ's in config.json.
             if together["quant_method"] == "intel/auto-round":
                 together["quant_method"] = method
-            _layout(Entries(together, side.file))
+            layout_of(Entries(together, side.file))
             ours, theirs = (each.get(str, "checkpoint_format") for each in (quantization, side))
             if ours and theirs and ours.lower() != theirs.lower():
                 raise side.damaged(f"has the {theirs} layout, and config.json the {ours} layout")
@@ -215,7 +215,7 @@ def load(
         settle_ties(empty, tensors)
         imported = Imported(str(repository.place), empty.config, tensors, model_class=type(empty))
     else:
-        layout = _layout(_completed(repository, quantization))
+        layout = layout_of(_completed(repository, quantization))
         paths = repository.foreign_weights(layout.file_stems(), options.pop("variant", None))
         stored = StoredTensors(repository.place, paths)
         check_layer_counts(repository.config, len(stored.left))
