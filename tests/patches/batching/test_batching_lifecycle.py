@@ -44,6 +44,20 @@ def test_ctrl_c_does_not_wait_for_the_answers(model, monkeypatch):
     assert "stopped before" in manager.get_result().error
 
 
+def test_outputs_wait_as_they_were_until_their_request_is_cancelled(model):
+    with model.continuous_batching_context_manager(**configs(3)) as manager:
+        manager.add_request(PROMPTS[0], "endless", max_new_tokens=200, streaming=True)
+        for name in "ended", "kept":
+            manager.add_request(PROMPTS[0], name, streaming=True)
+        manager.add_request(PROMPTS[0], "last")
+        manager.get_result("last", timeout=30)
+        manager.cancel_request("endless"), manager.cancel_request("ended")
+    left = [
+        (e.request_id, len(e.generated_tokens), len(e.logprobs), e.is_finished()) for e in manager
+    ]
+    assert left == [("kept", 1, 1, False), ("kept", 2, 2, False), ("kept", 3, 3, True)]
+
+
 def test_a_late_cancellation_spares_the_next_request_of_that_name(model, monkeypatch):
     manager = model.init_continuous_batching(**configs(1))
     scheduler = manager.scheduler

@@ -15,7 +15,7 @@ from ...runtime.request import Request
 from ...runtime.scheduler import Scheduler
 from .executors import executor_for
 from .options import policy_of, request_of
-from .results import Results
+from .results import Listener, Results
 from .worker import Worker
 
 _KEPT = "_xpu_llm_kept_manager"
@@ -43,7 +43,7 @@ class Manager:
         self.continuous_batching_config = config
         ranks = getattr(model, "ranks", None)
         self._policy, self._results = policy_of(config, ranks is None), Results()
-        self._worker = Worker(ranks, config.max_queue_size, self._results.forget)
+        self._worker = Worker(ranks, config.max_queue_size, self._results.discard)
         self.is_tp_driver = self._worker.is_first_rank
         self._scheduler: Scheduler | None = None
         self.begin_session()
@@ -115,10 +115,11 @@ class Manager:
         with self._worker.paused():
             yield self.scheduler.executor.pool.move_to_host() if release_memory else None
 
-    def submit(self, requests: list[Request]) -> None:
+    def submit(self, requests: list[Request], listener: Listener | None = None) -> None:
+        """In place of each output, a `listener` gets its request, on the scheduler's thread."""
         if self.is_tp_driver:
             names = [each.name for request in requests for each in (request, *request.forks)]
-            self._results.expect(names)
+            self._results.expect(names, listener)
             try:
                 self._worker.add(requests, names)
             except BaseException:
@@ -167,12 +168,13 @@ class Manager:
         return request
 
     def cancel_request(self, request_id: str) -> None:
-        """With all the answers that it asked for."""
-        forks = f"{request_id}__child#"
-        names = copy(self._results.under_way)
-        self._worker.cancel(
-            [each for each in names if each == request_id or each.startswith(forks)]
-        )
+        """With all the answers that it asked for, and their unread outputs."""
+
+        def is_its(name: str) -> bool:
+            return name == request_id or name.startswith(f"{request_id}__child#")
+
+        self._worker.cancel(list(filter(is_its, copy(self._results.under_way))))
+        self._results.drop_unread(is_its)
 
     def get_result(self, request_id: str | None = None, timeout: float | None = None) -> Any:
         """The next output, or None after `timeout` or once the manager has stopped."""

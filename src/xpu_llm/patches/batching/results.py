@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from copy import copy
 
@@ -11,19 +11,23 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from ...runtime.request import Request
 
+Listener = Callable[[Request], object]
 
-def _output_of(request: Request) -> GenerationOutput:
+
+def _output_of(request: Request, length: int) -> GenerationOutput:
+    """As it was at `length` tokens. Its lists only grow, so they are copied only now."""
     ending = RequestStatus.FAILED if request.error else RequestStatus.FINISHED
+    count = length - request.prompt_length
     return GenerationOutput(
         request.name,
         prompt_ids=request.tokens[: request.prompt_length],
-        generated_tokens=request.tokens[request.prompt_length :],
-        logprobs=list(request.logprobs or ()),
+        generated_tokens=request.tokens[request.prompt_length : length],
+        logprobs=(request.logprobs or [])[:count],
         error=request.error,
         status=ending if request.is_finished else RequestStatus.DECODING,
         created_time=request.created,
         lifespan=(request.started, request.ended),
-        timestamps=copy(request.timestamps),
+        timestamps=None if request.timestamps is None else request.timestamps[:count],
     )
 
 
@@ -31,10 +35,10 @@ class Results:
     def __init__(self) -> None:
         self.under_way: set[str] = set()
         self._changed = threading.Condition()
-        self._outputs: deque[GenerationOutput] = deque()
-        self._handlers: dict[str, Callable[[GenerationOutput], object]] = {}
+        self._outputs: deque[tuple[Request, int]] = deque()
+        self._handlers: dict[str, Listener] = {}
 
-    def expect(self, names: list[str]) -> None:
+    def expect(self, names: list[str], listener: Listener | None) -> None:
         with self._changed:
             # Raised, since a failed output would pass for that of the other request.
             if taken := self.under_way.intersection(names):
@@ -42,6 +46,7 @@ class Results:
                     f"A request called {min(taken)!r} is under way. Choose another request_id."
                 )
             self.under_way.update(names)
+            self._handlers |= dict.fromkeys(names, listener) if listener else {}
 
     def forget(self, names: Iterable[str]) -> None:
         """This also wakes those who wait."""
@@ -51,26 +56,34 @@ class Results:
                 self._handlers.pop(name, None)
             self._changed.notify_all()
 
-    def drop_unread(self) -> None:
+    def discard(self, names: Collection[str]) -> None:
+        """For cancelled requests, whose outputs nobody will ask for."""
         with self._changed:
-            self._outputs.clear()
+            self.drop_unread(names.__contains__)
+            self.forget(names)
+
+    def drop_unread(self, is_dropped: Callable[[str], bool] = lambda _: True) -> None:
+        with self._changed:
+            self._outputs = deque(each for each in self._outputs if not is_dropped(each[0].name))
 
     def report(self, request: Request) -> None:
-        self._deliver(_output_of(request))
-
-    def _deliver(self, output: GenerationOutput) -> None:
         with self._changed:
-            # A handler's event loop may have closed.
-            with suppress(RuntimeError):
-                self._handlers.get(output.request_id, self._outputs.append)(output)
-            self.forget([output.request_id] if output.is_finished() else [])
+            if handler := self._handlers.get(request.name):
+                # Its event loop may have closed.
+                with suppress(RuntimeError):
+                    handler(request)
+            else:
+                self._outputs.append((copy(request), len(request.tokens)))
+            self.forget([request.name] if request.is_finished else [])
 
     def handle(self, name: str, callback: Callable[[GenerationOutput], object]) -> None:
+        call = asyncio.get_running_loop().call_soon_threadsafe
         with self._changed:
-            loop = asyncio.get_running_loop()
-            self._handlers[name] = lambda output: loop.call_soon_threadsafe(callback, output)
-            while name in self._handlers and (early := self._pop(name)):
-                self._deliver(early)
+            while early := self._pop(name):
+                call(callback, early)
+                if early.is_finished():
+                    return
+            self._handlers[name] = lambda each: call(callback, _output_of(each, len(each.tokens)))
 
     def take(
         self, name: str | None, timeout: float | None, may_come: Callable[[], bool]
@@ -80,12 +93,12 @@ class Results:
             return self._pop(name)
 
     def _find(self, name: str | None) -> int | None:
-        found = (i for i, each in enumerate(self._outputs) if name in (None, each.request_id))
+        found = (i for i, (each, _) in enumerate(self._outputs) if name in (None, each.name))
         return next(found, None)
 
     def _pop(self, name: str | None) -> GenerationOutput | None:
         if (index := self._find(name)) is None:
             return None
-        output = self._outputs[index]
+        output = _output_of(*self._outputs[index])
         del self._outputs[index]
         return output
