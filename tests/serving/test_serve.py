@@ -1,11 +1,8 @@
 """`xpu-llm serve`, through the official client, on loopback."""
 
 import http.client
-import inspect
 import json
-import multiprocessing
 import os
-import queue
 import signal
 import socket
 import subprocess
@@ -13,25 +10,29 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import contextmanager
+from unittest import mock
 
 import openai
+import pydantic
 import pytest
 from gguf import GGMLQuantizationType
 
-from support import VOCABULARY, greedy, tiny
-from support.cli import saved, words
+from support import TESTS, VOCABULARY, greedy, tiny
+from support.cli import command, saved, words
 from support.gguf_writer import converted
 from xpu_llm import SlowPathWarning, explain, serving
+from xpu_llm.backends.cpu import CpuPlan
+from xpu_llm.backends.ops import RopeAppend
 from xpu_llm.cli import main
 from xpu_llm.cli.model import ModelOptions
-from xpu_llm.internals import serving as stock
-from xpu_llm.serving import engine, handlers, worker
-from xpu_llm.serving.sampling import Sampling
-from xpu_llm.serving.stops import StopFilter
+from xpu_llm.serving import app
+from xpu_llm.serving.apis.chat import ChatBody
+from xpu_llm.serving.engine import Engine
 
 CACHE_TOKENS = 1024
 JSON = {"Content-Type": "application/json"}
+HOSTS = ["Proxy.example"]
 BODY_LIMIT = 16 << 20
 _TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}"
@@ -43,6 +44,10 @@ def chat(text):
     return [{"role": "user", "content": text}]
 
 
+def loaded(folder):
+    return ModelOptions(str(folder), device="cpu").load()
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A float model that never ends an answer, and a tokenizer with a word for each token."""
@@ -52,7 +57,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def alone(folder):
     """The greedy answer of `generate`."""
-    model, tokenizer = ModelOptions(str(folder), device="cpu").load()
+    model, tokenizer = loaded(folder)
     assert explain(model).low_bit == "sym_int4"
 
     def answer(text, count):
@@ -70,33 +75,15 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
-class Server:
-    def __init__(self, folder, spied):
-        self.spied, self.log = spied, spied / "log"
-        command = [
-            sys.executable,
-            Path(__file__).parents[1] / "support/spied_server.py",
-            "serve",
-            folder,
-        ]
-        command += ["--port=0", "--name=tiny", "--device=cpu", f"--cache-tokens={CACHE_TOKENS}"]
-        command += ["--allowed-host=Proxy.example"]
-        with self.log.open("w") as log:
-            environment = os.environ | {"SPIED": str(spied), "OMP_NUM_THREADS": "1"}
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
-
-    def connect(self):
-        wait_until(lambda: "/v1\n" in self.log.read_text() or self.process.poll() is not None)
-        printed = self.log.read_text()
-        assert "Serving tiny at http://127.0.0.1:" in printed, printed
-        self.port = int(printed.split("127.0.0.1:")[1].split("/")[0])
+class Client:
+    def __init__(self, port):
+        self.port = port
         self.client = openai.OpenAI(
             base_url=f"http://127.0.0.1:{self.port}/v1",
             api_key="unused",
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
-        wait_until((self.spied / "state").exists)
 
     def ask(self, text, stream=False, **options):
         """The answer, and why it ended."""
@@ -114,33 +101,66 @@ class Server:
         connection.request("POST", path, text, JSON | headers)
         return connection
 
-    def state(self, name):
-        return json.loads((self.spied / "state").read_text())[name]
 
-    def steps(self):
-        """For each since the last call, whether it was fused and paged, and its sequences."""
-        path = self.spied / "steps"
-        lines = path.read_text().splitlines() if path.exists() else []
-        path.unlink(missing_ok=True)
-        return list(map(json.loads, lines))
+class Server(Client):
+    """In this process, on a thread. A test can hold the model in its steps."""
+
+    def __init__(self, engine, port):
+        super().__init__(port)
+        self.engine, self.scheduler = engine, engine.manager.scheduler
+        self.steps = []
+        """Whether each was fused and paged, and its sequences."""
+        self._is_held, run = False, CpuPlan.run
+
+        def spy(plan, step, *arguments):
+            # A step for the head alone has no cache.
+            if threading.current_thread().name == "batching" and step.kv.layers:
+                is_fused = any(isinstance(op, RopeAppend) for op in plan.ops)
+                is_paged = step.batch.block_table is not None
+                self.steps.append((is_fused and is_paged, step.batch.sequences))
+                wait_until(lambda: not self._is_held)
+            return run(plan, step, *arguments)
+
+        self.spy = mock.patch.object(CpuPlan, "run", spy)
+
+    @property
+    def requests(self):
+        return len(self.engine._readers)
+
+    @property
+    def pages(self):
+        return self.scheduler.pager.used
 
     def hold(self):
-        wait_until(lambda: self.state("requests") == self.state("pages") == 0)
-        self.steps(), (self.spied / "hold").touch()
+        wait_until(lambda: self.requests == self.pages == 0)
+        self.steps, self._is_held = [], True
 
     def release(self):
-        (self.spied / "hold").unlink()
+        self._is_held = False
+
+
+@contextmanager
+def running(model, tokenizer, **limits):
+    limits = serving.Limits(cache_tokens=CACHE_TOKENS, **limits)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        Engine(model, tokenizer, limits) as engine,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        server, http = Server(engine, listener.getsockname()[1]), app.Server(engine, "tiny", HOSTS)
+        server.outcome = pool.submit(http.run, [listener])
+        try:
+            with server.spy:
+                yield server
+        finally:
+            server.release()
+            http.should_exit = True
 
 
 @pytest.fixture(scope="module")
-def server(folder, tmp_path_factory):
-    server = Server(folder, tmp_path_factory.mktemp("spied"))
-    try:
-        server.connect()
+def server(folder):
+    with running(*loaded(folder)) as server:
         yield server
-    finally:
-        server.process.kill()
-        server.process.wait()
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -149,11 +169,11 @@ def test_eight_at_a_time_on_the_paged_kernels(server, alone, stream):
     server.hold()
     with ThreadPoolExecutor(8) as pool:
         asked = [pool.submit(server.ask, t, stream, max_tokens=8 + i) for i, t in enumerate(texts)]
-        wait_until(lambda: server.state("requests") == 8 or any(each.done() for each in asked))
+        wait_until(lambda: server.requests == 8 or any(each.done() for each in asked))
         server.release()
     expected = [(alone(text, 8 + i), "length") for i, text in enumerate(texts)]
     assert [each.result() for each in asked] == expected
-    paged, sequences = zip(*server.steps(), strict=True)
+    paged, sequences = zip(*server.steps, strict=True)
     assert all(paged) and max(sequences) == 8
 
 
@@ -162,12 +182,12 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
     server.hold()
     body = {"messages": chat(words(1, 20)), "max_tokens": 900, "stream": stream}
     connection = server.send("/v1/chat/completions", body)
-    wait_until(lambda: server.state("pages") > 0)
+    wait_until(lambda: server.pages > 0)
     connection.close()
-    wait_until(lambda: server.state("requests") == 0)
+    wait_until(lambda: server.requests == 0)
     server.release()
-    wait_until(lambda: server.state("pages") == 0)
-    assert len(server.steps()) < 900
+    wait_until(lambda: server.pages == 0)
+    assert len(server.steps) < 900
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -251,6 +271,14 @@ def test_malformed_requests(server):
         assert 400 <= response.status < 500 and why in response.read().decode(), body
 
 
+def test_a_long_field_is_checked_only_as_far_as_its_first_fault():
+    fields = dict.fromkeys(["messages", "tools", "stop"], [1] * 9)
+    fields |= dict.fromkeys(["logit_bias", "response_format"], dict.fromkeys("123", "x"))
+    with pytest.raises(pydantic.ValidationError) as raised:
+        ChatBody.model_validate(fields)
+    assert raised.value.error_count() == len(fields)
+
+
 def test_only_its_own_hosts_are_served(server):
     def reply_to(host):
         body = {"prompt": "w9", "max_tokens": 1}
@@ -286,31 +314,78 @@ def test_the_body_limit_is_exact_and_a_client_can_read_the_refusal(server):
         server.ask("w" * BODY_LIMIT)
 
 
-def test_ctrl_c_ends_it_during_an_answer(server):
-    """The last to use the server."""
-    server.hold()
-    connection = server.send("/v1/chat/completions", {"messages": chat("w9")})
-    wait_until(lambda: server.state("requests") == 1)
-    server.process.send_signal(signal.SIGINT)
-    assert "stopped" in connection.getresponse().read().decode()
-    assert server.process.wait(120) == 0
-    assert "Traceback" not in (printed := server.log.read_text()) and "Warning" not in printed
+def test_errors_are_in_openais_form(server):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    for path, status in ("/nowhere", 404), ("/v1/completions", 405):
+        connection.request("GET", path)
+        reply = connection.getresponse()
+        assert (reply.status, json.load(reply)["error"]["type"]) == (
+            status,
+            "invalid_request_error",
+        )
+    connection.request("GET", "/health")
+    assert json.load(connection.getresponse()) == {"status": "ok"}
+    for body in "", "[]", "[" * 100_000, '{"prompt": "w9", "logprobs": 0}', '{"top_p": NaN}':
+        reply = server.send("/v1/completions", body).getresponse()
+        assert reply.status == 400 and json.load(reply)["error"]["message"]
 
 
-def test_a_model_that_is_not_fused_is_served_one_at_a_time(folder, alone):
-    model, tokenizer = ModelOptions(str(folder), device="cpu").load()
+def test_the_command_serves_until_ctrl_c_ends_it_during_an_answer(folder, tmp_path):
+    line = [sys.executable, TESTS / "support/spied_server.py", "serve", folder, "--port=0"]
+    line += ["--name=tiny", "--device=cpu", "--cache-tokens=64", "--allowed-host=proxy.example"]
+    log, hold, held = (tmp_path / name for name in ("log", "hold", "held"))
+    with log.open("w") as file:
+        environment = os.environ | {"SPIED": str(tmp_path), "OMP_NUM_THREADS": "1"}
+        process = subprocess.Popen(line, stdout=file, stderr=file, env=environment)
+    try:
+        wait_until(lambda: "/v1\n" in log.read_text() or process.poll() is not None)
+        printed = log.read_text()
+        assert "Serving tiny at http://127.0.0.1:" in printed, printed
+        client, body = Client(int(printed.split("127.0.0.1:")[1].split("/")[0])), {"prompt": "w9"}
+        for host, status in ("proxy.example", 200), ("other.example", 403):
+            assert client.send("/v1/completions", body, Host=host).getresponse().status == status
+        hold.touch()
+        connection = client.send("/v1/completions", body)
+        wait_until(held.exists)
+        process.send_signal(signal.SIGINT)
+        assert "stopped" in connection.getresponse().read().decode()
+        hold.unlink()
+        assert process.wait(120) == 0
+    finally:
+        process.kill()
+        process.wait()
+    assert "Traceback" not in log.read_text() and "Warning" not in log.read_text()
+
+
+def test_a_model_that_is_not_fused_is_served_by_its_forward(folder, alone):
+    model, tokenizer = loaded(folder)
     model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
-    reports, results = [], queue.Queue()
-    loader = worker.Loader(None, serving.Limits())
-    with pytest.warns(SlowPathWarning) as warned:
-        send = lambda *message: results.put(message)  # noqa: E731
-        runner = loader.start_runner(reports.append, model, tokenizer, send, None, 99)
-        inputs = tokenizer("user w9 assistant")
-        for sampling in Sampling(), Sampling(logit_bias={77: 100}):
-            runner.generate(0, inputs, {"max_new_tokens": 3, "sampling": sampling}, False)
-        answers = [tokenizer.decode(results.get(timeout=120)[2][0][1]) for _ in range(2)]
-    assert any("one request at a time" in str(each.message) for each in warned)
-    assert answers == [alone("w9", 3), "w77 w77 w77"] and reports[0]["facts"].longest == 99
+    with pytest.warns(SlowPathWarning) as warned, running(model, tokenizer, request_tokens=99) as s:
+        answers = [s.ask("w9", max_tokens=3, logit_bias=bias)[0] for bias in (None, {"77": 100})]
+        with pytest.raises(openai.BadRequestError, match="--max-model-len allows 99"):
+            s.ask("w9", max_tokens=97)
+    assert any("not wholly fused" in str(each.message) for each in warned)
+    assert answers == [alone("w9", 3), "w77 w77 w77"]
+
+
+def test_without_batching_requests_take_turns(folder, alone):
+    with running(*loaded(folder), batches=False) as server, ThreadPoolExecutor(2) as pool:
+        server.hold()
+        asked = [pool.submit(server.ask, text, max_tokens=4) for text in ("w9", "w10")]
+        wait_until(lambda: server.requests == 2)
+        server.release()
+        assert [each.result()[0] for each in asked] == [alone("w9", 4), alone("w10", 4)]
+    assert set(server.steps) == {(True, 1)}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_server_ends_when_its_scheduler_dies(folder, stream):
+    with running(*loaded(folder)) as server:
+        server.scheduler.step = mock.Mock(side_effect=RuntimeError("no device"))
+        with pytest.raises(openai.APIError, match="no device"):
+            server.ask("w9", stream)
+        with pytest.raises(ValueError, match=r"The server stopped.*no device"):
+            server.outcome.result(120)
 
 
 def refusal(capsys, *arguments):
@@ -333,23 +408,12 @@ def test_bad_arguments_fail_with_one_line(folder, capsys, monkeypatch):
     )
 
 
-def test_a_model_that_does_not_load_fails_with_one_line(tmp_path, capsys, caplog, monkeypatch):
-    class InThisProcess(threading.Thread):
-        """A new process would take seconds to import PyTorch."""
-
-        def __init__(self, target, args, **options):
-            super().__init__(target=args[0], args=args[1:], **options)
-
-        def start(self):
-            super().start()
-            self.join()
-
-    monkeypatch.setattr(multiprocessing.get_context("spawn"), "Process", InThisProcess)
-    monkeypatch.setattr(stock.model_manager, "CBGenerateRunner", None)
-    monkeypatch.setattr(stock.model_manager.logger, "filters", [])
-    monkeypatch.setattr(stock.model_manager.logger, "handlers", [caplog.handler])
+def test_a_model_that_does_not_load_fails_with_one_line(folder, tmp_path, capsys):
     assert "has no config.json" in refusal(capsys, tmp_path)
-    assert not caplog.records
+    assert (
+        "Lower --max-model-len"
+        in command("serve", folder, "--port=0", "--max-model-len=4000").failure
+    )
 
 
 def test_which_weights_a_model_gets(folder, tmp_path):
@@ -364,33 +428,3 @@ def test_which_weights_a_model_gets(folder, tmp_path):
     )
     model, tokenizer = ModelOptions(str(path), device="cpu", tokenizer=str(folder)).load()
     assert explain(model).low_bit == "sym_int8" and tokenizer.chat_template == _TEMPLATE
-
-
-def test_text_is_held_back_only_while_it_may_start_a_stop_string():
-    sent, stopped = queue.Queue(), []
-    stream = StopFilter(sent, ["aab", "ca"], lambda: stopped.append(True))
-    for text in ("xa", "y", "aa", "a", "b", "more"):
-        stream.put_nowait(text)
-    assert list(sent.queue) == ["x", "ay", "a", None] and stopped == [True]
-
-
-@pytest.mark.parametrize(
-    "ours",
-    [
-        engine.Engine,
-        engine.OneModel,
-        handlers.ChatHandler,
-        handlers.CompletionHandler,
-        handlers.ResponseHandler,
-        worker.BatchRunner,
-        worker.SerialRunner,
-    ],
-)
-def test_the_methods_that_we_override_are_still_there(ours):
-    theirs, own = ours.__bases__[-1], {"__init__", "_admit", "_send_outputs", "_learn"}
-    own |= {"_lead_in", "_generate_until_stop"}
-    for name, method in inspect.getmembers(ours, inspect.isfunction):
-        if method.__module__.startswith("xpu_llm") and name not in own:
-            counts = (len(inspect.signature(f).parameters) for f in (method, getattr(theirs, name)))
-            is_static = isinstance(inspect.getattr_static(theirs, name), staticmethod)
-            assert next(counts) == next(counts) + is_static, name

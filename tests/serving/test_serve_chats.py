@@ -1,7 +1,6 @@
 """What reaches the model from a request, and what comes back of its answer."""
 
 import json
-import threading
 
 import openai
 import pytest
@@ -11,10 +10,12 @@ from support import greedy
 from support.chat import (
     CHATML,
     REASONING,
+    client_of,
+    engine_of,
     letter_tokenizer,
-    recorded_prompts,
     scripted,
     served,
+    spelled,
     tokenized_lengths,
 )
 from xpu_llm.cli.model import ModelOptions
@@ -55,7 +56,15 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def spied(folder):
-    with recorded_prompts() as prompts, served(folder) as client:
+    engine, prompts = engine_of(folder), []
+    submit = engine.manager.submit
+
+    def record(requests, listener):
+        prompts.extend(spelled(engine.tokenizer, each.tokens) for each in requests)
+        submit(requests, listener)
+
+    engine.manager.submit = record
+    with client_of(engine) as client:
         yield client, prompts
 
 
@@ -136,7 +145,7 @@ def test_what_the_template_would_leave_out_is_refused(client, tmp_path):
 
 @pytest.mark.parametrize("batches", [False, True])
 def test_either_eos_ends_an_answer(folder, batches):
-    with served(folder, batches) as client:
+    with served(folder, batches=batches) as client:
         for stream in False, True:
             assert ask(client, stream) == ask(client, stream, max_tokens=3) == ("", "ok", "stop")
         (choice,) = client.completions.create(model="tiny", prompt="1", max_tokens=8).choices
@@ -243,15 +252,15 @@ def test_a_response_says_whether_it_was_cut_short(client, stream, length, status
     assert (details and details.reason) == {"incomplete": "max_output_tokens"}.get(status)
 
 
-@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
-def test_results_that_come_after_the_shutdown_are_dropped(folder, monkeypatch):
-    from xpu_llm.serving.engine import Engine
-
-    engines, start, before = [], Engine.start, set(threading.enumerate())
-    monkeypatch.setattr(Engine, "start", lambda self: engines.append(self) or start(self))
-    with served(folder) as client:
-        ask(client)
-        (reader,) = (t for t in set(threading.enumerate()) - before if t.name == "model-results")
-    engines[0].results_queue.queue.put(([], [], []))
-    reader.join(30)
-    assert not reader.is_alive()
+def test_a_responses_items_become_messages(spied):
+    client, prompts = spied
+    items = [
+        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "r"}]},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "o"},
+    ]
+    client.responses.create(model="tiny", input=items, max_output_tokens=1)
+    called = turn("assistant", '«<think>»r«</think>»{"name": "f", "arguments": {}}')
+    assert prompts[-1] == called + turn("tool", "«<tool_response>»o") + OPENING
+    client.responses.create(model="tiny", input=[{"type": "input_text", "text": "a"}])
+    assert prompts[-1] == turn("user", "a") + OPENING

@@ -1,9 +1,7 @@
 """A tokenizer with chat markers, a model that says what it is told to, and a server for them."""
 
-import multiprocessing
 import string
-import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import pairwise
 from unittest import mock
 
@@ -63,20 +61,24 @@ def scripted(folder, chains=(), tokenizer=None, model_type="llama", **generation
     return folder
 
 
+def spelled(tokenizer, ids):
+    """With each added token in angle quotes."""
+    names = zip(ids, tokenizer.convert_ids_to_tokens(ids), strict=True)
+    added = tokenizer.added_tokens_decoder
+    return "".join(f"«{name}»" if i in added else name for i, name in names).replace("▁", " ")
+
+
 @contextmanager
 def recorded_prompts():
-    """The tokens that reach `generate`, as text with each added token in braces."""
+    """The tokens that reach `generate`, spelled."""
     prompts, load = [], ModelOptions.load
 
     def spy(self):
         model, tokenizer = load(self)
-        generate, added = model.generate, tokenizer.added_tokens_decoder
+        generate = model.generate
 
         def record(input_ids, **options):
-            ids = input_ids[0].tolist()
-            names = zip(ids, tokenizer.convert_ids_to_tokens(ids), strict=True)
-            text = "".join(f"«{name}»" if i in added else name for i, name in names)
-            prompts.append(text.replace("▁", " "))
+            prompts.append(spelled(tokenizer, input_ids[0].tolist()))
             return generate(input_ids, **options)
 
         model.generate = record
@@ -99,51 +101,27 @@ def tokenized_lengths():
         yield lengths
 
 
-class _InThisProcess(threading.Thread):
-    """A new process would take seconds to import PyTorch."""
+def engine_of(folder, **limits):
+    from xpu_llm.serving import Limits
+    from xpu_llm.serving.engine import Engine
 
-    def __init__(self, target, args, **options):
-        engine, load, state, self.requests, results, writer, *rest = args
-        # The starter closes its end of the pipe, which is here the only one.
-        writer.close = lambda: None
-        super().__init__(
-            target=engine, args=(load, state, self.requests, results, writer, *rest), **options
-        )
-
-    def terminate(self):
-        self.requests.put(("end", None))
-
-    def run(self):
-        with suppress(SystemExit):
-            super().run()
+    chosen = ModelOptions(str(folder), "none", device="cpu", tokenizer=str(folder / "tokenizer"))
+    return Engine(*chosen.load(), Limits(cache_tokens=512, **limits))
 
 
 @contextmanager
-def served(folder, batches=False, **limits):
-    """An OpenAI client of the folder's model."""
+def client_of(engine):
+    """An OpenAI client, which reaches the server without a socket."""
     import openai
     from fastapi.testclient import TestClient
 
-    from xpu_llm.internals import serving as stock
-    from xpu_llm.serving import Limits, app
+    from xpu_llm.serving.app import app_of
 
-    def end(runner, request):
-        if batches:
-            runner.manager.stop()
-        raise SystemExit
+    with engine, TestClient(app_of(engine, "tiny"), "http://localhost") as http:
+        yield openai.OpenAI(
+            base_url="http://localhost/v1", api_key="unused", max_retries=0, http_client=http
+        )
 
-    chosen = ModelOptions(str(folder), "none", device="cpu", tokenizer=str(folder / "tokenizer"))
-    with (
-        mock.patch.object(multiprocessing.get_context("spawn"), "Process", _InThisProcess),
-        mock.patch.object(stock.SerialRunner, "end", end, create=True),
-        mock.patch.object(stock.model_manager.logger, "filters", []),
-        mock.patch.multiple(
-            stock.model_manager, CBGenerateRunner=None, freeze_garbage_collector=mock.DEFAULT
-        ),
-    ):
-        limits = Limits(cache_tokens=512, batches=batches, **limits)
-        models = app.start_model(chosen.load, "tiny", limits)
-        with TestClient(app.app_of(models), "http://localhost") as http:
-            yield openai.OpenAI(
-                base_url="http://localhost/v1", api_key="unused", max_retries=0, http_client=http
-            )
+
+def served(folder, **limits):
+    return client_of(engine_of(folder, **limits))

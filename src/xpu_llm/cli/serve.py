@@ -1,11 +1,14 @@
 """`xpu-llm serve`."""
 
 import argparse
+import gc
 import ipaddress
 import signal
 import socket
 
-from . import model
+from ..explain import explain
+from ..serving import Limits, check_installation
+from .model import ModelOptions, context_of
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -20,12 +23,11 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _serve(options: argparse.Namespace) -> None:
-    from ..serving import Limits, check_installation
-
     check_installation()
-    chosen = model.ModelOptions.of(options)
-    if options.no_batching and (options.cache_tokens or options.max_batch_tokens):
-        raise ValueError("--cache-tokens and --max-batch-tokens do not go with --no-batching.")
+    from ..serving.app import Server
+    from ..serving.engine import Engine
+
+    chosen = ModelOptions.of(options)
     limits = Limits(
         options.max_model_len,
         options.cache_tokens,
@@ -35,17 +37,21 @@ def _serve(options: argparse.Namespace) -> None:
     )
     # Before the model loads, so that a busy port does not cost that wait.
     with _listen(options.host, options.port) as listener:
-        from transformers.dynamic_module_utils import init_hf_modules
-
-        from ..serving.app import serve
-
-        if chosen.trust_remote_code:
-            # The tokenizer comes by pickle, which has to import its class.
-            init_hf_modules()
+        host, port, *_ = listener.getsockname()
         # Other machines may know this one by any name, so a server for them checks only if told to.
-        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        hosts = [options.host, *options.allowed_host] if is_local or options.allowed_host else None
-        serve(chosen.load, options.name or options.model, limits, listener, hosts)
+        checks = ipaddress.ip_address(host).is_loopback or options.allowed_host
+        hosts = [options.host, *options.allowed_host] if checks else None
+        (model, tokenizer), name = chosen.load(), options.name or options.model
+        context_of(model.config, options.max_model_len, "--max-model-len")
+        print(explain(model))
+        with Engine(model, tokenizer, limits) as engine:
+            print(f"batching  {'continuous' if limits.batches else 'none: one request at a time'}")
+            print(f"context   {engine.longest} tokens\n")
+            address = f"[{host}]" if ":" in host else host
+            print(f"Serving {name} at http://{address}:{port}/v1", flush=True)
+            # A full collection would pause every answer while it walks PyTorch's objects.
+            gc.freeze()
+            Server(engine, name, hosts).run([listener])
 
 
 def run(options: argparse.Namespace) -> int:

@@ -1,13 +1,13 @@
-"""Transformers' OpenAI-compatible server, on one low-bit model. docs/serving.md is the manual.
+"""An OpenAI-compatible server for one model. docs/serving.md is the manual.
 
-The server has two processes. `app`, `handlers` and `engine` belong to the one that speaks HTTP, and
-`worker` to the one that holds the model. They all need the `serve` extra, and this file does not.
+An API of `apis/` makes a `Job` of a request. The `engine` runs that on the scheduler and gives its
+answer as `events`, which the API puts in its own form. `app` needs the `serve` extra.
 """
 
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-_PACKAGES = ("fastapi", "openai", "pydantic", "uvicorn")
+_PACKAGES = ("fastapi", "pydantic", "uvicorn")
 
 
 @dataclass(frozen=True)

@@ -1,178 +1,139 @@
-"""The model as the handlers see it: checks that a request fits, and ends it at a stop string."""
+"""Runs jobs on the model's scheduler, and brings their answers to the event loop."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
-from queue import Empty
-from types import SimpleNamespace
+import asyncio
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
-from ..internals import serving as stock
-from ..prompts import ChatEncoder
-from . import answers
-from .sampling import Sampling
-from .stops import StopFilter
-from .worker import Facts
+from transformers import ContinuousBatchingConfig, GenerationConfig
 
-# For a model that has no limit, and a request that sets none.
-_DEFAULT_ANSWER_TOKENS = 4096
+from ..prompts import ChatEncoder, ending_ids
+from ..runtime.request import Request
+from . import Limits
+from .answer import Answer, AnswerError
+from .decoding import Detokenizer, Parser, Vocabulary
+from .events import Event, joined
+from .generation_config import check_generation_config, processors_of, sampling_of, stops_of
+from .response_templates import response_template_of
 
-
-@dataclass(frozen=True)
-class Request:
-    sampling: Sampling
-    stops: list[str]
-    is_chat: bool
-
-
-@dataclass(frozen=True)
-class _ResultsWhileRunning:
-    """Transformers reads on after a shutdown, when the event loop or the pipe may be closed."""
-
-    queue: Any
-    is_running: Callable[[], bool]
-
-    def get(self, timeout: float) -> Any:
-        try:
-            results = self.queue.get(timeout=timeout)
-            if self.is_running():
-                return results
-        except (EOFError, OSError):
-            if self.is_running():
-                raise
-        raise Empty
+# Requests share a prefix by whole pages, and a page this small costs the kernels nothing.
+_PAGE_TOKENS = 64
+# Where nobody waits for each token, the event loop is woken once for this many.
+_QUIET_TOKENS = 64
 
 
-class Engine(stock.EngineClient):
-    """A request's `settings` are its `request` and `max_new_tokens`.
+@dataclass
+class Job:
+    """What a request asks for, in no API's terms."""
 
-    Its handler compares the second with the length of the answer to say why that ended.
-    """
+    prompt: list[int]
+    max_tokens: int | None
+    sampling: dict[str, Any]
+    """Those fields of `Sampling` that it sets."""
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stops: list[str] = field(default_factory=list)
+    tools: list[dict[str, Any]] | None = None
+    is_chat: bool = False
 
-    facts: Facts
 
-    def start(self, on_progress: Any = None) -> None:
-        super().start(self._learn)
-
-    def _start_reading_results(self) -> None:
-        self.results_queue: Any = _ResultsWhileRunning(
-            self.results_queue, lambda: self.process_running
+class Engine:
+    def __init__(self, model: Any, tokenizer: Any, limits: Limits) -> None:
+        self.tokenizer, self._vocabulary = tokenizer, Vocabulary(tokenizer)
+        self._template = response_template_of(tokenizer, model.config.model_type)
+        self._endings = ending_ids(model, tokenizer)
+        ignores = limits.ignores_generation_config
+        self._defaults = GenerationConfig() if ignores else model.generation_config
+        check_generation_config(self._defaults)
+        config = ContinuousBatchingConfig(
+            page_size=_PAGE_TOKENS,
+            num_blocks=limits.cache_tokens and -(-limits.cache_tokens // _PAGE_TOKENS),
+            max_batch_tokens=limits.step_tokens,
+            max_requests_per_batch=None if limits.batches else 1,
         )
-        super()._start_reading_results()
-
-    def _learn(self, message: dict[str, Facts]) -> None:
-        self.facts = facts = message["facts"]
-        self.processor, self.generation_config = facts.tokenizer, facts.generation_config
-        self.model_config = SimpleNamespace(model_type=facts.model_type)
-        tokenizer = facts.tokenizer
-        if getattr(tokenizer, "response_template", None) is None:
-            usual = stock.usual_response_template(facts.model_type)
-            if usual is None and answers.starts_reasoning(tokenizer):
-                usual = stock.usual_response_template("qwen3")
-            endings = list(filter(None, tokenizer.convert_ids_to_tokens(facts.endings)))
-            tokenizer.response_template = usual and answers.fitted(usual, endings)
-
-    @cached_property
-    def chat_encoder(self) -> ChatEncoder:
-        if not self.processor.chat_template:
-            raise ValueError("This model has no chat template. Use /v1/completions.")
-        return ChatEncoder(self.processor, self.facts.longest)
-
-    def _lead_in(self, ids: list[int], request: Request) -> list[int]:
-        return [] if request.is_chat else answers.stand_in_for(self.processor, ids)
-
-    def _admit(self, ids: list[int], settings: dict[str, Any]) -> dict[str, Any]:
-        """What the model's process needs. This raises before a stream has sent its status."""
-        facts, asked, sampling = (
-            self.facts,
-            settings["max_new_tokens"],
-            settings["request"].sampling,
+        # Each request brings its own settings.
+        self.manager = model.init_continuous_batching(GenerationConfig(), config)
+        text, pager = model.config.get_text_config(), self.manager.scheduler.pager
+        bounds: dict[str, Any] = {
+            "--max-model-len": limits.request_tokens,
+            "the model": getattr(text, "max_position_embeddings", None),
+            "--cache-tokens": pager.count * pager.page_size,
+        }
+        self._limited_by = min(filter(bounds.get, bounds), key=bounds.__getitem__)
+        self.longest: int = bounds[self._limited_by]
+        """In tokens, for a prompt and its answer together."""
+        self.chat_encoder = (
+            ChatEncoder(tokenizer, self.longest) if tokenizer.chat_template else None
         )
+        self._vocabulary_size, self._numbers = text.vocab_size, count()
+        self._readers: set[asyncio.Event] = set()
+        self.is_stopped = False
+
+    def __enter__(self) -> "Engine":
+        self.manager.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.manager.stop(hard_stop=True)
+
+    def stop(self) -> None:
+        """Answers under way fail at once. The scheduler's thread ends after its step."""
+        self.is_stopped = True
+        self.manager.stop(block=False, hard_stop=True)
+        for reader in self._readers:
+            reader.set()
+
+    def prepare(self, job: Job) -> Answer:
+        """Raises for a job that cannot run. It reads the prompt, so keep it off the event loop."""
+        ids, asked, defaults = job.prompt, job.max_tokens, self._defaults
         if not ids:
             raise ValueError("The prompt has no tokens.")
-        if (largest := max(*ids, 0, *sampling.logit_bias)) >= facts.vocabulary:
+        if (largest := max([*ids, *job.logit_bias])) >= self._vocabulary_size:
             raise ValueError(
                 f"The prompt or `logit_bias` has token {largest}, and the model has only "
-                f"{facts.vocabulary} tokens."
+                f"{self._vocabulary_size} tokens."
             )
-        if facts.longest is not None and len(ids) + (asked or 1) > facts.longest:
+        if (asked or 1) > (room := self.longest - len(ids)):
             raise ValueError(
                 f"This request is too long: {len(ids)} tokens of prompt and {asked or 1} of "
-                f"answer, where {facts.limited_by} allows {facts.longest} in all. Shorten the "
+                f"answer, where {self._limited_by} allows {self.longest} in all. Shorten the "
                 "prompt, or ask for fewer tokens."
             )
-        room = _DEFAULT_ANSWER_TOKENS if facts.longest is None else facts.longest - len(ids)
-        settings["max_new_tokens"] = asked or room
-        return {"max_new_tokens": asked or room, "sampling": sampling}
-
-    def generate_streaming(
-        self, inputs: Any, settings: dict[str, Any], response_parser: Any = None
-    ) -> tuple[Any, Any]:
-        ids = inputs["input_ids"]
-        queue, streamer = super().generate_streaming(
-            inputs, self._admit(ids, settings), response_parser
+        name, sampling = str(next(self._numbers)), sampling_of(job.sampling, defaults)
+        processors = processors_of(job.logit_bias, defaults)
+        request = Request(
+            name, ids, asked or room, self._endings, sampling, processors, streams=True
         )
-        stock.decode_stream_after(streamer, self._lead_in(ids, settings["request"]))
-        put_token, endings = streamer.put_token, self.facts.endings
+        plain = Detokenizer(self._vocabulary, continues=not job.is_chat)
+        template = self._template if job.is_chat else None
+        decoder = Parser(self.tokenizer, template, ids, job.tools, plain) if template else plain
+        return Answer(request, decoder, stops_of(job.stops, defaults))
 
-        def put_unless_ending(token: int) -> None:
-            if token not in endings:
-                return put_token(token)
-            streamer.total_tokens += 1
-            settings["max_new_tokens"] = None
+    async def run(self, answer: Answer, streams: bool) -> AsyncGenerator[list[Event], None]:
+        """Gives all the events that are ready in one go. Closing it cancels the request."""
+        loop, has_news = asyncio.get_running_loop(), asyncio.Event()
+        stride = 1 if streams or answer.has_stops else _QUIET_TOKENS
 
-        streamer.put_token = put_unless_ending
+        def wake(request: Request) -> None:
+            is_due = request.is_finished or len(request.tokens) % stride == 0
+            if is_due and not has_news.is_set():
+                loop.call_soon_threadsafe(has_news.set)
 
-        def stop() -> None:
-            settings["max_new_tokens"] = None
-            # Tokens that are on their way must not count.
-            streamer.put_token = lambda token: None
-            streamer.cancel()
-
-        if stops := settings["request"].stops:
-            stock.filter_stream(streamer, partial(StopFilter, stops=stops, on_stop=stop))
-        return queue, streamer
-
-    async def generate_non_streaming(
-        self, inputs: Any, settings: dict[str, Any]
-    ) -> tuple[str, int, list[int]]:
-        """The text may still end in a stop string."""
-        ids, request = inputs["input_ids"], settings["request"]
-        if request.stops:
-            tokens = await self._generate_until_stop(inputs, settings)
-        else:
-            *_, tokens = await super().generate_non_streaming(inputs, self._admit(ids, settings))
-        shown = [each for each in tokens if each not in self.facts.endings]
-        if shown != tokens:
-            settings["max_new_tokens"] = None
-        return answers.decoded(self.processor, shown, self._lead_in(ids, request)), len(ids), tokens
-
-    async def _generate_until_stop(self, inputs: Any, settings: dict[str, Any]) -> list[int]:
-        ids, request = inputs["input_ids"], settings["request"]
-        parser = None
-        if request.is_chat:
-            parser = stock.build_response_parser(self.processor, self.model_config, ids)
-        queue, streamer = self.generate_streaming(inputs, settings, parser)
-        tokens, put_token = [], streamer.put_token
-
-        def keep(token: int) -> None:
-            tokens.append(token)
-            put_token(token)
-
-        streamer.put_token = keep
+        self._check_running()
+        self.manager.submit([answer.request], wake)
+        self._readers.add(has_news)
         try:
-            while (item := await queue.get()) is not None:
-                if isinstance(item, stock.StreamError):
-                    raise RuntimeError(item.msg)
+            while not answer.has_ended:
+                await has_news.wait()
+                has_news.clear()
+                self._check_running()
+                if events := list(joined(answer.news())):
+                    yield events
         finally:
-            streamer.cancel()
-        return tokens
+            self._readers.remove(has_news)
+            if not answer.request.is_finished:
+                self.manager.cancel_request(answer.request.name)
 
-
-class OneModel(stock.ModelManager):
-    """Transformers refuses a request for any model but the `force_model`."""
-
-    def preload_engine(self, name: str, connection: Any) -> None:
-        self.engine = Engine(name, self.loader, self.generation_state)
-        self.engines[stock.canonical_model_id(name)] = self.engine
-        self.engine.start()
+    def _check_running(self) -> None:
+        if self.is_stopped or self.manager.fatal_error:
+            raise AnswerError(f"The server has stopped. {self.manager.fatal_error or ''}".strip())

@@ -1,11 +1,17 @@
 """A setting of the model's generation config is honoured, or makes no difference, or is refused."""
 
+import random
 from typing import Any
 
+import torch
 import transformers
 from transformers import GenerationConfig
 
-# Those that would change an answer, each with its value that does not. `Sampling` has the others.
+from ..runtime.request import Processor
+from ..runtime.sampler import Sampling
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# Those that would change an answer, each with its value that does not.
 _UNSUPPORTED: dict[str, Any] = {
     "begin_suppress_tokens": [],
     "constraints": [],
@@ -38,7 +44,25 @@ def check_generation_config(config: GenerationConfig) -> None:
             )
 
 
-def processors_of(config: GenerationConfig) -> tuple[Any, ...]:
+def sampling_of(given: dict[str, Any], config: GenerationConfig) -> Sampling:
+    """`given` are the fields of `Sampling` that a request has set."""
+    values = {name: value for name in _SAMPLING if (value := getattr(config, name)) is not None}
+    # Many clients always send the `top_p` or the `top_k` that keeps every token.
+    narrows = given.get("top_p", 1) < 1 or given.get("top_k", 0) > 0
+    values["temperature"] = values.get("temperature", 1) if config.do_sample or narrows else 0
+    values |= given
+    # A client may send any integer.
+    values["seed"] = given.get("seed", random.getrandbits(63)) % 2**63
+    values["top_k"] = min(values.get("top_k", 0), 2**31)
+    return Sampling(**values)
+
+
+def stops_of(given: list[str], config: GenerationConfig) -> list[str]:
+    own = config.stop_strings or []
+    return [*given, *filter(None, [own] if isinstance(own, str) else own)]
+
+
+def processors_of(logit_bias: dict[int, float], config: GenerationConfig) -> list[Processor]:
     """What bans or favours tokens, for one request."""
     processors = []
     if config.sequence_bias:
@@ -47,4 +71,7 @@ def processors_of(config: GenerationConfig) -> tuple[Any, ...]:
         processors.append(transformers.NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size))
     if words := config.bad_words_ids:
         processors.append(transformers.NoBadWordsLogitsProcessor(words, config.eos_token_id))
-    return tuple(processors)
+    if bias := logit_bias | dict.fromkeys(config.suppress_tokens or (), -torch.inf):
+        tokens, amounts = torch.tensor([*bias]), torch.tensor([[*bias.values()]]).float()
+        processors.append(lambda _, scores: scores.index_add_(1, tokens, amounts))
+    return processors

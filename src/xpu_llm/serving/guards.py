@@ -6,19 +6,16 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+from fastapi import HTTPException, Request
 from fastapi.responses import JSONResponse
+
+from .apis.base import error_of
 
 _BODY_MIB = 16
 
 
-def error_reply(status: int, message: str) -> Any:
-    """In OpenAI's form. Its client leaves the message out of one in Transformers' form."""
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return JSONResponse({"error": {"message": message, "type": kind}}, status)
-
-
-def _header(scope: Any, name: bytes) -> str:
-    return dict(scope["headers"]).get(name, b"").decode("latin-1")
+def error_reply(status: int, message: str, headers: Any = None) -> Any:
+    return JSONResponse(error_of(status, message), status, headers)
 
 
 class HostCheck:
@@ -38,7 +35,8 @@ class HostCheck:
         return False
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] != "http" or self._is_ours(host := _header(scope, b"host")):
+        host = dict(scope.get("headers", ())).get(b"host", b"").decode("latin-1")
+        if scope["type"] != "http" or self._is_ours(host):
             return await self._app(scope, receive, send)
         message = (
             f"This server does not answer for the host {host!r:.80}. If that is your proxy's, "
@@ -47,34 +45,21 @@ class HostCheck:
         await error_reply(403, message)(scope, receive, send)
 
 
-class BodyLimit:
-    """Reads the body itself, since Transformers' middleware queues all that a client sends."""
-
-    def __init__(self, app: Any) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        stated, body = int(_header(scope, b"content-length") or 0), bytearray()
-        has_more = True
-        while max(stated, len(body)) <= _BODY_MIB << 20:
-            if not has_more:
-                return await self._app(scope, _replaying(body, receive), send)
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            body += message.get("body", b"")
-            has_more = message.get("more_body", False)
-        refusal = f"The request is over the limit of {_BODY_MIB} MiB. Shorten the prompt."
-        await error_reply(413, refusal)(scope, receive, send)
-
-
-def _replaying(body: bytearray, receive: Any) -> Any:
-    waiting = [{"type": "http.request", "body": bytes(body)}]
-    body.clear()
-
-    async def replay() -> Any:
-        return waiting.pop() if waiting else await receive()
-
-    return replay
+async def read_body(request: Request) -> bytearray:
+    # A web page can post any other type without the browser asking the server first.
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if kind != "application/json":
+        raise HTTPException(415, "Send the request as JSON, with Content-Type: application/json.")
+    stated, body = int(request.headers.get("content-length", 0)), bytearray()
+    has_more = True
+    while max(stated, len(body)) <= _BODY_MIB << 20:
+        if not has_more:
+            return body
+        message = await request.receive()
+        if message["type"] == "http.disconnect":
+            raise HTTPException(400, "The client has left.")
+        body += message.get("body", b"")
+        has_more = message.get("more_body", False)
+    raise HTTPException(
+        413, f"The request is over the limit of {_BODY_MIB} MiB. Shorten the prompt."
+    )

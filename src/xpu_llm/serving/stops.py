@@ -1,43 +1,51 @@
-"""Ends an answer before the first of a request's stop strings, which Transformers would include."""
+"""Ends a text that comes in pieces before its first stop string."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
-
-def stops_of(body: dict[str, Any], defaults: Any) -> list[str]:
-    """Those of a request, and those of `defaults`, a generation config."""
-    given = filter(None, [body.get("stop"), defaults.stop_strings])
-    return [stop for each in given for stop in ([each] if isinstance(each, str) else each)]
+from collections.abc import Sequence
 
 
-def before_stop(text: str, stops: Sequence[str]) -> str:
-    return text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
+class _Matcher:
+    """Knuth-Morris-Pratt. Its table grows with the match, since a stop string can be huge."""
+
+    def __init__(self, stop: str) -> None:
+        self.stop, self.matched, self._borders = stop, 0, [0, 0]
+
+    def _after(self, matched: int, letter: str) -> int:
+        while matched and self.stop[matched] != letter:
+            matched = self._borders[matched]
+        return matched + (self.stop[matched] == letter)
+
+    def find(self, piece: str) -> int | None:
+        """Where the stop string starts, which is below 0 if that was in an earlier piece."""
+        if self.matched or self.stop[0] in piece:
+            for end, letter in enumerate(piece, 1):
+                self.matched = matched = self._after(self.matched, letter)
+                if matched == len(self.stop):
+                    return end - matched
+                if matched == len(self._borders):
+                    self._borders.append(self._after(self._borders[-1], letter))
+        return None
 
 
 class StopFilter:
-    """Stands in for the queue of a stream, and holds back text that may start a stop string."""
+    """Holds text back while it may be the start of a stop string."""
 
-    def __init__(self, queue: Any, stops: Sequence[str], on_stop: Callable[[], None]) -> None:
-        self._queue, self._stops, self._on_stop = queue, stops, on_stop
-        self._held, self._has_stopped = "", False
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.has_stopped = False
+        self._matchers = list(map(_Matcher, stops))
 
-    def put_nowait(self, item: Any) -> None:
-        if self._has_stopped:
-            return
-        # Reasoning is a subclass, and is no part of the answer.
-        if type(item) is not str:
-            self._release(len(self._held))
-            return self._queue.put_nowait(item)
-        self._held = text = self._held + item
-        if (kept := before_stop(text, self._stops)) != text:
-            self._release(len(kept))
-            self._has_stopped = True
-            self._on_stop()
-            return self._queue.put_nowait(None)
-        starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
-        self._release(next(starts, len(text)))
+    def _held(self) -> tuple[int, str]:
+        """How many letters, and the stop string that they start."""
+        return max(((each.matched, each.stop) for each in self._matchers), default=(0, ""))
 
-    def _release(self, count: int) -> None:
-        if count:
-            self._queue.put_nowait(self._held[:count])
-            self._held = self._held[count:]
+    def feed(self, piece: str) -> str:
+        held, stop = self._held()
+        starts = [at for each in self._matchers if (at := each.find(piece)) is not None]
+        self.has_stopped = bool(starts)
+        end = min(starts) if starts else len(piece) - self._held()[0]
+        return stop[: held + min(end, 0)] + piece[: max(end, 0)]
+
+    def flush(self) -> str:
+        held, stop = self._held()
+        for each in self._matchers:
+            each.matched = 0
+        return stop[:held]
