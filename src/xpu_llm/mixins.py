@@ -41,7 +41,7 @@ def _subclass(*bases: Any) -> type:
     identity = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
     subclass = type(stock.__name__, bases, identity)
     for name in _INSPECTED:
-        method = getattr(subclass, name, None)
+        method: Any = getattr(subclass, name, None)
         if hasattr(stock, name) and method is not getattr(stock, name):
             setattr(subclass, name, _with_signature(method, getattr(stock, name)))
     _GENERATED.add(subclass)
@@ -76,4 +76,4 @@ def set_class(module: nn.Module, cls: type) -> None:
 
 def extend(module: nn.Module, mixin: type[Mixin]) -> None:
     if not isinstance(module, mixin):
-        set_class(module, _subclass(mixin, *_bases_of(type(module))))
+        set_class(module, _subclass(mixin, *_bases_of(type(module))))  # type: ignore[arg-type]

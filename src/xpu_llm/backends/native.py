@@ -62,7 +62,7 @@ class NativePlan(Plan):
             return super().bind(step, longest)
         # After a step, the processor's caches hold none of PyTorch's code, nor of NumPy's.
         ids: Any = step.ids
-        ids = memoryview(ids.numpy()) if rows and self.checks_ids_on_host else ()
+        ids = ids.numpy().data if rows and self.checks_ids_on_host else ()
         count = len(indices)
 
         def run(length: int) -> None:

@@ -110,7 +110,7 @@ class Sampler:
         self._run: Callable[[int], None] | None = None
         self._wait: Callable[[], None] | None = None
         self._on_host = self._tokens if like.is_cpu else host_tensor_like(self._tokens)
-        self._read = memoryview(self._on_host.numpy())
+        self._read = self._on_host.numpy().data
 
     def change(self, name: str, value: Any) -> None:
         """Give every row another value for a setting that it already uses."""

@@ -84,7 +84,7 @@ def _host_rows(width: int) -> Iterator[tuple[Tensor, Any]]:
     while True:
         block = torch.empty(64, width, dtype=torch.int64, device="cpu")
         kept.append(block.unbind())
-        yield from zip(kept[-1], map(memoryview, block.numpy()), strict=True)
+        yield from zip(kept[-1], (row.data for row in block.numpy()), strict=True)
 
 
 def decode(
