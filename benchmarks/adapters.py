@@ -5,12 +5,21 @@ python examples/qlora.py adapter && python benchmarks/adapters.py adapter
 
 import argparse
 import json
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import psutil
 
-from engines import Ours, Work, in_own_process
-from formats import ratio
+from engines import (
+    Ours,
+    Work,
+    add_baseline_option,
+    check_baseline,
+    in_own_process,
+    paired_ratio,
+    take_turns,
+)
 
 WORKS = {"Decode": Work(new=64), "Prefill": Work(prompt=512)}
 
@@ -28,14 +37,27 @@ def main():
     parser.add_argument("--runs", type=int, default=15)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--device", default="cpu", help="cpu, xpu or xpu:N")
+    add_baseline_option(parser)
     options = parser.parse_args()
 
     config = json.loads((options.adapter / "adapter_config.json").read_text())
     where = config["base_model_name_or_path"], options.threads, options.device
-    with in_own_process(Ours, *where) as plain, in_own_process(Adapted, *where) as adapted:
-        plain("load"), adapted("load"), adapted("adapt", options.adapter)
+    pythons = {"plain model": None, "adapted": None}
+    pythons |= {"baseline": options.baseline} if options.baseline else {}
+    with ExitStack() as stack:
+        engines = {}
+        for name, python in pythons.items():
+            engines[name] = stack.enter_context(in_own_process(Adapted, *where, python=python))
+            engines[name]("load")
+            if name != "plain model":
+                engines[name]("adapt", options.adapter)
+        if options.baseline:
+            check_baseline(engines["adapted"], engines["baseline"])
         for title, work in WORKS.items():
-            print(f"{title}: {ratio(work, options.runs, adapted, plain):.0%} of the plain model's")
+            runs = {name: partial(call, "rate", work) for name, call in engines.items()}
+            results = take_turns(options.runs, runs)
+            for other in (name for name in engines if name != "adapted"):
+                print(f"{title}: {paired_ratio(results, 'adapted', other):.0%} of the {other}'s")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,17 @@ from statistics import median
 import psutil
 
 from bandwidth import Bandwidth
-from engines import LlamaCpp, Ours, Stock, Work, in_own_process
+from engines import (
+    LlamaCpp,
+    Ours,
+    Stock,
+    Work,
+    add_baseline_option,
+    check_baseline,
+    in_own_process,
+    paired_ratio,
+    take_turns,
+)
 from gguf_files import gguf_of
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
@@ -37,6 +47,10 @@ class Row:
     with_stock: bool = False
     runs: int = 5
     """Quick work gets more, since a neighbour's burst can cover the whole of one run."""
+
+    @property
+    def is_time(self):
+        return self.work.method == "forward_milliseconds"
 
     @property
     def length(self):
@@ -63,10 +77,13 @@ ROWS = {
 }
 
 
-def alternate(runs, contestants):
-    """Each contestant's median, over runs that take turns, after one that warms up."""
-    results = [{name: run() for name, run in contestants.items()} for _ in range(runs + 1)]
-    return {name: median(each[name] for each in results[1:]) for name in contestants}
+def alternate(runs, contestants, is_time=False):
+    """Each contestant's median, and as "gain", our speed as a multiple of the baseline's."""
+    results = take_turns(runs, contestants)
+    medians = {name: median(each[name] for each in results) for name in contestants}
+    if "baseline" in contestants:
+        medians["gain"] = paired_ratio(results, "ours", "baseline") ** (-1 if is_time else 1)
+    return medians
 
 
 class Comparison:
@@ -81,6 +98,12 @@ class Comparison:
         self.ours = self.engine(Ours, self.source)
         self.weight_bytes, self.backend = self.ours("describe")
         self.memory = {"weights": self.weight_bytes, "load": self.ours("memory_growth")}
+        self.pythons = {"ours": None}
+        self.versions = {"ours": self.ours}
+        if options.baseline:
+            self.pythons["baseline"] = options.baseline
+            self.versions["baseline"] = self.engine(Ours, self.source, python=options.baseline)
+            check_baseline(*self.versions.values())
 
     def engine(self, kind, path, **extra):
         key = kind, path, *extra.values()
@@ -92,7 +115,7 @@ class Comparison:
         return self._engines[key]
 
     def engines_for(self, row):
-        engines = {"ours": self.ours}
+        engines = dict(self.versions)
         if "llama.cpp" in self.options.peers and row.peer is None:
             # Its flash attention helps some work and hurts other, so it gets the better of both.
             for name, flash in (("peer", False), ("peer, flash", True)):
@@ -112,7 +135,7 @@ class Comparison:
         if row.work == DECODE:
             jobs["bandwidth"] = self.engine(Bandwidth, ""), row.work
         runs = {name: lambda job=job: job[0](job[1].method, job[1]) for name, job in jobs.items()}
-        result = alternate(self.options.runs or row.runs, runs)
+        result = alternate(self.options.runs or row.runs, runs, row.is_time)
         if "peer, flash" in result:
             result["peer"] = max(result["peer"], result.pop("peer, flash"))
         if row.with_stock:
@@ -120,34 +143,50 @@ class Comparison:
         return result
 
     def prefill_memory(self):
-        with in_own_process(Ours, self.source, self.options.threads, self.options.device) as call:
-            call("load")
-            return call("prefill_memory", [2048, 4096, 8192])
+        growth = {length: {} for length in (2048, 4096, 8192)}
+        arguments = self.source, self.options.threads, self.options.device
+        for name, python in self.pythons.items():
+            with in_own_process(Ours, *arguments, python=python) as call:
+                call("load")
+                for length, size in call("prefill_memory", list(growth)).items():
+                    growth[length][name] = size / 1e6
+        return growth
 
     def time_loading(self):
+        """This goes last, since it leaves our engines with the models that they saved."""
+        engines = self.engines_for(replace(ROWS["decode"], with_stock=False))
+        engines.pop("peer, flash", None)
         with tempfile.TemporaryDirectory() as folder:
-            self.ours("save", folder)
-            engines = self.engines_for(replace(ROWS["decode"], with_stock=False))
-            engines.pop("peer, flash", None)
-            engines["ours"] = self.engine(Ours, folder)
+            for name, call in self.versions.items():
+                call("save", Path(folder, name))
+                call("load_from", Path(folder, name))
             runs = {name: lambda c=call: c("time_to_first_token") for name, call in engines.items()}
-            return alternate(self.options.runs or Row.runs, runs)
+            return alternate(self.options.runs or Row.runs, runs, is_time=True)
+
+
+def print_cells(title, cells):
+    print(f"| {title:<26} | {' | '.join(f'{cell:>9}' for cell in cells)} |", flush=True)
 
 
 def print_row(title, result, digits=1):
-    cells = [
-        f"{result[key]:,.{digits}f}" if key in result else "" for key in ("ours", "peer", "stock")
-    ]
+    def figure(key):
+        return f"{result[key]:,.{digits}f}" if key in result else ""
+
     ratio = f"{result['ours'] / result['peer']:.2f}x" if "peer" in result else ""
-    print(f"| {title:<26} | {' | '.join(f'{cell:>9}' for cell in [*cells, ratio])} |", flush=True)
+    cells = [*map(figure, ("ours", "peer", "stock")), ratio]
+    if "baseline" in result:
+        cells += [figure("baseline"), f"{result['gain']:.2f}x" if "gain" in result else ""]
+    print_cells(title, cells)
 
 
 def report(model, options):
     with ExitStack() as stack:
         comparison, results = Comparison(model, options, stack), {}
         print(f"\n{model}, on {comparison.backend}\n")
-        print(f"| {'tokens/s':<26} |   xpu_llm |      peer |     stock |     ratio |")
-        print(f"|{'-' * 28}|{'----------:|' * 4}")
+        titles = ["xpu_llm", "peer", "stock", "ratio"]
+        titles += ["baseline", "speed-up"] if options.baseline else []
+        print_cells("tokens/s", titles)
+        print(f"|{'-' * 28}|{'----------:|' * len(titles)}")
         for name, row in ROWS.items():
             if name in options.rows and model != row.not_for:
                 results[name] = comparison.measure(row)
@@ -155,9 +194,10 @@ def report(model, options):
         if "load" in options.rows and model != SMALL:
             results["load"] = comparison.time_loading()
             print_row("Load to first token, s", results["load"], digits=2)
-        if "long-prefill" in results and sys.platform == "linux" and options.device == "cpu":
-            for length, size in comparison.prefill_memory().items():
-                print_row(f"Prefill of {length:,}, MB", {"ours": size / 1e6}, digits=0)
+        is_measurable = sys.platform == "linux" and options.device == "cpu"
+        if "prefill-memory" in options.rows and model != LARGE and is_measurable:
+            for length, sizes in comparison.prefill_memory().items():
+                print_row(f"Prefill of {length:,}, MB", sizes, digits=0)
         results["memory"] = memory = comparison.memory
 
     if "ours" in memory:
@@ -182,10 +222,11 @@ def processor():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    rows, peers = [*ROWS, "load"], ["llama.cpp", "stock"]
+    rows, peers = [*ROWS, "load", "prefill-memory"], ["llama.cpp", "stock"]
     parser.add_argument("--models", nargs="+", default=[SMALL, LARGE], help="hub names or folders")
     parser.add_argument("--rows", nargs="+", default=rows, choices=rows)
     parser.add_argument("--peers", nargs="*", default=peers, choices=peers)
+    add_baseline_option(parser)
     parser.add_argument("--gguf", help="a llama.cpp format, such as Q4_K_M, for both to load")
     parser.add_argument("--runs", type=int, help="for each row; by default, 3 to 15")
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))

@@ -2,9 +2,13 @@
 
 import copy
 import inspect
-import multiprocessing
+import json
+import multiprocessing.spawn
+import subprocess
+import sys
 import time
-from contextlib import contextmanager
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -32,6 +36,8 @@ class Work:
     method: str = "rate"
     """The engine's method that times it."""
     drafts: int | None = None
+    ids: tuple[int, ...] = ()
+    """What llama.cpp is fed, where that matters: it chooses no tokens itself."""
 
     @property
     def tokens(self):
@@ -61,6 +67,11 @@ class Engine:
     def memory_growth(self):
         """How far peak memory has risen since the imports."""
         return peak_memory() - self._before
+
+    def load_from(self, path):
+        """Changes the model, which is quicker than starting another process."""
+        self.path, self.model, self._prefixes = str(path), None, {}
+        self.load()
 
     def time_to_first_token(self):
         self.model = None
@@ -186,6 +197,9 @@ class Ours(Stock):
         told = self.xpu_llm.explain(self.model)
         return told.weight_bytes, f"{told.backend} ({told.runs_on})"
 
+    def package_folder(self):
+        return Path(self.xpu_llm.__file__).resolve().parent
+
     def save(self, folder):
         self.model.save_low_bit(folder)
 
@@ -208,7 +222,8 @@ class LlamaCpp(Engine):
         self._context = 0
 
     def rate(self, work):
-        model, ids = self.model, token_ids(work.context + work.prompt + work.new - 1)
+        count = work.context + work.prompt + work.new - 1
+        model, ids = self.model, work.ids[:count] or token_ids(count)
         if self._context != work.context:
             model.reset()
             model.eval(ids[: work.context])
@@ -235,15 +250,52 @@ def _call(method, *arguments):
 
 
 @contextmanager
-def in_own_process(kind, *arguments, **options):
-    """Gives `call(method, *arguments)`."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        pool.apply(_start, (kind, arguments, options))
+def _spawning_with(python):
+    """A spawned process takes over our `sys.path`, and would import our xpu_llm from it."""
+    asked = [python, "-c", "import json, sys; print(json.dumps(sys.path[1:]))"]
+    theirs = json.loads(subprocess.check_output(asked))
+    ours = multiprocessing.spawn.get_executable(), sys.path
+    multiprocessing.set_executable(python)
+    sys.path = [str(Path(__file__).parent), *theirs]
+    try:
+        yield
+    finally:
+        executable, sys.path = ours
+        multiprocessing.set_executable(executable)
+
+
+@contextmanager
+def in_own_process(kind, *arguments, python=None, **options):
+    """Gives `call(method, *arguments)`. `python` is another environment's interpreter."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with _spawning_with(python) if python else nullcontext():
+            pool.submit(_start, kind, arguments, options).result()
 
         def call(*message):
-            result = pool.apply(_call, message)
+            result = pool.submit(_call, *message).result()
             # OpenMP's threads spin for a while after their work, on the next engine's cores.
             time.sleep(0.1)
             return result
 
         yield call
+
+
+def add_baseline_option(parser):
+    parser.add_argument(
+        "--baseline", metavar="PYTHON", help="also time the xpu_llm that this interpreter imports"
+    )
+
+
+def check_baseline(ours, baseline):
+    if (folder := baseline("package_folder")) == ours("package_folder"):
+        sys.exit(f"The baseline imports the same xpu_llm, in {folder}. Name another environment.")
+
+
+def take_turns(runs, contestants):
+    """Each run's result for each contestant, after one run that warms up."""
+    return [{name: run() for name, run in contestants.items()} for _ in range(runs + 1)][1:]
+
+
+def paired_ratio(results, name, other):
+    """The median of each run's ratio, which drift in the machine's speed affects least."""
+    return median(each[name] / each[other] for each in results)

@@ -1,128 +1,138 @@
-"""Times each family beside Llama, in weights multiplied per second.
+"""Times each family beside Llama, in weights multiplied per second, in alternating runs.
 
-    python benchmarks/families.py
+    python benchmarks/families.py --llama-cpp
 
 The models have random weights at sym_int4, the widths of a real one, and fewer layers.
 """
 
 import argparse
-import time
-import warnings
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from statistics import median
 
 import psutil
-import torch
-import transformers
 
-import xpu_llm
-from xpu_llm.quant import PackedExperts, PackedWeight
+from engines import (
+    LlamaCpp,
+    Ours,
+    Work,
+    add_baseline_option,
+    check_baseline,
+    in_own_process,
+    paired_ratio,
+    take_turns,
+)
+from random_models import SIZES, WITH_GGUF, files_of
 
-TOKENS, PROMPT = 32, 512
-_NAMES = "hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
-# Each type's sizes, in the order above, are those of the model that its comment names.
-SIZES = {
-    "llama": ((2048, 8192, 32, 8, 128256), {"head_dim": 64}),  # Llama 3.2 1B
-    "starcoder2": ((3072, 12288, 24, 2, 49152), {"sliding_window": 4096}),  # 3B
-    "opt": ((2048, 8192, 32, 32, 50272), {"ffn_dim": 8192, "word_embed_proj_dim": 2048}),  # 1.3B
-    "qwen3": ((2048, 6144, 16, 8, 151936), {"head_dim": 128}),  # 1.7B
-    "gemma3_text": ((1152, 6912, 4, 1, 262144), {"head_dim": 256, "sliding_window": 512}),  # 1B
-    "qwen3_moe": (  # 30B-A3B, with a quarter of its experts
-        (2048, 6144, 32, 4, 151936),
-        {
-            "head_dim": 128,
-            "num_experts": 32,
-            "num_experts_per_tok": 8,
-            "moe_intermediate_size": 768,
-        },
-    ),
-    "qwen3_5_text": (  # 0.8B
-        (1024, 3584, 8, 2, 248320),
-        {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16},
-    ),
-    "qwen3_5_moe_text": (  # 35B-A3B, with an eighth of its experts
-        (2048, 512, 16, 2, 248320),
-        {
-            "head_dim": 256,
-            "linear_num_key_heads": 16,
-            "linear_num_value_heads": 32,
-            "num_experts": 32,
-            "num_experts_per_tok": 8,
-            "moe_intermediate_size": 512,
-            "shared_expert_intermediate_size": 512,
-        },
-    ),
-}
+# Each with its number of runs.
+WORKS = {"Decode": (Work(new=32), 9), "Prefill of 512": (Work(prompt=512), 3)}
+TITLES = (
+    "Family",
+    "Work",
+    "Tokens/s",
+    "Billion weights/s",
+    "To Llama",
+    "To llama.cpp",
+    "To baseline",
+)
 
 
-def random_model(model_type, layers, device):
-    sizes, others = SIZES[model_type]
-    entries = dict(zip(_NAMES.split(), sizes, strict=True)) | others
-    config = transformers.AutoConfig.for_model(
-        model_type, num_hidden_layers=layers, tie_word_embeddings=True, **entries
-    )
-    with transformers.initialization.no_init_weights():
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.tie_weights()
-    # Drawing every weight afresh would take longer than all the rest.
-    noise = (0.02 * torch.randn(1_000_003)).bfloat16()
-    for parameter in model.parameters():
-        for part in parameter.view(-1).split(len(noise)) if parameter.ndim > 1 else ():
-            part.copy_(noise[: len(part)])
-        if parameter.ndim == 1:
-            parameter.uniform_(0, 1)
-    return xpu_llm.optimize_model(model.eval()).to(device)
+class Counted(Ours):
+    def weights_per_token(self, work):
+        """Of the packed ones, without the experts that a token passes over."""
+        quant, chosen = self.xpu_llm.quant, getattr(self.model.config, "num_experts_per_tok", 0)
+        active = sum(
+            each.numel() * (chosen / len(each) if isinstance(each, quant.PackedExperts) else 1)
+            for each in self.model.parameters()
+            if isinstance(each, quant.PackedWeight)
+        )
+        # Only a prompt's last token meets the head.
+        head = self.model.get_output_embeddings().weight.numel()
+        return active - head + head * work.new / work.tokens
+
+    def text_of(self, work):
+        self.rate(work)
+        return tuple(self.output[0].tolist())
+
+    def load_if_fast(self, path):
+        """An earlier version may have no fast path for the family."""
+        try:
+            self.load_from(path)
+            self.rate(Work())
+        except self.xpu_llm.SlowPathWarning:
+            return False
+        return True
 
 
-def active_weights(model):
-    """Of the packed ones, without the experts that a token passes over."""
-    packed = [each for each in model.parameters() if isinstance(each, PackedWeight)]
-    chosen = getattr(model.config, "num_experts_per_tok", 0)
-    return sum(
-        each.numel() * (chosen / len(each) if isinstance(each, PackedExperts) else 1)
-        for each in packed
-    )
+def measure(engines, peers, work, runs):
+    """The cells of one row."""
+    contestants = {name: partial(call, "rate", work) for name, call in engines.items()}
+    if peers:
+        # The same tokens go to the same experts.
+        fed = work if work.new == 1 else replace(work, ids=engines["ours"]("text_of", work))
+        contestants |= {name: partial(call, "rate", fed) for name, call in peers.items()}
+    results = take_turns(runs, contestants)
+    ratio = partial(paired_ratio, results, "ours")
+    own, llama = (engines[name]("weights_per_token", work) for name in ("ours", "llama"))
+    rate = median(each["ours"] for each in results)
+    return [
+        f"{rate:,.1f}",
+        f"{rate * own / 1e9:.0f}",
+        f"{ratio('llama') * own / llama:.2f}x",
+        # Its flash attention helps some work and hurts other, so it gets the better of both.
+        f"{min(map(ratio, peers)):.2f}x" if peers else "",
+        f"{ratio('baseline'):.2f}x" if "baseline" in engines else "",
+    ]
 
 
-def weights_per_second(model, prompt, new):
-    ids = 100 + torch.arange(prompt, device=model.device)[None]
-    options = {"attention_mask": torch.ones_like(ids), "eos_token_id": None, "pad_token_id": 0}
-    # Only a prompt's last token meets the head.
-    head = model.get_output_embeddings().weight.numel()
-    weights = (prompt + new - 1) * (active_weights(model) - head) + new * head
-    start = time.perf_counter()
-    model.generate(ids, max_new_tokens=new, do_sample=False, **options).cpu()
-    return weights / (time.perf_counter() - start)
+def report(files, options, stack):
+    def start(kind, **extra):
+        arguments = "", options.threads, options.device
+        return stack.enter_context(in_own_process(kind, *arguments, **extra))
+
+    ours, llama = start(Counted), start(Counted)
+    llama("load_from", files["llama"][0])
+    if baseline := options.baseline and start(Counted, python=options.baseline):
+        check_baseline(ours, baseline)
+    flashes = {"peer": False, "peer, flash": True} if options.llama_cpp else {}
+    llama_cpps = {name: start(LlamaCpp, flash=flash) for name, flash in flashes.items()}
+
+    print(f"| {' | '.join(TITLES)} |\n|---|---|{'--:|' * (len(TITLES) - 2)}")
+    for family in options.families:
+        checkpoint, gguf = files[family]
+        ours("load_from", checkpoint)
+        engines, peers = {"ours": ours, "llama": llama}, llama_cpps if gguf else {}
+        if baseline and baseline("load_if_fast", checkpoint):
+            engines["baseline"] = baseline
+        for peer in peers.values():
+            peer("load_from", gguf)
+        for title, (work, runs) in WORKS.items():
+            cells = measure(engines, peers, work, options.runs or runs)
+            print(f"| {family} | {title} | {' | '.join(cells)} |", flush=True)
 
 
-def compared(models, runs, *work):
-    """The first model's rate, and its ratio to the second's."""
-    pairs = [[weights_per_second(each, *work) for each in models] for _ in range(runs + 1)][1:]
-    ratio = median(own / other for own, other in pairs)
-    return f"{median(own for own, _ in pairs) / 1e9:.0f} | {ratio:.2f}x"
-
-
-@torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--families", nargs="+", default=list(SIZES)[1:], choices=SIZES)
-    parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--runs", type=int, default=9)
+    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--llama-cpp", action="store_true", help="also time it on Qwen3.5, at Q4_0")
+    add_baseline_option(parser)
+    parser.add_argument("--build-only", action="store_true", help="make the models, and time none")
+    parser.add_argument("--runs", type=int, help="for each row; by default, 3 or 9")
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--device", default="cpu", help="cpu, xpu or xpu:N")
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    warnings.simplefilter("error", xpu_llm.SlowPathWarning)
+    if options.layers < 4 and set(options.families) & set(WITH_GGUF):
+        parser.error("Qwen3.5 needs --layers 4 or more, since every fourth layer is attention.")
 
-    build = partial(random_model, layers=options.layers, device=options.device)
-    llama = build("llama")
-    print("| Family | Decode, billions/s | To Llama | Prefill | To Llama |\n|---|--:|--:|--:|--:|")
-    for name in options.families:
-        models = build(name), llama
-        cells = (compared(models, options.runs, *work) for work in ((1, TOKENS), (PROMPT, 1)))
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    files = {
+        name: files_of(name, options.layers, options.llama_cpp and name in WITH_GGUF)
+        for name in ["llama", *options.families]
+    }
+    if not options.build_only:
+        with ExitStack() as stack:
+            report(files, options, stack)
 
 
 if __name__ == "__main__":

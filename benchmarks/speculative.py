@@ -1,12 +1,20 @@
 """Times a float model with and without a low-bit draft of itself, in alternating runs."""
 
 import argparse
-from statistics import median
+from contextlib import ExitStack
+from functools import partial
 
 import psutil
 
 from compare import DECODE, LARGE
-from engines import Ours, in_own_process
+from engines import (
+    Ours,
+    add_baseline_option,
+    check_baseline,
+    in_own_process,
+    paired_ratio,
+    take_turns,
+)
 
 QUESTION = "Explain how a lighthouse works."
 
@@ -22,14 +30,10 @@ class Drafted(Ours):
 
     def answer(self, is_drafted):
         self.model.draft_model = self.draft if is_drafted else None
-        return self._time(DECODE, self.chat_ids(QUESTION)), self.output.tolist()
-
-
-def gain(engine):
-    (fast, drafted), (slow, plain) = engine("answer", True), engine("answer", False)
-    if drafted != plain:
-        raise RuntimeError("The drafts changed the greedy answer.")
-    return fast / slow
+        rate = self._time(DECODE, self.chat_ids(QUESTION))
+        if not self._prefixes.setdefault("answer", self.output).equal(self.output):
+            raise RuntimeError("The drafts changed the greedy answer.")
+        return rate
 
 
 def main():
@@ -38,12 +42,24 @@ def main():
     parser.add_argument("--runs", type=int, default=9)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--device", default="cpu", help="cpu, xpu or xpu:N")
+    add_baseline_option(parser)
     options = parser.parse_args()
 
-    with in_own_process(Drafted, options.model, options.threads, options.device) as engine:
-        engine("load")
-        gains = [gain(engine) for _ in range(options.runs + 1)][1:]
-    print(f"With drafts: {median(gains):.2f}x the tokens/s, and the same answer")
+    where = options.model, options.threads, options.device
+    with ExitStack() as stack:
+        ours = stack.enter_context(in_own_process(Drafted, *where))
+        ours("load")
+        runs = {"drafted": partial(ours, "answer", True), "plain": partial(ours, "answer", False)}
+        if options.baseline:
+            baseline = stack.enter_context(in_own_process(Drafted, *where, python=options.baseline))
+            check_baseline(ours, baseline)
+            baseline("load")
+            runs["baseline"] = partial(baseline, "answer", True)
+        results = take_turns(options.runs, runs)
+    gain = paired_ratio(results, "drafted", "plain")
+    print(f"With drafts: {gain:.2f}x the tokens/s, and the same answer")
+    if options.baseline:
+        print(f"{paired_ratio(results, 'drafted', 'baseline'):.2f}x the baseline's with drafts")
 
 
 if __name__ == "__main__":

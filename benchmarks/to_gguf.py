@@ -5,6 +5,7 @@ python benchmarks/to_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct out.gguf --pre-
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -36,21 +37,37 @@ def _add_tokenizer(writer, folder, size, pre_tokenizer):
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
 
 
-def _write_f16(folder, path, pre_tokenizer):
-    config = transformers.AutoConfig.from_pretrained(folder)
-    if config.model_type != "llama":
-        raise SystemExit(f"The comparison takes Llama models, and this is a {config.model_type}.")
-    writer = gguf.GGUFWriter(path, "llama")
+def new_writer(path, architecture, config):
+    """With the metadata that every architecture has."""
+    writer = gguf.GGUFWriter(path, architecture)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    rope = config.rope_parameters
+    writer.add_rope_freq_base(rope["rope_theta"])
+    writer.add_rope_dimension_count(int(config.head_dim * rope.get("partial_rotary_factor", 1)))
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
+    return writer
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _write_f16(folder, pre_tokenizer, path):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    if config.model_type != "llama":
+        raise SystemExit(f"The comparison takes Llama models, and this is a {config.model_type}.")
+    writer = new_writer(path, "llama", config)
+    writer.add_feed_forward_length(config.intermediate_size)
     if pre_tokenizer:
         _add_tokenizer(writer, folder, config.vocab_size, pre_tokenizer)
     else:
@@ -67,10 +84,19 @@ def _write_f16(folder, path, pre_tokenizer):
                     weight = _paired(weight, heads)
                 stored = weight.to(torch.float32 if weight.ndim == 1 else torch.float16)
                 writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), stored.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
+
+
+def write_quantized(write_f16, path, kind):
+    """Runs llama.cpp's own quantizer on the file that `write_f16(path)` makes."""
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        floats, packed = Path(scratch, "f16.gguf"), Path(scratch, "packed.gguf")
+        write_f16(floats)
+        if llama_cpp.llama_model_quantize(bytes(floats), bytes(packed), options):
+            raise SystemExit(f"llama.cpp could not quantize {path.name} to {kind}.")
+        packed.replace(path)
 
 
 def write_gguf(model, path, kind="Q4_0", pre_tokenizer=None):
@@ -79,14 +105,7 @@ def write_gguf(model, path, kind="Q4_0", pre_tokenizer=None):
     if not folder.is_dir():
         patterns = ["*.json", "*.jinja", "*.safetensors"]
         folder = Path(snapshot_download(model, allow_patterns=patterns))
-    options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        floats, packed = Path(scratch, "f16.gguf"), Path(scratch, "packed.gguf")
-        _write_f16(folder, floats, pre_tokenizer)
-        if llama_cpp.llama_model_quantize(bytes(floats), bytes(packed), options):
-            raise SystemExit(f"llama.cpp could not quantize {model} to {kind}.")
-        packed.replace(path)
+    write_quantized(partial(_write_f16, folder, pre_tokenizer), path, kind)
 
 
 if __name__ == "__main__":
