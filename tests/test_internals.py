@@ -203,9 +203,9 @@ def test_code_that_we_have_not_seen_keeps_sdpa(monkeypatch):
     with pytest.warns(SlowPathWarning, match="custom"):
         assert keeps_sdpa(custom)
     monkeypatch.setattr("xpu_llm.patches.attention.transformers.__version__", "5.27.9")
-    assert not keeps_sdpa(tiny("apertus"))
+    assert not keeps_sdpa(tiny("bitnet"))
     monkeypatch.setattr("xpu_llm.patches.attention.transformers.__version__", "5.28.0.dev0")
-    assert keeps_sdpa(tiny("apertus")) and not keeps_sdpa(tiny())
+    assert keeps_sdpa(tiny("bitnet")) and not keeps_sdpa(tiny())
 
 
 @pytest.mark.parametrize("kind", ["gemma4_text", "gemma4_unified_text", "minimax_m3_vl_text"])

@@ -20,6 +20,7 @@ NAMED = [
     *("gemma3_text", "glm4", "olmo2", "olmo3", "cohere", "stablelm", "phi", "gpt_neox", "falcon"),
     *("gpt2", "gpt_bigcode", "bloom", "mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "opt"),
     *("qwen", "phi3small", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("apertus", "granite_swa"),
 ]
 COMPLETE = ["starcoder2", "opt", "qwen", "phi3small"]
 native = pytest.mark.parametrize("backend", ["cpu", pytest.param("sycl", marks=needs_sycl)])
@@ -34,6 +35,11 @@ def model_of(family, **config):
         return (tiny_qwen if family == "qwen" else tiny_phi3small)(**config)
     # SDPA would leave out a soft cap.
     return tiny_model(family, attn_implementation="eager", **config)
+
+
+def calls_per_forward(model):
+    """Each block that is left to the model's own module ends a native call."""
+    return 1 + (model.config.num_hidden_layers if model.config.model_type == "apertus" else 0)
 
 
 def token_errors(ours, stock, runs, backend, stock_cache=None):
@@ -67,7 +73,7 @@ def test_16_bit_models_pass_the_self_check_and_generate(family, runs):
     model = optimize_model(model_of(family).bfloat16())
     runs.clear()
     assert greedy(model, IDS, 3, eos_token_id=None, pad_token_id=0).shape == (2, 30)
-    assert runs.fused == ["cpu"] * 3
+    assert runs.fused == ["cpu"] * 3 * calls_per_forward(model)
 
 
 @native
@@ -112,6 +118,11 @@ VARIANTS = [
     ("gpt_bigcode", {"multi_query": False}),
     ("bloom", {"hidden_size": 96, "n_head": 6}),
     ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+    ("apertus", {"attention_bias": True, "tie_word_embeddings": True}),
+    ("apertus", {"hidden_act": "gelu"}),
+    ("granite_swa", {"layer_rope_theta": [0, 1e4, 50.0, 1e4]}),
+    ("granite_swa", {"layer_rope_theta": [0] * 4}),
+    ("granite_swa", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
     ("ministral3", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, **_GROWING}}),
 ]
 
@@ -174,7 +185,7 @@ def test_outputs_have_stock_classes_and_embeddings_can_be_given(family, runs):
     for a, b in ((ours, stock), (ours.base_model, stock.base_model)):
         runs.clear()
         actual, expected = (each(inputs_embeds=embeds, use_cache=True) for each in (a, b))
-        assert runs.fused == ["cpu"] and type(actual) is type(expected)
+        assert runs.fused == ["cpu"] * calls_per_forward(ours) and type(actual) is type(expected)
         assert error(actual[0], expected[0]) < EXACT
     assert torch.equal(embeds, kept)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from .reading import attention_of, first_of, mlp_of, norm_of, rope_of, window_of
-from .spec import ExpertsSpec, Family, LayerSpec, MlpSpec
+from .spec import CallSpec, ExpertsSpec, Family, LayerSpec, MlpSpec, Rope
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class LlamaLayer:
     interleaved_rope: bool = False
     has_rope: Callable[[Any], Any] = bool
     """Given the attention module."""
-    read_mlp: Callable[[Any], MlpSpec | ExpertsSpec] = lambda layer: mlp_of(layer.mlp)
+    read_mlp: Callable[[Any], MlpSpec | ExpertsSpec | CallSpec] = lambda layer: mlp_of(layer.mlp)
 
     def _window(self, decoder: Any, index: int) -> int | None:
         if self.windows == "by_type":
@@ -67,6 +67,15 @@ def _parallel_unless_it_has_two_norms(layer: Any, decoder: Any, index: int) -> L
     return replace(LlamaLayer(("input_layernorm",) * 2)(layer, decoder, index), parallel=True)
 
 
+def _granite_swa_layer(layer: Any, decoder: Any, index: int) -> LayerSpec:
+    """Each layer has its own theta, or 0 for no rope. The decoder's `rotary_emb` is unused."""
+    spec = LlamaLayer(windows="by_type")(layer, decoder, index)
+    modules = {each.config.rope_parameters["rope_theta"]: each for each in decoder.rotary_embs}
+    theta = decoder.config.layer_rope_theta[index]
+    rope = Rope(modules[theta]) if theta else None
+    return replace(spec, attention=replace(spec.attention, rope=rope))
+
+
 def _ministral3_scales(decoder: Any, positions: Tensor) -> Tensor:
     parameters = decoder.config.rope_parameters
     spans = positions // parameters["original_max_position_embeddings"]
@@ -81,6 +90,7 @@ def multiplied_embeddings(decoder: Any, embeddings: Tensor, positions: Tensor) -
     return embeddings * decoder.embedding_multiplier
 
 
+_APERTUS_NORMS = "attention_layernorm", "feedforward_layernorm"
 _GLM4_NORMS = *LlamaLayer.norms, "post_self_attn_layernorm", "post_mlp_layernorm"
 
 GRANITE = Family(
@@ -115,9 +125,12 @@ FAMILIES = {
         ["qwen2_vl_text", "qwen2_5_vl_text"], Family(LlamaLayer(windows="by_type"), by_layer=True)
     ),
     "qwen3_vl_text": Family(LlamaLayer(), by_layer=True),
+    # The kernels lack its activation, xIELU.
+    "apertus": Family(LlamaLayer(_APERTUS_NORMS, read_mlp=lambda layer: CallSpec(layer.mlp))),
     "exaone4": Family(LlamaLayer(NORMS_AFTER, windows="by_type", has_rope=exaone_has_rope)),
     "glm4": Family(LlamaLayer(_GLM4_NORMS, interleaved_rope=True)),
     "granite": GRANITE,
+    "granite_swa": replace(GRANITE, read_layer=_granite_swa_layer),
     "hyperclovax": Family(
         LlamaLayer((*LlamaLayer.norms, "post_norm1", "post_norm2")),
         first_states=multiplied_embeddings,

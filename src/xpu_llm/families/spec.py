@@ -153,7 +153,7 @@ class LayerSpec:
     """The usual `BlockList`: attention, and then the MLP."""
 
     attention: AttentionSpec
-    mlp: MlpSpec | ExpertsSpec
+    mlp: MlpSpec | ExpertsSpec | CallSpec
     attention_norm: Norm | None = None
     mlp_norm: Norm | None = None
     attention_output_norm: Norm | None = None
