@@ -55,6 +55,12 @@ def test_a_mistake_that_shows_only_in_long_texts(
     assert error(ours(IDS).logits, stock(IDS).logits) < (0.05 if low_bit else 1e-4)
 
 
+def test_a_forgotten_short_window_is_not_blamed_on_a_cap():
+    register_family("granite_swa", "granite")
+    with pytest.warns(SlowPathWarning, match="past a window"):
+        optimize_model(tiny_model("granite_swa"), None)
+
+
 def test_a_forgotten_cap_on_the_logits_leaves_the_head_to_transformers():
     register_changed("gemma2", {}, finish_logits=None)
     ours = optimize_model(tiny("gemma2", **GEMMA2, tie_word_embeddings=False), backend="torch")

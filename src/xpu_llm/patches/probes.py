@@ -101,7 +101,6 @@ def probes_for(layers: Mapping[int, BlockList], config: Any) -> Iterator[Probe]:
     longest = getattr(config, "max_position_embeddings", None)
     if longest and longest > 2 * _MARGIN:
         yield Probe(" far into a text", longest - _MARGIN)
-    yield Probe(" under huge scores, as with a soft cap", 0, _pasts(specs, _huge_scores))
 
     named = (size for name, size in vars(config).items() if any(w in name for w in _SPAN_WORDS))
     sizes = [*named, *(spec.window for spec in specs.values())]
@@ -109,3 +108,5 @@ def probes_for(layers: Mapping[int, BlockList], config: Any) -> Iterator[Probe]:
     if windows := {size for size in sizes if type(size) is int and 0 < size <= limit}:
         pasts = _pasts(specs, lambda heads: _window_edges(heads, windows))
         yield Probe(" past a window", 0, pasts)
+    # Last, since its keys outrun a short window, and a wrong one would be blamed on a cap.
+    yield Probe(" under huge scores, as with a soft cap", 0, _pasts(specs, _huge_scores))
