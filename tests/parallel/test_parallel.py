@@ -142,7 +142,7 @@ def _numbered_call(mlp):
 @pytest.mark.parametrize(
     ("description", "sizes", "message"),
     [
-        ({"read_mlp": CallSpec}, (2, 1), "is a CallSpec. Use pp_size"),
+        ({"read_mlp": CallSpec}, (2, 1), "its LlamaMLP runs outside the kernels. Use pp_size"),
         ({"gated": True}, (2, 1), "have output gates. Use pp_size"),
         ({"read_mlp": _numbered_call}, (1, 2), "may depend on its layer_idx"),
     ],

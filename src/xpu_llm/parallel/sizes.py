@@ -121,8 +121,8 @@ def _obstacle(layer: BlockList) -> str | None:
     attention = attention_in(layer)
     if bodies_of(layer, ExpertsSpec):
         return "it has experts"
-    if bodies_of(layer, CallSpec):
-        return "one of its blocks is a CallSpec"
+    if calls := bodies_of(layer, CallSpec):
+        return f"its {type(calls[0].module).__name__} runs outside the kernels"
     if attention.gated:
         return "its heads have output gates"
     if attention.slopes is not None or attention.sinks is not None:
