@@ -1,5 +1,7 @@
 """Drafts change neither the text, nor its distribution, nor what is left in the cache."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 import transformers
@@ -124,3 +126,21 @@ def test_a_streamer_that_raises_leaves_no_draft_in_the_cache(family, checked):
     with pytest.raises(KeyboardInterrupt):
         greedy(model, IDS, 9, streamer=Stopping(), **{CACHE: cache}, **drafting("model", family))
     assert checked == [0] and cache.get_seq_length() == IDS.shape[1] + 1
+
+
+def test_an_assistant_draws_from_the_scores_that_it_gives(monkeypatch):
+    stock, seen = tiny(vocab_size=2000).bfloat16(), []
+    # Many ties, of which top-p in the op keeps more than Transformers' does.
+    stock.lm_head.weight.data = stock.lm_head.weight[:40].repeat(50, 1)
+    model, draft = (optimize_model(deepcopy(stock), each) for each in (None, "sym_int4"))
+    favouring = Speculation.favouring_draft
+
+    def spy(self, scores):
+        if self._scores is not None and self._taken < len(self._drafts):
+            seen.append(self._scores[0, self._taken, self._drafts[self._taken]].isfinite())
+        return favouring(self, scores)
+
+    monkeypatch.setattr(Speculation, "favouring_draft", spy)
+    options = {"do_sample": True, "top_p": 0.3, "top_k": 0, "eos_token_id": None}
+    model.generate(IDS, max_new_tokens=40, assistant_model=draft, **options)
+    assert len(seen) > 10 and all(seen)

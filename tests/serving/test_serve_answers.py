@@ -111,10 +111,25 @@ def test_a_tokenizers_own_response_template_comes_first(saying, served, monkeypa
         assert answers(client) == ("a", "b", [], "stop")
 
 
-@pytest.mark.parametrize("call", ["{oops}", '{"arguments": {}}', "[1]"])
-def test_a_broken_call_comes_as_text(saying, call):
-    with saying(text := f"a<tool_call>{call}</tool_call> b") as client:
+BROKEN = ["{oops}", '{"arguments": {}}', "[1]", '{"name": "f", "parameters": {"a": 1}}']
+
+
+@pytest.mark.parametrize("call", [*BROKEN, '{"name": "f", "arguments": "oops"}'])
+@pytest.mark.parametrize("before", ["a", "a.\n", "a <"])
+def test_a_broken_call_comes_as_text(saying, call, before):
+    with saying(text := f"{before}<tool_call>{call}</tool_call> b") as client:
         assert answers(client) == ("", text, [], "stop")
+
+
+def test_a_call_that_the_model_ends_too_soon_comes_as_text(saying):
+    text = "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\nha"
+    with saying(f"<think>hm</think>{text}", "qwen3_5_text") as client:
+        assert answers(client) == ("hm", text, [], "stop")
+
+
+def test_special_tokens_stay_out_of_a_parsed_answer(saying):
+    with saying("a<|im_start|>b") as client:
+        assert answers(client) == ("", "ab", [], "stop")
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_moe_text"])

@@ -74,9 +74,10 @@ class SplitModel(Mixin, nn.Module):
 
     def take_first_ranks_seed(self) -> None:
         """All ranks have the same logits, so they then sample the same tokens."""
-        generator = torch.xpu if self.ranks.device.type == "xpu" else torch
-        state = self.ranks.everyones(generator.get_rng_state().numpy())[0]
-        generator.set_rng_state(torch.from_numpy(state))
+        # Our sampler's seeds come from the CPU's generator, and Transformers' from the device's.
+        for generator in [torch, torch.xpu] if self.ranks.device.type == "xpu" else [torch]:
+            state = self.ranks.everyones(generator.get_rng_state().numpy())[0]
+            generator.set_rng_state(torch.from_numpy(state))
 
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
         criteria = _SharedCriteria(super()._get_stopping_criteria(*args, **kwargs))  # type: ignore[misc]

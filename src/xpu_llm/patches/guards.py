@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from accelerate.hooks import AlignDevicesHook
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from .. import internals
 from ..backends import cpu
@@ -31,16 +30,17 @@ class Stamps:
         self._lists = [each for each in unique if type(each) is list]
         self._dicts = [each for each in unique if type(each) is not list]
         self._tensors = list(tensors)
+        self._matrices = [each for each in self._tensors if each.ndim > 1]
         addresses = [at for each in self._tensors for at in internals.header_addresses(each)]
         self._version = cpu.dict_versions(self._dicts, addresses)
 
     def read(self) -> tuple[Any, ...]:
         return (
             self._version(),
-            RemovableHandle.next_id,
             PackedData.last_move,
             *map(Tensor.data_ptr, self._tensors),
             *map(Tensor.numel, self._tensors),
+            *map(Tensor.stride, self._matrices),
             *map(tuple, self._lists),
         )
 
@@ -64,7 +64,9 @@ class Guards:
         classes: Iterable[type] = (),
     ) -> None:
         """Of `parents`, only the children are guarded: holding one would be a reference cycle."""
-        modules = list(modules)
+        self._modules = modules = list(modules)
+        self._types = list(map(type, modules))
+        self._originals = list(map(original_class, modules))
         holders = [
             holder
             for module in modules
@@ -76,7 +78,7 @@ class Guards:
         self._tensors = list(map(dict.get, self._holders, self._names))
         self._packed = [tensor for tensor in tensors if isinstance(tensor, PackedWeight)]
         self.plain = [tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter)]
-        self._classes = [*{*map(type, modules), *map(original_class, modules)}, *classes]
+        self._classes = [*{*self._types, *self._originals}, *classes]
         self._scales = adapters.scale_tensors(modules)
         self._facts = self._read_facts()
 
@@ -102,7 +104,7 @@ class Guards:
         entries = chain.from_iterable(map(dict.values, self._dicts[self._first_other :]))
         inner = [value for value in entries if type(value) in (list, dict)]
         classes = (base for each in self._classes for base in each.__mro__[:-1])
-        self.watched = [*self._dicts, *self._holders, *inner, *classes]
+        self.watched = [*self._dicts, *self._holders, *self._hooks, *inner, *classes]
         self._stamps = Stamps(self.watched)
 
     def _read_facts(self) -> tuple[list[Any], ...]:
@@ -130,6 +132,11 @@ class Guards:
                 if self._dicts != self._copies or not all(map(operator.is_, held, self._tensors)):
                     return False
                 self._stamp = stamp
+            if (types := list(map(type, self._modules))) != self._types:
+                # Our own mixins come without a change to what a module computes.
+                if list(map(original_class, self._modules)) != self._originals:
+                    return False
+                self._types = types
             return self._read_facts() == self._facts
         except (RuntimeError, ValueError):
             # An attribute was replaced by an array, which has no single truth value.

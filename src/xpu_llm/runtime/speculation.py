@@ -61,6 +61,8 @@ class Speculation:
             return scores
         draft = self._drafts[self._taken]
         wanted, proposed = scores[0].softmax(0), self._scores[0, self._taken].to(scores).softmax(0)
+        if not proposed[draft] > 0:
+            return scores
         accepted = (wanted[draft] / proposed[draft]).clamp(max=1)
         chances = (wanted - proposed).clamp(min=0)
         chances *= (1 - accepted) / chances.sum().clamp(min=torch.finfo(scores.dtype).tiny)

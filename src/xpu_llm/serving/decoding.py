@@ -1,7 +1,6 @@
 """Turns an answer's tokens into events, one token at a time."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -55,6 +54,10 @@ class Detokenizer:
         self._before, self._waiting = self._vocabulary.lead_in, []
         return [Text(text)]
 
+    def hidden(self, token: int) -> str:
+        vocabulary = self._vocabulary
+        return vocabulary.backend.id_to_token(token) if token in vocabulary.special else ""
+
     def finish(self, is_cut: bool = False) -> list[Text | ToolCall]:
         decode = self._vocabulary.backend.decode
         text = decode(self._before + self._waiting)[len(decode(self._before)) :]
@@ -78,11 +81,13 @@ class _Stripper:
 
 
 def _call_of(parsed: dict[str, Any]) -> ToolCall:
-    name, arguments = parsed["function"]["name"], parsed["function"].get("arguments", {})
-    if not isinstance(name, str):
-        raise TypeError("A tool's name is a string.")
-    is_json = isinstance(arguments, str)
-    return ToolCall(name, arguments if is_json else json.dumps(arguments, ensure_ascii=False))
+    function = parsed["function"]
+    # Arguments under another key must not pass for none.
+    arguments = function["arguments"] if len(function) > 1 else {}
+    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if not isinstance(function["name"], str) or not isinstance(arguments, dict):
+        raise TypeError("A call has a name and an object of arguments.")
+    return ToolCall(function["name"], json.dumps(arguments, ensure_ascii=False))
 
 
 class Parser:
@@ -100,39 +105,58 @@ class Parser:
             for name, field in template["fields"].items()
         }
         self._plain, self._is_in_call = plain, False
-        self._unshown: list[int] = []
+        # Half of a JSON object does not parse, where half of a list of tags does.
+        self._may_end_open = template["fields"].get("tool_calls", {}).get("content") == "json"
+        self._unshown = ""
+        """What the parser holds back, or has taken for a part of a call."""
 
     def feed(self, token: int) -> list[Text | ToolCall]:
+        plain = self._plain.feed(token)
         if self._parser is None:
-            return self._plain.feed(token)
-        self._unshown.append(token)
+            return plain
+        self._unshown += (piece := _text_of(plain))
         try:
-            return list(self._events(self._parser.feed([token])))
+            return self._events(self._parser.feed([token]), piece, self._plain.hidden(token))
         except Exception:
             # A model can write anything, and each kind of field fails in its own way.
             return self._fall_back()
 
     def finish(self, is_cut: bool) -> list[Text | ToolCall]:
+        plain = self._plain.finish()
         if self._parser is None:
-            return self._plain.finish()
+            return plain
+        self._unshown += _text_of(plain)
         # Half of a call may well parse, with half of its arguments.
-        if not (is_cut and self._is_in_call):
+        if not self._is_in_call or (self._may_end_open and not is_cut):
             with suppress(Exception):
-                return list(self._events(self._parser.finalize()[1]))
-        return self._fall_back() + self._plain.finish()
+                return self._events(self._parser.finalize()[1])
+        return self._fall_back()
 
     def _fall_back(self) -> list[Text | ToolCall]:
         self._parser = None
-        return [event for token in self._unshown for event in self._plain.feed(token)]
+        return [Text(self._strippers.get("content", str)(self._unshown + ".")[:-1])]
 
-    def _events(self, regions: list[dict[str, Any]]) -> Iterator[Text | ToolCall]:
+    def _events(
+        self, regions: list[dict[str, Any]], piece: str = "", hidden: str = ""
+    ) -> list[Text | ToolCall]:
+        """`piece` is the last token's text, and `hidden` is that of a special one."""
+        events: list[Text | ToolCall] = []
+        unshown = self._unshown
         for region in regions:
             kind, field = region["type"], region["field"]
             self._is_in_call = field == "tool_calls" and kind != "region_close"
             if kind == "region_chunk" and field in _TEXT_FIELDS:
-                yield Text(self._strippers[field](region["text"]), field != "content")
-            elif kind == "region_close" and field == "tool_calls":
-                calls = region["value"]
-                yield from map(_call_of, calls if isinstance(calls, list) else [calls])
-        if regions and not self._is_in_call:
-            self._unshown = []
+                text = region["text"].removesuffix(hidden)
+                events.append(Text(self._strippers[field](text), field != "content"))
+                unshown = unshown.partition(text)[2] if text else unshown
+            elif kind == "region_close" and field != "content":
+                unshown = "" if region is regions[-1] else piece
+                if field == "tool_calls":
+                    calls = region["value"]
+                    events += map(_call_of, calls if isinstance(calls, list) else [calls])
+        self._unshown = unshown
+        return events
+
+
+def _text_of(events: list[Any]) -> str:
+    return "".join(each.text for each in events)

@@ -307,6 +307,9 @@ CHANGES = {
     "outer_hook": lambda model, layer: model.register_forward_hook(negated_logits),
     "weight": lambda model, layer: negate(layer.mlp.down_proj.weight),
     "cut": lambda model, layer: cut(layer.mlp),
+    "transposed": lambda model, layer: setattr(
+        w := layer.self_attn.o_proj.weight, "data", w.data.T
+    ),
     "head": lambda model, layer: negate(model.lm_head.weight),
     "attribute": lambda model, layer: setattr(layer.self_attn, "scaling", -3.0),
     "module": lambda model, layer: setattr(layer.mlp, "act_fn", torch.nn.Sigmoid()),
@@ -375,3 +378,20 @@ def test_a_penalty_that_starts_after_the_prompt(both_loops):
     model = optimize_model(tiny())
     penalty = transformers.RepetitionPenaltyLogitsProcessor(0.2, prompt_ignore_length=12)
     assert torch.equal(*both_loops(lambda: greedy(model, IDS, logits_processor=[penalty])))
+
+
+def test_a_module_may_change_its_class_between_calls():
+    def changed(model):
+        greedy(model, IDS, 2)
+        mlp = model.model.layers[0].mlp
+
+        class Negated(type(mlp)):
+            def forward(self, x):
+                return -super().forward(x)
+
+        mlp.__class__ = Negated
+        return greedy(model, IDS)
+
+    ours, stock = pair(tiny())
+    with pytest.warns(SlowPathWarning, match="custom"):
+        assert torch.equal(changed(ours), changed(stock))

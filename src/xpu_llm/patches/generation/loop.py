@@ -101,8 +101,9 @@ def decode(
     scores: Any = () if as_dict and config.output_scores else None
     all_logits: Any = () if as_dict and config.output_logits else None
     rejects = samples and candidates is not None and candidates.are_sampled
-    backend = settings_of(model).backend
-    processors = Processors(stock_processors, samples, backend, ids.shape[1], in_op=not rejects)
+    # Rejection sampling needs the very scores that each side draws from, ties included.
+    backend, in_op = settings_of(model).backend, not (rejects or (samples and config.is_assistant))
+    processors = Processors(stock_processors, samples, backend, ids.shape[1], in_op)
     stopping = _Stopping(criteria)
     reads_logits = rejects or bool(processors.in_python) or (scores, all_logits) != (None, None)
     reads_ids = reads_logits or bool(stopping.in_python) or candidates is not None
