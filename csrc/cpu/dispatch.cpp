@@ -100,6 +100,8 @@ std::vector<Isa> detect() {
 #ifdef XPU_LLM_AVX512_VNNI
 // AMD's family 19h, which is a base family of Fh and an extended one of Ah.
 const bool kIsZen4 = (cpuid(1).eax & 0x0FF00F00) == 0x00A00F00;
+// The "Genu" of "GenuineIntel".
+const bool kIsIntel = cpuid(0).ebx == 0x756E6547;
 #endif
 
 const std::vector<Isa>& supported_isas() {

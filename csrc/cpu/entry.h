@@ -22,7 +22,7 @@ struct SearchJob {
 };
 
 // Among the processors with AVX-512.
-extern const bool kIsZen4;
+extern const bool kIsZen4, kIsIntel;
 
 struct Entries {
   void (*run)(const Op* ops, int count, const Step& step, int threads);

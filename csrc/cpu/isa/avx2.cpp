@@ -6,6 +6,7 @@ namespace {
 constexpr int kTokensAtOnce = 4;
 constexpr int kTilesAtOnce = 1;
 constexpr bool prefetches_for_one_token() { return true; }
+constexpr bool interleaves_prefetches() { return false; }
 constexpr int kByteZeroLeft = 0;
 
 // Two int16 sums for each lane: 16 products of at most 15 * 127 cannot overflow one.

@@ -8,6 +8,7 @@ constexpr int kTokensAtOnce = 6;
 constexpr int kTilesAtOnce = 2;
 // It costs a tenth on Zen 4, and gains as much on Zen 5.
 bool prefetches_for_one_token() { return !kIsZen4; }
+bool interleaves_prefetches() { return kIsIntel; }
 constexpr int kByteZeroLeft = 128;
 
 using NibbleSums = Ints;

@@ -6,6 +6,7 @@ namespace {
 constexpr int kTokensAtOnce = 5;
 constexpr int kTilesAtOnce = 1;
 constexpr bool prefetches_for_one_token() { return true; }
+constexpr bool interleaves_prefetches() { return false; }
 constexpr int kByteZeroLeft = 128;
 
 using NibbleSums = Ints;

@@ -13,6 +13,7 @@ constexpr int kAccumulators = 6;
 constexpr int kTokensAtOnce = 4;
 constexpr int kTilesAtOnce = 1;
 constexpr bool prefetches_for_one_token() { return true; }
+constexpr bool interleaves_prefetches() { return false; }
 constexpr float kE4m3Gain = 256.0f;
 constexpr int kByteZeroLeft = 0;
 

@@ -17,6 +17,8 @@ constexpr int kTokensAtOnce = 4;
 constexpr int kTilesAtOnce = 1;
 // Whether one token's pass over the weights gains from prefetching them.
 constexpr bool prefetches_for_one_token() { return true; }
+// Whether it gains from asking for several pages at once.
+constexpr bool interleaves_prefetches() { return false; }
 // load(const E4m3*) gives the values divided by this, where that is cheaper.
 constexpr float kE4m3Gain = 1.0f;
 // add_byte_products takes the zero point out of the codes, or leaves this much of it in.

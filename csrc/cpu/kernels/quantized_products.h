@@ -141,7 +141,7 @@ void add_block_products(StoredTiles<Tile> stored, int tiles, int blocks,
   // The rows that come next are fetched over all of the passes over these.
   const int passes = ceil_div(tokens, kTokensAtOnce);
   Prefetcher<false> prefetcher{stored.data, tiles * stored.row_bytes,
-                               ceil_div(tiles * kBytes, passes)};
+                               ceil_div(tiles * kBytes, passes), passes == 1};
   const auto multiply_by = [&](auto source, int first, int count) {
     add_for_all_tokens<K>(source, tiles, count, x.at(0, first), tokens, out, prefetcher);
   };

@@ -68,16 +68,34 @@ StoredTiles<Tile> tiles_of(const Segment& segment, size_t blocks) {
   return {static_cast<const uint8_t*>(segment.data), Tile::row_bytes(blocks)};
 }
 
+// A Xeon's core reads eight pages at once a third faster than one after another. As `line` goes
+// through a window of eight pages, the result goes through the next, whose pages take turns.
+XPU_LLM_INLINE uintptr_t interleaved_line(uintptr_t line) {
+  constexpr uintptr_t kPage = 4096, kPages = 8, kTurn = 256, kWindow = kPage * kPages;
+  const uintptr_t turn = line % kWindow / kTurn;
+  return (line / kWindow + 1) * kWindow + turn % kPages * kPage + turn / kPages * kTurn +
+         line % kTurn;
+}
+
 // Asks for memory a few lines at a time, so that it arrives while the arithmetic goes on.
 template <bool Near>
 struct Prefetcher {
   const void* base;
   size_t offset;
   int bytes_per_step;
+  bool is_bound_by_memory = Near;
 
   XPU_LLM_INLINE void step() {
-    for (int i = 0; i < bytes_per_step; i += 64)
-      Near ? prefetch(base, offset + i) : prefetch_far(base, offset + i);
+    if (interleaves_prefetches() && is_bound_by_memory) {
+      const uintptr_t first = reinterpret_cast<uintptr_t>(base) + offset;
+      for (uintptr_t line = (first + 63) / 64 * 64; line < first + bytes_per_step; line += 64) {
+        prefetch_far(nullptr, interleaved_line(line));
+        if (Near) prefetch(nullptr, line - kWeightPrefetch / 2);
+      }
+    } else {
+      for (int i = 0; i < bytes_per_step; i += 64)
+        Near ? prefetch(base, offset + i) : prefetch_far(base, offset + i);
+    }
     offset += bytes_per_step;
   }
 };
