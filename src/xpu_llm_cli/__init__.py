@@ -4,6 +4,7 @@ It is a package of its own, because importing any part of `xpu_llm` imports PyTo
 seconds. Each command's work is in the file of its name in `xpu_llm.cli`.
 """
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -26,8 +27,10 @@ def _imported(command: str) -> ModuleType:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     if isinstance(sys.stdout, TextIOWrapper):
+        # Windows would give files and pipes a legacy code page, and our commands read UTF-8.
+        is_legacy = sys.platform == "win32" and not os.getenv("PYTHONIOENCODING")
         # A model can write letters that the output's encoding lacks.
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(encoding="utf-8" if is_legacy else None, errors="backslashreplace")
     with one_line_failures():
         status = _imported(options.command).run(options)
         # Here, or a closed pipe would be found only as Python ends.

@@ -102,12 +102,19 @@ def _publish(staging: Path, folder: Path) -> None:
     _flushed(staging / CONFIG)
     _pointing_config(staging).replace(folder / CONFIG)
     _flush_names(folder)
-    for path in matching(folder, OUR_WEIGHTS):
-        path.unlink()
-    for path in files:
-        _twin(path).replace(folder / path.name)
-    _flush_names(folder)
-    (staging / CONFIG).replace(folder / CONFIG)
+    try:
+        for path in matching(folder, OUR_WEIGHTS):
+            path.unlink()
+        for path in files:
+            _twin(path).replace(folder / path.name)
+        _flush_names(folder)
+        (staging / CONFIG).replace(folder / CONFIG)
+    except PermissionError as error:
+        raise PermissionError(
+            f"Cannot replace {error.filename2 or error.filename} ({error.strerror}). On Windows, "
+            f"close the program that has it open, and save again. Until then, {folder} loads as "
+            f"the new model, whose weights are in {staging.name}."
+        ) from error
     _flush_names(folder)
 
 

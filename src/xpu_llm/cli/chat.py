@@ -14,8 +14,9 @@ from .terminal import say
 from .text import read_stdin, typed
 
 _QUOTES = '"""'
+_END_KEY = "Ctrl-Z" if sys.platform == "win32" else "Ctrl-D"
 _HELP = (
-    "Ctrl-C stops an answer, and Ctrl-D or /exit ends the chat. /clear starts a new one.\n"
+    f"Ctrl-C stops an answer, and {_END_KEY} or /exit ends the chat. /clear starts a new one.\n"
     f"Put {_QUOTES} around a message of several lines."
 )
 
@@ -94,7 +95,7 @@ def _typed_messages() -> Iterator[str]:
         try:
             yield _typed_message()
         except KeyboardInterrupt:
-            say("\nCtrl-D or /exit ends the chat.")
+            say(f"\n{_END_KEY} or /exit ends the chat.")
         except ValueError as error:
             say(str(error))
         except EOFError:

@@ -1,7 +1,9 @@
 """`xpu-llm convert`."""
 
 import argparse
+import shutil
 import tempfile
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -40,18 +42,23 @@ def _load(chosen: ModelOptions, options: argparse.Namespace) -> tuple[Any, Any]:
 
 def _write(model: Any, tokenizer: Any, folder: Path, trust_remote_code: bool) -> None:
     """The folder is a model only once it is whole, and a failure leaves it empty."""
-    with tempfile.TemporaryDirectory(prefix=".converting-", dir=folder) as staging:
+    # Not a TemporaryDirectory: on Windows, files from one stay closed to other users.
+    staging = folder / f".converting-{uuid.uuid4().hex}"
+    staging.mkdir()
+    try:
         model.save_low_bit(staging)
         tokenizer.save_pretrained(staging)
         # Transformers chooses a tokenizer's class by the model's type, and some build their own.
-        saved = ModelOptions(staging, trust_remote_code=trust_remote_code).load_tokenizer()
+        saved = ModelOptions(str(staging), trust_remote_code=trust_remote_code).load_tokenizer()
         if saved(_SAMPLE).input_ids != tokenizer(_SAMPLE).input_ids:
             raise ValueError(
                 "The tokenizer would split text differently once it is saved. Name the original "
                 "model with --tokenizer."
             )
-        for path in sorted(Path(staging).iterdir(), key=lambda path: path.name == CONFIG):
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == CONFIG):
             path.rename(folder / path.name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -5,6 +5,8 @@ the others instead, and then move them: to mapped files, which the system pages 
 under accelerate's hooks if a GPU runs them.
 """
 
+import mmap
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,22 @@ from .. import internals
 from ..quant.weight import PackedWeight
 
 _HOST = ("cpu", "disk")
+
+
+def _in_a_file(content: memoryview, dtype: torch.dtype, folder: Path) -> Tensor:
+    """The file's space is freed with the tensor, however the process ends."""
+    if sys.platform == "win32":
+        # A mapped file cannot be removed there, but this kind goes with its last handle. The map
+        # is a shared one, since a private one would take as much again from the paging file.
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(content)
+            file.flush()
+            return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=dtype)
+    # Python's mmap would keep a descriptor for each weight, and a process may have only 1,024.
+    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as own:
+        path = Path(own, "weight")
+        path.write_bytes(content)
+        return torch.from_file(str(path), False, content.nbytes // dtype.itemsize, dtype=dtype)
 
 
 class Offload:
@@ -40,14 +58,10 @@ class Offload:
         return self._places.get(name)
 
     def _mapped(self, data: Tensor) -> Tensor:
-        """The file is removed at once, and its space is freed with the tensor."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
-            path = Path(folder, "weight")
-            path.write_bytes(data.contiguous().view(-1).view(torch.uint8).numpy().data)
-            with torch.inference_mode(False):
-                mapped = torch.from_file(str(path), False, data.numel(), dtype=data.dtype)
-                return mapped.view(data.shape).detach()
+        content = data.contiguous().view(-1).view(torch.uint8).numpy().data
+        with torch.inference_mode(False):
+            return _in_a_file(content, data.dtype, self._folder).view(data.shape).detach()
 
     def spill(self, name: str, parameter: Tensor) -> None:
         """Move a loaded parameter out of memory, if that is where it belongs."""

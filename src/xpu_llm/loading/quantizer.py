@@ -225,7 +225,8 @@ class LowBitQuantizer(HfQuantizer):
             if self._offload is not None:
                 self._offload.spill(name, parameter)
             data = parameter.packed if packed else parameter.detach()
-            if self._mapped.holds(data):
+            # On Windows, Transformers reads them into Python's memory, which is less aligned.
+            if self._mapped.holds(data) or (data.is_cpu and data.data_ptr() % huge_pages.ALIGNMENT):
                 own = huge_pages.empty(data.shape, data.dtype, data.device).copy_(data)
                 parameter.data = parameter.with_data(own) if packed else own
                 self._mapped.release(data)

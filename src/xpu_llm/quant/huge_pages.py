@@ -17,7 +17,7 @@ _HUGE_PAGE = 2 << 20
 # Tensors share a block, which is freed with the last of them. Untouched pages cost nothing.
 _BLOCK = 64 << 20
 _SMALLEST = 32 << 10
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 class _Blocks:
@@ -37,7 +37,7 @@ class _Blocks:
                     block.madvise(mmap.MADV_HUGEPAGE)
                 self._current, self._used = weakref.ref(block), 0
             offset = self._used
-            self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
+            self._used += -(-size // ALIGNMENT) * ALIGNMENT
             return block, offset
 
 

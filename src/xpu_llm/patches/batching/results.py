@@ -10,6 +10,7 @@ from copy import copy
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from ...runtime.request import Request
+from .waiting import slices_of
 
 Listener = Callable[[Request], object]
 
@@ -88,8 +89,13 @@ class Results:
     def take(
         self, name: str | None, timeout: float | None, may_come: Callable[[], bool]
     ) -> GenerationOutput | None:
+        def is_over() -> bool:
+            return self._find(name) is not None or not may_come()
+
         with self._changed:
-            self._changed.wait_for(lambda: self._find(name) is not None or not may_come(), timeout)
+            for seconds in slices_of(timeout):
+                if self._changed.wait_for(is_over, seconds):
+                    break
             return self._pop(name)
 
     def _find(self, name: str | None) -> int | None:

@@ -11,6 +11,7 @@ import torch
 
 from ...runtime.request import Request
 from ...runtime.scheduler import Scheduler
+from .waiting import slices_of
 
 logger = logging.getLogger(__name__)
 # Ranks that wait for the first must hear from it before their connection times out.
@@ -65,8 +66,11 @@ class Worker:
             self._changed.notify_all()
 
     def join(self, timeout: float | None) -> None:
-        if self._thread is not None:
-            self._thread.join(timeout)
+        thread = self._thread
+        for seconds in slices_of(timeout):
+            if thread is None or not thread.is_alive():
+                return
+            thread.join(seconds)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
