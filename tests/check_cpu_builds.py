@@ -2,8 +2,10 @@
 
     python tests/check_cpu_builds.py sanitized   # ASan and UBSan, and AVX-VNNI through SIMDe
     python tests/check_cpu_builds.py arm         # under qemu-user
+    python tests/check_cpu_builds.py windows     # under Wine, on two OpenMP runtimes
 
-They need Debian's cmake and libsimde-dev, and g++-aarch64-linux-gnu and qemu-user.
+They need Debian's cmake, and in that order: libsimde-dev; g++-aarch64-linux-gnu and qemu-user;
+g++-mingw-w64-x86-64-posix, wine and wine64.
 """
 
 import argparse
@@ -11,19 +13,27 @@ import ctypes
 import os
 import struct
 import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 from support.foreign_memory import ForeignMemory
 from support.op_cases import CPU
 from xpu_llm.backends import structs
+from xpu_llm.backends.cpu import supported_isas
 from xpu_llm.backends.native import NativePlan
 
 TESTS = Path(__file__).resolve().parent
+MINGW = "x86_64-w64-mingw32-g++-posix"
 OPTIONS = {
     "sanitized": ["-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"],
     "arm": [
         *("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DXPU_LLM_WERROR=ON"),
         *("-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++", "-DCMAKE_BUILD_TYPE=Release"),
+    ],
+    "windows": [
+        *("-DCMAKE_SYSTEM_NAME=Windows", "-DCMAKE_SYSTEM_PROCESSOR=AMD64", "-DXPU_LLM_WERROR=ON"),
+        *(f"-DCMAKE_CXX_COMPILER={MINGW}", "-DCMAKE_BUILD_TYPE=Release"),
     ],
 }
 QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
@@ -84,6 +94,36 @@ def check_that_the_sanitizer_notices(program):
     raise SystemExit("The sanitizer missed a buffer that was too short.")
 
 
+def intel_openmp(folder):
+    """The runtime that PyTorch's Windows build loads."""
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
+    subprocess.run([*download, "--platform=win_amd64", "intel-openmp==2025.1.1"], check=True)
+    with zipfile.ZipFile(next(folder.glob("intel_openmp-*.whl"))) as wheel:
+        (name,) = (each for each in wheel.namelist() if each.endswith("/libiomp5md.dll"))
+        (library := folder / "libiomp5md.dll").write_bytes(wheel.read(name))
+    return library
+
+
+def under_wine(folder, *arguments):
+    def folder_of(library):
+        found = subprocess.check_output([MINGW, f"-print-file-name={library}"], text=True)
+        return str(Path(found.strip()).resolve().parent)
+
+    libraries = ";".join(map(folder_of, ["libgomp-1.dll", "libwinpthread-1.dll"]))
+    settings = {"WINEPREFIX": str(folder / "wine"), "WINEPATH": libraries, "WINEDEBUG": "-all"}
+    server = Server("wine", folder / "op_server.exe", *arguments, env=os.environ | settings)
+    assert set(server.isas) >= set(supported_isas()), server.isas
+    return server
+
+
+def check(server, title, isas):
+    for isa in isas:
+        print(f"{title}, {isa}: {run_cases(server, isa)} cases pass", flush=True)
+    server.process.stdin.close()
+    if status := server.process.wait():
+        raise SystemExit(status)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("build", choices=OPTIONS)
@@ -99,13 +139,14 @@ def main():
         assert Server(*QEMU, "cortex-a53", program).isas == ["portable"]
         server = Server(*QEMU, "cortex-a76", program)
         assert server.isas == ["neon_dot", "portable"]
+    elif build == "windows":
+        server = under_wine(folder, intel_openmp(folder).name)
+        check(server, "windows, on Intel's OpenMP", server.isas[:1])
+        server = under_wine(folder)
     else:
         check_that_the_sanitizer_notices(program)
         server = Server(program)
-    for isa in server.isas:
-        print(f"{build}, {isa}: {run_cases(server, isa)} cases pass", flush=True)
-    server.process.stdin.close()
-    raise SystemExit(server.process.wait())
+    check(server, build, server.isas)
 
 
 if __name__ == "__main__":

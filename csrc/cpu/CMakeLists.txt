@@ -11,7 +11,8 @@ set_target_properties(kernels PROPERTIES CXX_EXTENSIONS OFF)
 
 # Adds an instruction set, if the compiler is new enough for it.
 function(add_isa name gcc_flags msvc_flags)
-  if(MSVC)
+  # clang-cl counts as MSVC, but needs a flag for each extension.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
     set(flags "${msvc_flags}")
   else()
     set(flags "${gcc_flags}")
@@ -38,11 +39,16 @@ if(OpenMP_CXX_FOUND)
   target_link_libraries(kernels PRIVATE OpenMP::OpenMP_CXX)
 endif()
 
-if(MSVC)
-  # In C++17 mode, MSVC conforms on templates and generic lambdas only if it is asked to. The many
-  # instances of the kernels can also pass its limit on an object file's sections.
-  target_compile_options(kernels PRIVATE /permissive- /Zc:lambda /bigobj)
-else()
+if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC aligns the stack to only 16 bytes there, and still spills wider vectors with aligned moves.
+  target_compile_options(kernels PRIVATE -Wa,-muse-unaligned-vector-move)
+endif()
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+  # In C++17 mode, MSVC conforms on templates, generic lambdas and variadic macros only if it is
+  # asked to. The many instances of the kernels can also pass its limit on an object's sections.
+  target_compile_options(kernels PRIVATE /permissive- /Zc:lambda /Zc:preprocessor /bigobj)
+elseif(NOT MSVC)
   # The language extensions of GCC and Clang would not compile on Windows.
   target_compile_options(kernels PRIVATE -Wpedantic)
   # Scratch memory is reused as several types. No kernel reads errno or the exception flags, and

@@ -13,6 +13,9 @@
 #endif
 
 #include "scalars.h"
+#ifdef _WIN32
+#include "cpu/intel_openmp.h"
+#endif
 
 namespace xpu_llm {
 namespace {
@@ -76,23 +79,29 @@ void run_team(int threads, ScratchSize scratch, void (*task)(Worker&, const void
   const std::unique_ptr<std::byte[]> memory(new std::byte[shared + own * threads + kCacheLine]);
   std::byte* base = memory.get() + kCacheLine - reinterpret_cast<size_t>(memory.get()) % kCacheLine;
   TeamState team(threads);
+  // OpenMP may grant fewer threads than we asked for.
+  const auto work = [&](int index, int size) {
+    Worker worker(team, index, size, base, base + shared + own * index);
+    task(worker, context);
+  };
+#ifdef _WIN32
+  if (const IntelOpenMp* intel = IntelOpenMp::loaded()) return intel->parallel(threads, work);
+#endif
 #ifdef _OPENMP
 #pragma omp parallel num_threads(threads)
   {
-    // OpenMP may grant fewer threads than we asked for.
-    const int index = omp_get_thread_num();
-    Worker worker(team, index, omp_get_num_threads(), base, base + shared + own * index);
-    task(worker, context);
+    work(omp_get_thread_num(), omp_get_num_threads());
   }
 #else
-  Worker worker(team, 0, 1, base, base + shared);
-  task(worker, context);
+  work(0, 1);
 #endif
 }
 
 bool has_threads() {
-#ifdef _OPENMP
+#if defined(_OPENMP)
   return true;
+#elif defined(_WIN32)
+  return IntelOpenMp::loaded();
 #else
   return false;
 #endif

@@ -5,7 +5,7 @@ add_subdirectory(../../../csrc/cpu kernels)
 add_executable(op_server op_server.cpp)
 target_link_libraries(op_server PRIVATE kernels)
 
-if(compiles_avx_vnni)
+if(compiles_avx_vnni AND NOT WIN32)
   target_compile_definitions(op_server PRIVATE EMULATES_AVX_VNNI)
   set_source_files_properties(
     ../../../csrc/cpu/isa/avx_vnni.cpp TARGET_DIRECTORY kernels

@@ -5,12 +5,25 @@
 
 #include "cpu/dispatch.h"
 
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+
+#include "cpu/intel_openmp.h"
+#endif
+
 using namespace xpu_llm;
 
 enum Request : int64_t { kAllocate, kWrite, kRead, kRelease, kRun };
 constexpr int kThreads = 3;
 
-int main() {
+// On Windows, an argument names Intel's OpenMP runtime, which is loaded as PyTorch would load it.
+int main([[maybe_unused]] int count, [[maybe_unused]] char** arguments) {
+#ifdef _WIN32
+  _setmode(_fileno(stdin), _O_BINARY);
+  _setmode(_fileno(stdout), _O_BINARY);
+  if (count > 1 && !(LoadLibraryA(arguments[1]) && IntelOpenMp::loaded())) return 1;
+#endif
   std::vector<Isa> isas = supported_isas();
 #ifdef EMULATES_AVX_VNNI
   isas.push_back({"emulated_avx_vnni", avx_vnni_entries});
