@@ -15,19 +15,14 @@ import venv
 import zipfile
 from pathlib import Path
 
+from check_installed import check_answer
 from run import ROOT, TORCH, Environment
 
-PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
 BUILD_FILES = "pyproject.toml", "CMakeLists.txt", "README.md", "LICENSE", "csrc", "src"
-# The SYCL launcher is built from these on the user's machine.
-LAUNCHER_FILES = (
-    "csrc/op_structs.h",
-    "csrc/ops.h",
-    "csrc/scalars.h",
-    "csrc/sycl/arguments.h",
-    "csrc/sycl/launcher",
-)
-SYSTEM_LIBRARIES = r"lib(c|m|dl|pthread|gcc_s|stdc\+\+|gomp)\.so\.\d+|ld-linux.*"
+# The SYCL launcher is built from these where the wheel has none for the user's runtime.
+LAUNCHER_FILES = ":(glob)csrc/*.h", "csrc/sycl", ":!csrc/sycl/kernels"
+SYCL_MAJORS = (8, 9) if platform.machine() == "x86_64" else ()
+SYSTEM_LIBRARIES = r"lib(c|m|dl|pthread|gcc_s|stdc\+\+)\.so\.\d+|ld-linux.*"
 # The files that may use more than the baseline, since dispatch.cpp asks the processor first.
 DISPATCHED = r"isa/(avx2|avx_vnni|avx512_vnni|neon_dot)\.cpp"
 
@@ -63,22 +58,26 @@ def check_sdist(path: Path) -> None:
     assert not litter, f"The sdist holds {litter}"
 
 
+def libraries_of(binary: Path) -> set[str]:
+    """What it needs besides the system's."""
+    dynamic = output_of("readelf", "--dynamic", binary, LC_ALL="C")
+    assert not re.search(r"\((RPATH|RUNPATH)\)", dynamic), dynamic
+    needed = re.findall(r"\(NEEDED\).*\[(.+)\]", dynamic)
+    return {name for name in needed if not re.fullmatch(SYSTEM_LIBRARIES, name)}
+
+
 def check_wheel(path: Path, scratch: Path) -> None:
     with zipfile.ZipFile(path) as wheel:
         names = {name for name in wheel.namelist() if not re.search(r"\.dist-info/|/$", name)}
-        binaries = [name for name in names if re.search(r"\.so(\.|$)", name)]
-        assert len(binaries) == 1 and "backends/_cpu." in binaries[0], binaries
-        extension = wheel.extract(binaries[0], scratch)
+        binaries = sorted(name for name in names if re.search(r"\.so(\.|$)", name))
+        needs = [libraries_of(Path(wheel.extract(name, scratch))) for name in binaries]
     expected = {name.removeprefix("src/") for name in files_in("src")} | set(binaries)
     expected |= {f"xpu_llm/backends/sycl/{name}" for name in files_in(*LAUNCHER_FILES)}
     assert names == expected, f"The wheel lacks {expected - names}, and adds {names - expected}"
     assert "xpu_llm/py.typed" in names and any(name.endswith(".spv") for name in names)
-
-    dynamic = output_of("readelf", "--dynamic", extension, LC_ALL="C")
-    needed = re.findall(r"\(NEEDED\).*\[(.+)\]", dynamic)
-    assert "libgomp.so.1" in needed, f"The kernels would run on one thread: {needed}"
-    assert all(re.fullmatch(SYSTEM_LIBRARIES, name) for name in needed), needed
-    assert not re.search(r"\((RPATH|RUNPATH)\)", dynamic), dynamic
+    # The extension, which without OpenMP would run on one thread, and then the launchers.
+    launchers = [{f"libsycl.so.{major}"} for major in SYCL_MAJORS]
+    assert needs == [{"libgomp.so.1"}, *launchers], dict(zip(binaries, needs, strict=True))
 
 
 def build_wheel(scratch: Path) -> Path:
@@ -102,17 +101,10 @@ def install(source: str | Path, folder: Path) -> None:
     assert environment.pip_install(source), f"Could not install {source}"
 
 
-def check_answer(folder: Path, backend: str, *options: str, **variables: str) -> None:
-    command = folder / "bin/xpu-llm", "generate", *PROMPT, *options
-    output = output_of(*command, folder=folder, **variables)
-    print(output, flush=True)
-    assert "Paris" in output and f", fused, backend {backend} (" in output
-    assert "Warning" not in output and "(portable" not in output
-
-
 def check_cpu_backend(folder: Path) -> None:
     """The dynamic linker reports each library that the command loads."""
-    check_answer(folder, "cpu", LD_DEBUG="files", LD_DEBUG_OUTPUT=str(folder / "linker"))
+    reporting = {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": str(folder / "linker")}
+    check_answer(folder / "bin/xpu-llm", "cpu", **reporting)
     log = "".join(path.read_text() for path in folder.glob("linker.*"))
     loaded = {Path(name).resolve() for name in re.findall(r"calling init: (.+)", log)}
     (extension,) = (path for path in loaded if path.name.startswith("_cpu."))
@@ -122,27 +114,20 @@ def check_cpu_backend(folder: Path) -> None:
     print(f"The only OpenMP runtime is PyTorch's {runtimes[0].name}.\n", flush=True)
 
 
-def check_sycl_backend(folder: Path) -> None:
-    """On the CPU device of this environment's SYCL runtime, with a launcher that is built anew."""
-    cache = folder / "cache"
-    variables = {"XPU_LLM_SYCL_ROOT": sys.prefix, "XPU_LLM_CACHE": str(cache)}
-    check_answer(folder, "sycl", "--backend", "sycl", "--max-new-tokens", "10", **variables)
-    assert list(cache.glob("launcher-*.so"))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
         "--from-git", action="store_true", help="install the last commit by its git URL instead"
     )
     from_git = parser.parse_args().from_git
+    os.environ["XPU_LLM_LAUNCHERS"] = "ON"
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name).resolve()
         folder = scratch / "environment"
         install(f"git+{ROOT.as_uri()}" if from_git else build_wheel(scratch), folder)
         check_cpu_backend(folder)
-        if platform.machine() == "x86_64":
-            check_sycl_backend(folder)
+        if SYCL_MAJORS:
+            print(output_of(folder / "bin/python", "scripts/check_installed.py", "--only-sycl"))
 
 
 if __name__ == "__main__":

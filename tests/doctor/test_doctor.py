@@ -3,7 +3,7 @@ import json
 import pytest
 
 from support import needs_sycl, run_python
-from xpu_llm.backends.sycl import runtime, self_test
+from xpu_llm.backends.sycl import self_test
 from xpu_llm.backends.sycl.kernels import kernel_names
 from xpu_llm.backends.sycl.workloads import Workloads
 from xpu_llm.cli import main
@@ -71,13 +71,6 @@ support.greedy(xpu_llm.optimize_model(support.tiny()), support.ids_of(1, 3))
 xpu_llm.cli.main(["doctor", "--device", "xpu:7"])
 """
     assert "2.1.0 does not match torch" in run_python("-c", script, tmp_path)
-
-
-def test_the_msvc_command_names_the_runtimes_headers_and_library(tmp_path):
-    found = runtime.Runtime(tmp_path, tmp_path / "lib/sycl.lib")
-    command = runtime.build_command(found, tmp_path / "a.cpp", tmp_path / "a.dll", msvc=True)
-    assert command[0] == "cl" and command[-2:] == ["/link", str(found.library)]
-    assert f"/I{tmp_path / 'include'}" in command
 
 
 def test_the_table_of_kernels(monkeypatch, capsys):

@@ -24,7 +24,7 @@ NOT_RUN = {
         "python -m build": "is covered by scripts/check_packages.py",
     },
     "docs/intel-gpu.md": {
-        "sudo apt install": INSTALLS,
+        "sudo usermod": GPU,
         "python3 scripts/run.py examples/generate.py": IN_CI,
         "python3 scripts/run.py -m xpu_llm doctor": "is covered by tests/doctor/test_doctor.py",
         "from xpu_llm import": GPU,

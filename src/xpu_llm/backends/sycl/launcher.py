@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from ...errors import BackendUnavailableError
 from ..structs import LAYOUT_SIGNATURE, ops_in
-from .runtime import Runtime, find_runtime, launcher_library
+from .runtime import Runtime, find_runtime, launcher_library, load_runtime
 
 _FAILED, _NEEDS_KERNELS = 1, 2
 _PARAMETERS: dict[str, list[Any]] = {
@@ -32,8 +31,7 @@ class SyclError(RuntimeError):
 class Launcher:
     def __init__(self, runtime: Runtime, library: Path) -> None:
         self.runtime = runtime
-        if sys.platform == "win32":
-            os.add_dll_directory(str(runtime.root / "bin"))
+        load_runtime(runtime)
         try:
             self._library = loaded = ctypes.CDLL(str(library))
         except OSError as error:
