@@ -111,6 +111,8 @@ def under_wine(folder, *arguments):
 
     libraries = ";".join(map(folder_of, ["libgomp-1.dll", "libwinpthread-1.dll"]))
     settings = {"WINEPREFIX": str(folder / "wine"), "WINEPATH": libraries, "WINEDEBUG": "-all"}
+    # Intel's runtime would otherwise ask for NUMA nodes, with a call that Wine lacks.
+    settings["KMP_AFFINITY"] = "disabled"
     server = Server("wine", folder / "op_server.exe", *arguments, env=os.environ | settings)
     assert set(server.isas) >= set(supported_isas()), server.isas
     return server
