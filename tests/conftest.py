@@ -20,6 +20,8 @@ from xpu_llm.backends.cpu import CpuPlan
 from xpu_llm.backends.ops import RopeAppend, Sample
 from xpu_llm.backends.sycl import kernels
 from xpu_llm.backends.sycl.kernels import KernelPlan, KernelSet
+from xpu_llm.backends.sycl.probe import Probe
+from xpu_llm.backends.sycl.replay import ReplayingPlan
 from xpu_llm.backends.sycl.self_test import SelfTest
 from xpu_llm.backends.torch_backend import TorchPlan
 
@@ -54,6 +56,15 @@ def _kernels_compiled_once():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(KernelSet, "load", load_or_adopt)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def real_probe():
+    """A child would compile each kernel a second time. Its own tests put it back."""
+    failures = Probe.failures
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Probe, "failures", lambda *_: {})
+        yield failures
 
 
 @pytest.fixture(autouse=True)
@@ -113,5 +124,6 @@ def runs(monkeypatch):
     monkeypatch.setattr(SelfTest, "fault", unrecorded_self_test)
     spy_on(CpuPlan, "_launch", "cpu")
     spy_on(KernelPlan, "_launch", "sycl")
+    spy_on(ReplayingPlan, "_replay", "sycl")
     spy_on(TorchPlan, "run", "torch")
     return runs

@@ -16,7 +16,7 @@ from support.docs_pages import text_of
 from xpu_llm import families, optimize_model
 from xpu_llm.backends import BACKEND_NAMES, profiler
 from xpu_llm.backends.cpu import CpuBackend
-from xpu_llm.backends.sycl import runtime
+from xpu_llm.backends.sycl import replay, runtime
 from xpu_llm.errors import BackendUnavailableError
 from xpu_llm.kv import CACHE_NAMES, SteppedCache, cache_name
 from xpu_llm.quant import FORMATS
@@ -154,6 +154,7 @@ def test_the_environment_variables_that_are_read_are_listed(monkeypatch):
         CpuBackend(torch.device("cpu"))
         cache_name("auto", torch.device("cpu"), 1)
         runtime.cache_folder()
+        replay.can_replay({"has_graphs": 1})
         with suppress(BackendUnavailableError):
             runtime.find_runtime()
         command("fit", "./absent")

@@ -435,6 +435,46 @@ struct Attention {
   XPU_LLM_KERNEL_BODY
 };
 
+// RopeAppend and then Attention, where each sequence has one token, and one work-group has all the
+// query heads of a KV head. The work-group that reads the new key is then the only one to need it.
+template <class Body = void>
+struct RopeAttention {
+  static constexpr int kItems = Attention<>::kItems;
+  float *qkv, *output;
+  const float *angles, *query_scales;
+  const uint8_t *query_weight, *query_bias, *key_weight, *key_bias;
+  uint8_t *keys, *values;
+  float *key_scales, *value_scales;
+  const float *key_centers, *key_spreads;
+  const int32_t *starts, *lengths, *block_table, *key_positions;
+  const uint8_t *mask, *sinks, *slopes;
+  CacheShape cache;
+  RopeShape rope;
+  AttentionShape shape;
+
+  template <class F>
+  void each(F f) const {
+    f(qkv, output, angles, query_scales, query_weight, query_bias, key_weight, key_bias, keys,
+      values, key_scales, value_scales, key_centers, key_spreads, starts, lengths, block_table,
+      key_positions, mask, sinks, slopes, cache, rope, shape);
+  }
+  XPU_LLM_KERNEL_BODY
+};
+
+// A work-item for each sequence. It describes a dense batch to kernels whose arguments are frozen.
+template <class Body = void>
+struct SetLengths {
+  static constexpr int kItems = kSubGroup;
+  int32_t *starts, *lengths;
+  BatchShape batch;
+
+  template <class F>
+  void each(F f) const {
+    f(starts, lengths, batch);
+  }
+  XPU_LLM_KERNEL_BODY
+};
+
 // A work-group for each token and query head.
 template <class Body = void>
 struct ReduceSplits {

@@ -158,7 +158,16 @@ def _serve(parser: ArgumentParser) -> None:
 
 
 def _doctor(parser: ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print a report to attach to a bug")
+    parser.add_argument(
+        "--report",
+        type=Path,
+        nargs="?",
+        const=Path("xpu-llm-report.json"),
+        metavar="FILE",
+        help="also time a model, and write all to a file for a bug report; by default, %(const)s",
+    )
+    parser.add_argument("--model", help="the one to time; by default, a Llama of random weights")
+    _json(parser)
     parser.add_argument(
         "--device", type=values.device, help="cpu, xpu or xpu:N; by default, the GPU"
     )

@@ -285,11 +285,9 @@ def test_no_allocation_for_an_8b_model_passes_the_a770_limit(tmp_path, xpu, monk
 
 
 @pytest.mark.parametrize("kv_cache", ["normal", "fp8"])
-@pytest.mark.parametrize(("context", "launches_a_layer"), [(10, 6), (300, 7)])
+@pytest.mark.parametrize("context", [10, 300], ids=["whole", "split_keys"])
 @pytest.mark.parametrize("batch", [1, 8])
-def test_a_decode_step_is_one_call_that_never_waits(
-    kv_cache, context, launches_a_layer, batch, xpu, monkeypatch
-):
+def test_a_decode_step_is_one_call_that_never_waits(kv_cache, context, batch, xpu, monkeypatch):
     model = optimize_model(tiny(num_hidden_layers=3), kv_cache=kv_cache).half().to("xpu")
     kernels = xpu.kernels()
     monkeypatch.setattr(kernels, "sub_groups", 4096)
@@ -303,7 +301,7 @@ def test_a_decode_step_is_one_call_that_never_waits(
         model(ids[:, length - 1 : length], **options)
     assert xpu.host_reads == 0 and xpu.launcher_calls == ["run"]
     # Beside the layers: the embedding, the rope table, the last norm and the head.
-    assert kernels.launches - before == 3 * launches_a_layer + 4
+    assert kernels.launches - before == 3 * 6 + 4
 
 
 def test_a_bad_id_is_clamped_and_raised_at_the_next_call():

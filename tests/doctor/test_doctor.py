@@ -31,7 +31,10 @@ def test_the_json_report(capsys):
 
 def test_every_kernel_that_runs_by_itself_has_a_workload():
     workloads = Workloads(_FORMATS, 1 << 16)
-    assert [name for name in kernel_names() if not workloads.for_timing(name)] == ["reduce_splits"]
+    assert [name for name in kernel_names() if not workloads.for_timing(name)] == [
+        "reduce_splits",
+        "set_lengths",
+    ]
 
 
 @needs_sycl
@@ -81,17 +84,23 @@ def test_the_msvc_command_names_the_runtimes_headers_and_library(tmp_path):
 
 
 def test_the_table_of_kernels(monkeypatch, capsys):
-    kernels = {"a": {"passed": True, "gb_per_s": 5, "share_of_copy": 0.5}, "bc": {"passed": False}}
+    rates = {"gb_per_s": 5, "share_of_copy": 0.5, "gop_per_s": 20, "share_of_matmul": 0.2}
+    kernels = {"a": {"passed": True, **rates}, "bc": {"passed": False}}
     report = {"versions": {"[b]": None}, "gpus": [], "notes": [], "problems": []}
-    report |= {"cpu_backend": "avx2", "copy_gb_per_s": 10, "kernels": kernels}
+    report |= {
+        "cpu_backend": "avx2",
+        "copy_gb_per_s": 10,
+        "matmul_gop_per_s": 100,
+        "kernels": kernels,
+    }
     monkeypatch.setattr("xpu_llm.cli.doctor.examine", lambda *_: report)
     assert main(["doctor"]) == 0
     assert capsys.readouterr().out.splitlines() == [
         "[b]          not installed",
         "cpu backend  avx2",
         "",
-        "kernel  self-test  GB/s  of a copy's 10.0",
-        "a       passed      5.0               50%",
+        "kernel  self-test  GB/s  of a copy's 10.0  GOP/s  of a matmul's 100",
+        "a       passed      5.0               50%     20                20%",
         "bc      FAILED",
         "",
         "No problems found.",

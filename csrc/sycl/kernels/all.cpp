@@ -8,7 +8,9 @@
 #include "sycl/kernels/norm.h"
 #include "sycl/kernels/recurrent.h"
 #include "sycl/kernels/rope.h"
+#include "sycl/kernels/rope_attention.h"
 #include "sycl/kernels/sample.h"
+#include "sycl/kernels/set_lengths.h"
 
 using namespace xpu_llm;
 
@@ -44,6 +46,18 @@ CACHE_KERNELS(e4m3, E4m3)
 CACHE_KERNELS(e5m2, E5m2)
 CACHE_KERNELS(int8, int8_t)
 
+#define ROPE_ATTENTION_KERNELS(dtype, ...)                                             \
+  KERNEL(rope_attention_##dtype##_1, RopeAttention<RopeAttentionBody<__VA_ARGS__, 1>>) \
+  KERNEL(rope_attention_##dtype##_4, RopeAttention<RopeAttentionBody<__VA_ARGS__, 4>>) \
+  KERNEL(rope_attention_##dtype##_8, RopeAttention<RopeAttentionBody<__VA_ARGS__, 8>>)
+
+ROPE_ATTENTION_KERNELS(fp32, float, DType::f32)
+ROPE_ATTENTION_KERNELS(fp16, Half, DType::f16)
+ROPE_ATTENTION_KERNELS(bf16, Bf16, DType::bf16)
+ROPE_ATTENTION_KERNELS(e4m3, E4m3, DType::e4m3)
+ROPE_ATTENTION_KERNELS(e5m2, E5m2, DType::e5m2)
+ROPE_ATTENTION_KERNELS(int8, int8_t, DType::int8)
+
 KERNEL(gate, Gate<GateBody>)
 KERNEL(route, Route<RouteBody>)
 KERNEL(mix, Mix<MixBody>)
@@ -51,6 +65,7 @@ KERNEL(reduce_splits, ReduceSplits<ReduceSplitsBody>)
 KERNEL(normalize, Normalize<NormalizeBody>)
 KERNEL(rope_table, RopeTable<RopeTableBody>)
 KERNEL(rope_append, RopeAppend<RopeAppendBody>)
+KERNEL(set_lengths, SetLengths<SetLengthsBody>)
 KERNEL(gather, Gather<GatherBody>)
 KERNEL(causal_conv, CausalConv<CausalConvBody>)
 KERNEL(delta_rule, DeltaRule<DeltaRuleBody>)

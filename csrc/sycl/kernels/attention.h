@@ -14,7 +14,14 @@ class AttentionBody {
   using Arguments = Attention<AttentionBody>;
 
   static void run(const Arguments& args, Item item) {
-    AttentionBody(args, item, item.local<Local>()).compute();
+    AttentionBody(args, item, item.local<Local>()).compute(nullptr);
+  }
+
+  // Sub-groups call `prepare(token, index, query)` for the heads of q, k and v that the work-group
+  // needs first: to write each query, and to append the token's key and value if it reads those.
+  template <class Prepare>
+  static XPU_LLM_INLINE void run(const Arguments& args, const Item& item, Prepare prepare) {
+    AttentionBody(args, item, item.local<Local>()).compute(prepare);
   }
 
  private:
@@ -63,11 +70,11 @@ class AttentionBody {
   }
 
   // With one sub-group.
-  XPU_LLM_INLINE void stage_terms(const float* queries, int r) const {
+  XPU_LLM_INLINE void stage_terms(const float* query, int r) const {
     float shift = 0;
     if (kScaled && args_.key_centers && r < rows_) {
       for (int i = item_.lane; i < dim_; i += kSubGroup)
-        shift = sycl::fma(queries[r * dim_ + i], args_.key_centers[kv_head_ * dim_ + i], shift);
+        shift = sycl::fma(query[i], args_.key_centers[kv_head_ * dim_ + i], shift);
       shift = item_.sum_lanes(shift) * args_.shape.scale;
     }
     if (item_.lane != 0) return;
@@ -96,16 +103,38 @@ class AttentionBody {
     return score - local_.slopes[r] * static_cast<float>(distance);
   }
 
-  XPU_LLM_INLINE void stage_queries() const {
+  XPU_LLM_INLINE void stage_queries(std::nullptr_t, bool) const {
     const float* queries = args_.queries + row_offset(token_, args_.shape.query_width) +
                            query_head_at(args_.cache.heads, first_head_) * dim_;
-    if (kBends && item_.sub_index < Rows) stage_terms(queries, item_.sub_index);
+    if (kBends && item_.sub_index < Rows)
+      stage_terms(queries + item_.sub_index * dim_, item_.sub_index);
+    scale_queries(queries, dim_);
+  }
+
+  template <class Prepare>
+  XPU_LLM_INLINE void stage_queries(Prepare prepare, bool reads_own_key) const {
+    const Heads heads = args_.cache.heads;
+    XPU_LLM_NO_UNROLL
+    for (int job = item_.sub_index; job < rows_ + 2 * reads_own_key; job += kSubGroups) {
+      const int index =
+          job < rows_ ? first_head_ + job : heads.queries + (job - rows_) * heads.keys + kv_head_;
+      prepare(token_, index, local_.queries[smaller(job, Rows - 1)]);
+    }
+    // Unlike Item::barrier, this covers the key and value in global memory.
+    sycl::group_barrier(item_.all);
+    if (kBends && item_.sub_index < Rows)
+      stage_terms(local_.queries[item_.sub_index], item_.sub_index);
+    if (kBends && kScaled) item_.barrier();
+    scale_queries(&local_.queries[0][0], kMaxDim);
+  }
+
+  XPU_LLM_INLINE void scale_queries(const float* queries, int stride) const {
     XPU_LLM_NO_UNROLL
     for (int r = 0; r < Rows; ++r)
       for (int i = item_.index; i < round_up(dim_, kKeyRun); i += kItems) {
         float query = 0;
         if (r < rows_ && i < dim_) {
-          query = queries[r * dim_ + i] * args_.shape.scale;
+          query = queries[r * stride + i] * args_.shape.scale;
           if (kScaled && args_.key_spreads) query *= args_.key_spreads[kv_head_ * dim_ + i];
         }
         local_.queries[r][i] = query;
@@ -214,7 +243,8 @@ class AttentionBody {
     }
   }
 
-  XPU_LLM_INLINE void compute() const {
+  template <class Prepare>
+  XPU_LLM_INLINE void compute(Prepare prepare) const {
     const AttentionShape& shape = args_.shape;
     const Sequence sequence =
         sequence_of_token(args_.cache.batch, args_.starts, args_.lengths, token_);
@@ -236,7 +266,7 @@ class AttentionBody {
     if (item_.lane < Rows)
       local_.totals[item_.lane][item_.sub_index] = has_sink && item_.sub_index == 0;
     if (kBends && item_.index == 0) local_.position = position_of(sequence.index, place);
-    stage_queries();
+    stage_queries(prepare, begin <= place && place < end);
 
     const int row_items = ceil_div(dim_, kValueRun), parts = kItems / row_items;
     const int part = item_.index / row_items, channel = item_.index % row_items * kValueRun;

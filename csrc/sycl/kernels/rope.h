@@ -35,10 +35,19 @@ XPU_LLM_INLINE RowStatistics measure_head(const Item& item, const NormShape& nor
 
 struct RopeAppendBody {
   static void run(const RopeAppend<RopeAppendBody>& args, Item item) {
+    const int all_heads = args.cache.heads.queries + 2 * args.cache.heads.keys;
+    one_head(args, item, item.group / all_heads, item.group % all_heads,
+             [](float* query) { return query; });
+  }
+
+  // With one sub-group. `index` counts the heads of q, k and v. A query goes to `target(query)`.
+  template <class Target>
+  static XPU_LLM_INLINE void one_head(const RopeAppend<RopeAppendBody>& args, const Item& item,
+                                      int token, int index, Target target) {
     const CacheShape& cache = args.cache;
     const Heads heads = cache.heads;
     const int dim = heads.dim, all_heads = heads.queries + 2 * heads.keys;
-    const int token = item.group / all_heads, kv_index = item.group % all_heads - heads.queries;
+    const int kv_index = index - heads.queries;
     const bool is_query = kv_index < 0, is_key = !is_query && kv_index < heads.keys;
     const int head = is_query ? kv_index + heads.queries
                      : is_key ? kv_index
@@ -68,12 +77,13 @@ struct RopeAppendBody {
 
     if (is_query) {
       const float scale = args.query_scales ? args.query_scales[token] : 1.0f;
+      float* out = target(x);
       for (int pair = item.lane; pair < half; pair += kSubGroup) {
         const auto both = turned(pair);
-        x[first_of(pair)] = both.at[0] * scale;
-        x[first_of(pair) + apart] = both.at[1] * scale;
+        out[first_of(pair)] = both.at[0] * scale;
+        out[first_of(pair) + apart] = both.at[1] * scale;
       }
-      for (int i = 2 * half + item.lane; i < dim; i += kSubGroup) x[i] = normed(i) * scale;
+      for (int i = 2 * half + item.lane; i < dim; i += kSubGroup) out[i] = normed(i) * scale;
       return;
     }
 

@@ -39,13 +39,20 @@ class Device {
   template <class Arguments>
   void submit(sycl::queue& queue, const std::string& name, int64_t groups, const Arguments& args) {
     const sycl::nd_range<1> range(static_cast<size_t>(groups) * args.kItems, args.kItems);
-    // This form makes no event, which nothing here would use.
-    sycl::ext::oneapi::experimental::submit(queue, [&](sycl::handler& handler) {
+    const auto launch = [&](sycl::handler& handler) {
       args.each([&](auto... values) { handler.set_args(values...); });
       handler.parallel_for(range, *find(name));
-    });
-    launches_.fetch_add(1, std::memory_order_relaxed);
+    };
+    // Nothing here needs an event. But some releases of libsycl 8 take the last event of an
+    // in-order queue for a barrier, which is what PyTorch's own events are.
+#if __LIBSYCL_MAJOR_VERSION >= 9
+    sycl::ext::oneapi::experimental::submit(queue, launch);
+#else
+    queue.submit(launch);
+#endif
   }
+
+  void count(int64_t launches) { launches_.fetch_add(launches, std::memory_order_relaxed); }
 
   void check(const sycl::queue& queue) const {
     if (!queue.is_in_order()) throw std::invalid_argument("the queue is not in order");

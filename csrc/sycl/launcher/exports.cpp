@@ -5,6 +5,8 @@
 
 #include "sycl/launcher/device.h"
 #include "sycl/launcher/launches.h"
+#include "sycl/launcher/replay.h"
+#include "sycl/launcher/rope_fusion.h"
 
 #ifdef _WIN32
 #define XPU_LLM_EXPORT extern "C" __declspec(dllexport)
@@ -46,10 +48,13 @@ Status submit_all(Device& device, sycl::queue& queue, Emit emit) {
     for (const std::string& name : missing) message += name + " ";
     return kNeedsKernels;
   }
+  int64_t launches = 0;
   auto submit = [&](const std::string& name, int64_t groups, const auto& args) {
     device.submit(queue, name, groups, args);
+    ++launches;
   };
   emit(submit);
+  if (!Replay::is_recording(queue)) device.count(launches);
   return kDone;
 }
 
@@ -77,6 +82,18 @@ XPU_LLM_EXPORT Status xpu_llm_open(sycl::queue* queue, Device** device) {
   });
 }
 
+// For a process that has no queue from PyTorch. Null past the last device.
+XPU_LLM_EXPORT Status xpu_llm_queue_at(int index, sycl::queue** queue) {
+  return guarded([&] {
+    const std::vector<sycl::device> devices = sycl::device::get_devices();
+    *queue = nullptr;
+    if (static_cast<size_t>(index) < devices.size())
+      *queue = new sycl::queue(sycl::context(devices[index]), devices[index],
+                               sycl::property::queue::in_order());
+    return kDone;
+  });
+}
+
 // Leaves "key=value" lines as the message.
 XPU_LLM_EXPORT Status xpu_llm_describe(sycl::queue* queue) {
   return guarded([&] {
@@ -92,6 +109,7 @@ XPU_LLM_EXPORT Status xpu_llm_describe(sycl::queue* queue) {
         << (counts_threads
                 ? device.get_info<sycl::ext::intel::info::device::gpu_hw_threads_per_eu>()
                 : 8)
+        << "\nhas_graphs=" << device.has(sycl::aspect::ext_oneapi_limited_graph)
         << "\nwork_group_size=" << device.get_info<info::max_work_group_size>()
         << "\nlocal_memory=" << device.get_info<info::local_mem_size>()
         << "\nmemory=" << device.get_info<info::global_mem_size>()
@@ -125,8 +143,41 @@ XPU_LLM_EXPORT Status xpu_llm_run(Device* device, sycl::queue* queue, const Op* 
                                   const Step* step, int sub_groups) {
   return guarded([&] {
     return submit_all(*device, *queue, [&](auto& sink) {
-      for (int i = 0; i < count; ++i) visit(ops[i], Launches(sink, *step, sub_groups));
+      RopeFusion fusion(sink);
+      for (int i = 0; i < count; ++i) visit(ops[i], Launches(fusion, *step, sub_groups));
+      fusion.flush();
     });
+  });
+}
+
+// Whatever is submitted to `recorder` becomes the replay, until that first runs.
+XPU_LLM_EXPORT Status xpu_llm_record(sycl::queue* queue, sycl::queue** recorder, Replay** replay) {
+  return guarded([&] {
+    *replay = new Replay(*queue);
+    *recorder = &(*replay)->recorder();
+    return kDone;
+  });
+}
+
+// Gives the recorded step's sequences this length, and submits its launches.
+XPU_LLM_EXPORT Status xpu_llm_replay(Device* device, sycl::queue* queue, Replay* replay,
+                                     const Step* step, int length) {
+  return guarded([&] {
+    const SetLengths<> lengths{const_cast<int32_t*>(step->starts),
+                               const_cast<int32_t*>(step->lengths),
+                               {step->sequences, step->max_queries, length}};
+    const Status status = submit_all(*device, *queue, [&](auto& sink) {
+      sink("set_lengths", ceil_div(step->sequences, SetLengths<>::kItems), lengths);
+    });
+    if (status == kDone) device->count(replay->submit(*queue));
+    return status;
+  });
+}
+
+XPU_LLM_EXPORT Status xpu_llm_release(Replay* replay) {
+  return guarded([&] {
+    Replay::release(replay);
+    return kDone;
   });
 }
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ class NativePlan(Plan):
         # After a step, the processor's caches hold none of PyTorch's code, nor of NumPy's.
         ids: Any = step.ids
         ids = memoryview(ids.numpy()) if rows and self.checks_ids_on_host else ()
-        count = len(indices)
+        launch = self._relauncher(address, len(indices), encoded)
 
         def run(length: int) -> None:
             if not first <= length <= longest:
@@ -74,9 +75,13 @@ class NativePlan(Plan):
                     raise bad_id_error(each)
             if profiler.current is not None:
                 return self._submit(indices, step, encoded)
-            self._launch(address, count, encoded)
+            launch()
 
         return run
+
+    def _relauncher(self, ops_address: int, count: int, step: Any) -> Callable[[], None]:
+        """For a bound step. It is now at its longest, and only `max_length` will change."""
+        return partial(self._launch, ops_address, count, step)
 
     @abstractmethod
     def _launch(self, ops_address: int, count: int, step: Any) -> None:

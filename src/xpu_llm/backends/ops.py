@@ -315,6 +315,8 @@ class RopeAppend(Op):
     The norms come first, on each head. The first `angles.width` channels of a head rotate, each
     paired with the one half that far on, or if `interleaved` with its neighbour. Last, a token's
     queries are multiplied by its entry of `query_scales`.
+
+    A backend may fuse it with an `Attention` that follows at once, and then leaves `qkv` as it was.
     """
 
     qkv: Buffer

@@ -21,6 +21,7 @@ class Totals:
     calls: int = 0
     seconds: float = 0
     bytes: float = 0
+    operations: float = 0
 
 
 def bytes_of(op: ops.Op, step: Step, length: int) -> float:
@@ -49,6 +50,31 @@ def bytes_of(op: ops.Op, step: Step, length: int) -> float:
     return rows + weights
 
 
+def operations_of(op: ops.Op, step: Step, length: int) -> float:
+    """The multiplications and additions in the op's products. The rest is too little to count."""
+    batch = step.batch
+    weights = sum(each.rows * each.columns for each in ops.segments_of(op))
+    match op:
+        case ops.Linear():
+            return 2 * batch.tokens * weights
+        case ops.ExpertLinear():
+            return batch.tokens * op.routes.width * weights
+        case ops.Attention():
+            counts = [length] * batch.sequences if batch.starts is None else batch.key_counts
+            pairs = sum(
+                min(keys - later * op.causal, op.window or keys)
+                for queries, keys in zip(batch.query_counts, counts, strict=True)
+                for later in range(queries)
+            )
+            return 4 * pairs * op.heads.query_width
+        case ops.CausalConv():
+            return 2 * batch.tokens * op.weight.numel()
+        case ops.DeltaRule():
+            # The state decays, meets the key and the query, and is updated.
+            return 7 * batch.tokens * op.heads.value_width * op.heads.key_dim
+    return 0
+
+
 def _bytes_per_key(pages: KvPages) -> int:
     """With its value."""
     return 2 * pages.keys[0, :, 0].nbytes
@@ -71,6 +97,7 @@ class Profile:
         totals.calls += 1
         totals.seconds += seconds
         totals.bytes += bytes_of(op, step, length)
+        totals.operations += operations_of(op, step, length)
 
     def __str__(self) -> str:
         lines = [f"{'phase':<9}{'op':<14}{'calls':>9}{'ms':>11}{'share':>7}{'MB':>12}{'GB/s':>8}"]

@@ -33,7 +33,7 @@ def _seconds(model: Any, ids: torch.Tensor, new: int) -> float:
     return time.perf_counter() - start
 
 
-def _rates(model: Any, options: argparse.Namespace) -> dict[str, list[float]]:
+def token_rates(model: Any, options: argparse.Namespace) -> dict[str, list[float]]:
     # Greedy, and without an end token, so that every run writes as much.
     model.generation_config = GenerationConfig(do_sample=False, use_cache=True, pad_token_id=0)
     shape, new = (options.batch, options.prompt_tokens), options.new_tokens
@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
     loading = time.perf_counter() - start
     context_of(model.config, options.prompt_tokens, "--prompt-tokens")
     context_of(model.config, options.new_tokens, "--new-tokens")
-    rates, found = _rates(model, options), explain(model)
+    rates, found = token_rates(model, options), explain(model)
     peak = _peak_memory(model.device)
     if options.json:
         asked = ("model", "batch", "prompt_tokens", "new_tokens")

@@ -1,5 +1,7 @@
 """`xpu-llm doctor`: checks the installation, and tests and times the SYCL kernels."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -7,15 +9,20 @@ import torch
 from transformers.utils import logging
 
 from ..backends import get_backend
+from ..backends.profiler import Totals
 from ..backends.sycl import SyclBackend
 from ..backends.sycl.kernels import kernel_names
-from ..backends.sycl.workloads import Workloads, bytes_per_second, copy_bandwidth
+from ..backends.sycl.workloads import Workloads, copy_bandwidth, matmul_rate, measure
 from ..errors import BackendUnavailableError
 from ..quant.formats import FORMATS, PLAIN_FORMATS
 from . import system
 
 _FORMATS = {format.name: format for format in (*FORMATS.values(), *PLAIN_FORMATS.values())}
 _TIMED_BYTES = {"cpu": 1 << 25, "xpu": 1 << 28}
+# Few enough that the progress bar moves.
+_KERNELS_A_CHILD = 16
+
+Save = Callable[[dict[str, Any]], None]
 
 
 def _kernel_names(pattern: str) -> list[str]:
@@ -25,26 +32,60 @@ def _kernel_names(pattern: str) -> list[str]:
     return names
 
 
-def _examine_kernels(backend: SyclBackend, names: list[str], report: dict[str, Any]) -> None:
-    kernels, size = backend.kernels, _TIMED_BYTES[backend.device.type]
-    report["copy_gb_per_s"] = (copy := copy_bandwidth(kernels, size)) / 1e9
-    results: dict[str, dict[str, Any]] = report.setdefault("kernels", {})
-    for name in logging.tqdm(names, desc="Testing kernels", leave=False, disable=None):
-        fault = backend.self_test.fault(name, _FORMATS, afresh=True)
-        results[name] = {"passed": fault is None}
-        if fault is not None:
-            report["problems"].append(f"The kernel {fault} Update the GPU driver, or report this.")
-        elif workload := Workloads(_FORMATS, size).for_timing(name):
-            try:
-                rate = bytes_per_second(kernels, workload)
-            except BackendUnavailableError:
-                # It runs together with a kernel that failed, and that one is reported.
-                continue
-            results[name] |= {"gb_per_s": rate / 1e9, "share_of_copy": rate / copy}
+def rates_of(totals: Totals, report: dict[str, Any]) -> dict[str, float]:
+    """With their shares of the device's own, if the report has those."""
+    rates = {"gb_per_s": totals.bytes / totals.seconds / 1e9}
+    rates["gop_per_s"] = totals.operations / totals.seconds / 1e9
+    if "matmul_gop_per_s" in report:
+        rates["share_of_copy"] = rates["gb_per_s"] / report["copy_gb_per_s"]
+        rates["share_of_matmul"] = rates["gop_per_s"] / report["matmul_gop_per_s"]
+    return rates
 
 
-def examine(device_name: str | None = None, kernels: str = "*") -> dict[str, Any]:
-    """A report that can be written as JSON. Its "problems" each come with a remedy."""
+def _examine_kernel(backend: SyclBackend, name: str, report: dict[str, Any]) -> None:
+    result: dict[str, Any] = {"passed": False}
+    report["kernels"][name] = result
+    if fault := backend.self_test.fault(name, _FORMATS, afresh=True):
+        report["problems"].append(f"The kernel {fault} Update the GPU driver, or report this.")
+        return
+    result["passed"] = True
+    if workload := Workloads(_FORMATS, _TIMED_BYTES[backend.device.type]).for_timing(name):
+        # It may run together with a kernel that has failed, and that one is reported.
+        with suppress(BackendUnavailableError):
+            result |= rates_of(measure(backend.kernels, workload), report)
+
+
+@contextmanager
+def stage(name: str, report: dict[str, Any], save: Save) -> Iterator[None]:
+    """An error becomes a problem. If the driver ends the process, the saved report says where."""
+    save(report | {"stopped_in": name})
+    try:
+        yield
+    except Exception as error:
+        report["problems"].append(f"There was an error in {name}: {type(error).__name__}: {error}")
+
+
+def _examine_kernels(
+    backend: SyclBackend, names: list[str], report: dict[str, Any], save: Save
+) -> None:
+    with stage("PyTorch's own kernels", report, save):
+        size = _TIMED_BYTES[backend.device.type]
+        report["copy_gb_per_s"] = copy_bandwidth(backend.kernels, size) / 1e9
+        report["matmul_gop_per_s"] = matmul_rate(backend.kernels) / 1e9
+    report["kernels"] = {}
+    for index, name in enumerate(
+        logging.tqdm(names, desc="Testing kernels", leave=False, disable=None)
+    ):
+        with stage(f"the kernel {name}", report, save):
+            if index % _KERNELS_A_CHILD == 0:
+                backend.self_test.compile_apart(names[index:][:_KERNELS_A_CHILD], afresh=True)
+            _examine_kernel(backend, name, report)
+
+
+def examine(
+    device_name: str | None = None, kernels: str = "*", save: Save = lambda report: None
+) -> dict[str, Any]:
+    """A report that can be written as JSON. `save` gets it as it grows."""
     names, has_gpu = _kernel_names(kernels), torch.xpu.is_available()
     device = torch.device(device_name or ("xpu" if has_gpu else "cpu"))
     problems = [*system.gpu_problems(), *filter(None, [system.ipex_problem()])]
@@ -58,6 +99,7 @@ def examine(device_name: str | None = None, kernels: str = "*") -> dict[str, Any
     if device.type == "xpu" and (device.index or 0) >= len(gpus):
         problems.append(f"There is no {device}: PyTorch sees {len(gpus)} Intel GPUs.")
         return report
+    save(report | {"stopped_in": "opening the device"})
     try:
         backend = SyclBackend(device)
     except BackendUnavailableError as error:
@@ -66,5 +108,5 @@ def examine(device_name: str | None = None, kernels: str = "*") -> dict[str, Any
         return report
     library = backend.kernels.launcher.runtime.library
     report["sycl"] = {"device": str(device), "runtime": str(library), **backend.facts}
-    _examine_kernels(backend, names, report)
+    _examine_kernels(backend, names, report, save)
     return report

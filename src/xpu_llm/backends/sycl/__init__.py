@@ -13,8 +13,9 @@ from ..ops import DeltaRule, Op
 from ..step import Step
 from ..torch_backend import TorchPlan
 from . import prefill
-from .kernels import KernelPlan, KernelSet
+from .kernels import KernelSet
 from .launcher import SyclError, cpu_queue, get_launcher
+from .replay import ReplayingPlan, can_replay
 from .self_test import SelfTest
 
 _WORK_GROUP_SIZE = 256
@@ -60,6 +61,7 @@ class SyclBackend(Backend):
                 f'of local memory, which {facts["name"]} lacks. Use backend="torch".'
             )
         self.has_fallen_back = False
+        self.kernels.replays = can_replay(facts)
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -69,14 +71,16 @@ class SyclBackend(Backend):
     def detail(self) -> str:
         return self.facts["name"]
 
-    def _provide(self, name: str) -> None:
-        if fault := self.self_test.fault(name, self.kernels.formats):
-            raise BackendUnavailableError(
-                f"On {self.facts['name']} with driver {self.facts['driver']}, the kernel {fault} "
-                "Update the GPU driver. If that does not help, report it with the output of "
-                "`xpu-llm doctor --json`."
-            )
-        self.kernels.adopt(name, self.self_test.kernels)
+    def _provide(self, names: list[str]) -> None:
+        self.self_test.compile_apart(names)
+        for name in names:
+            if fault := self.self_test.fault(name, self.kernels.formats):
+                raise BackendUnavailableError(
+                    f"On {self.facts['name']} with driver {self.facts['driver']}, the kernel "
+                    f"{fault} Update the GPU driver. If that does not help, report it with the "
+                    "file that `xpu-llm doctor --report` writes."
+                )
+            self.kernels.adopt(name, self.self_test.kernels)
 
     def supports(self, op: Op) -> bool:
         is_too_wide = isinstance(op, DeltaRule) and op.heads.key_dim > _WIDEST_DELTA_KEY
@@ -95,7 +99,7 @@ class SyclPlan(Plan):
     def __init__(self, ops: Sequence[Op], backend: SyclBackend) -> None:
         super().__init__(ops, backend.device)
         self._backend = backend
-        self._kernels = KernelPlan(ops, backend.kernels)
+        self._kernels = ReplayingPlan(ops, backend.kernels)
         self._torch = TorchPlan(ops, backend.device)
 
     def run(self, step: Step, start: int = 0, stop: int | None = None) -> None:

@@ -31,7 +31,7 @@ def kernel_names() -> list[str]:
 
 
 class KernelSet:
-    """`provide(name)` must add a kernel that a call turns out to need, or raise."""
+    """`provide(names)` must add the kernels that a call turns out to need, or raise."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class KernelSet:
         device: torch.device,
         queue: Callable[[], int],
         sub_groups: int,
-        provide: Callable[[str], None] | None = None,
+        provide: Callable[[list[str]], None] | None = None,
     ) -> None:
         self.launcher = launcher
         self.device = device
@@ -49,14 +49,21 @@ class KernelSet:
         self.loaded: set[str] = set()
         self.formats: dict[str, WeightFormat] = {}
         """Those that plans have used, for whoever has to test a kernel on them."""
-        self._provide = provide or self.load
+        self.replays = False
+        """Whether a bound step may become a graph."""
+        self._provide = provide or self._load_all
         self._bad_id = _host_flags(device)
+        self._waits = device.type == "cpu"
 
     def load(self, name: str) -> None:
         if name not in self.loaded:
             spirv = spirv_of(name)
             self.launcher.call("load", self.handle, name.encode(), spirv, len(spirv))
             self.loaded.add(name)
+
+    def _load_all(self, names: list[str]) -> None:
+        for name in names:
+            self.load(name)
 
     def adopt(self, name: str, source: "KernelSet") -> None:
         source.load(name)
@@ -67,18 +74,20 @@ class KernelSet:
     def launches(self) -> int:
         return self.launcher.launches(self.handle)
 
-    def _submit(self, function: str, *arguments: Any) -> None:
+    def enqueue(self, function: str, *arguments: Any) -> None:
         queue = self.queue()
         while missing := self.launcher.call(function, self.handle, queue, *arguments):
-            for name in missing:
-                self._provide(name)
-        if self.device.type == "cpu":
-            self._finish(queue)
+            self._provide(missing)
 
-    def _finish(self, queue: int) -> None:
+    def finish(self) -> None:
         # PyTorch's CPU ops are not on the queue, so nothing else keeps them in order with ours.
-        self.launcher.call("wait", queue)
-        self.raise_pending()
+        if self._waits:
+            self.launcher.call("wait", self.queue())
+            self.raise_pending()
+
+    def _submit(self, function: str, *arguments: Any) -> None:
+        self.enqueue(function, *arguments)
+        self.finish()
 
     def run(self, ops_address: int, count: int, step: Any, needs_workspace: bool) -> None:
         self.raise_pending()
@@ -125,4 +134,7 @@ class KernelPlan(NativePlan):
         kernels.formats.update({segment.format.name: segment.format for segment in segments})
 
     def _launch(self, ops_address: int, count: int, step: Any) -> None:
-        self.kernels.run(ops_address, count, step, self._attends)
+        self.launch_on(self.kernels, ops_address, count, step)
+
+    def launch_on(self, kernels: KernelSet, ops_address: int, count: int, step: Any) -> None:
+        kernels.run(ops_address, count, step, self._attends)

@@ -15,12 +15,16 @@ from .runtime import Runtime, find_runtime, launcher_library
 _FAILED, _NEEDS_KERNELS = 1, 2
 _PARAMETERS: dict[str, list[Any]] = {
     "cpu_queue": [c_void_p],
+    "queue_at": [c_int, c_void_p],
     "open": [c_void_p, c_void_p],
     "describe": [c_void_p],
     "load": [c_void_p, c_char_p, c_char_p, c_size_t],
     "adopt": [c_void_p, c_void_p, c_char_p],
     "run": [c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_int],
     "decode": [c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_int],
+    "record": [c_void_p, c_void_p, c_void_p],
+    "replay": [c_void_p, c_void_p, c_void_p, c_void_p, c_int],
+    "release": [c_void_p],
     "wait": [c_void_p],
 }
 
@@ -31,7 +35,7 @@ class SyclError(RuntimeError):
 
 class Launcher:
     def __init__(self, runtime: Runtime, library: Path) -> None:
-        self.runtime = runtime
+        self.runtime, self.path = runtime, library
         if sys.platform == "win32":
             os.add_dll_directory(str(runtime.root / "bin"))
         try:

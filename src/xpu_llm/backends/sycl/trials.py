@@ -38,6 +38,12 @@ class Trial:
     kv: KvPages | RecurrentState | None = None
     ids: Tensor | None = None
     mask: Tensor | None = None
+    before: tuple[ops.Op, ...] = ()
+    """Ops that share the kernel with `op`."""
+
+    @property
+    def op_list(self) -> list[ops.Op]:
+        return [*self.before, self.op]
 
     def step(self, plan: Plan) -> Step:
         """Every buffer but the inputs starts as NaN."""
@@ -158,6 +164,20 @@ class Trials:
                 op = ops.RopeAppend(qkv, angles, heads, 0, True, *norms)
             yield Trial(op, inputs, 2, 20, 35, tolerance, kv)
 
+    def _rope_attention(self, dtype: str, rows: int) -> Iterator[Trial]:
+        heads = Heads(2 * rows, 2, 128)
+        qkv, out = Buffer("qkv", heads.qkv_width), Buffer("out", heads.query_width)
+        rope = ops.RopeAppend(qkv, Buffer("angles", heads.dim), heads, 0)
+        norms = self._norm(heads.dim, True), self._norm(heads.dim, False)
+        normed = ops.RopeAppend(qkv, Buffer("angles", 64), heads, 0, True, *norms)
+        plain = ops.Attention(qkv, out, heads, 0, heads.dim**-0.5)
+        capped = replace(plain, window=200, softcap=4.0 if rows < 8 else None)
+        tolerance = _ROUNDED_E5M2 if dtype == "e5m2" else _ROUNDED
+        for first, op, length in (rope, plain, 257), (normed, capped, 700):
+            # The new key's slot holds NaN until it is appended.
+            inputs, kv = self._inputs(first, 2), self._cache(CACHE_DTYPES[dtype], heads, length - 1)
+            yield Trial(op, inputs, 2, 1, length, tolerance, kv, before=(first,))
+
     def _recurrent(self, name: str, heads: ops.DeltaHeads, sequences: int, queries: int) -> Trial:
         qkv, gates = Buffer("qkv", heads.qkv_width), Buffer("gates", 2 * heads.values)
         op: ops.Op
@@ -198,6 +218,8 @@ class Trials:
         elif name == "reduce_splits":
             # Any attention kernel will do to make the splits: take one that is needed anyway.
             yield from self._attention(*attention.split("_")[1:])
+        elif name.startswith("rope_attention"):
+            yield from self._rope_attention(variant.removeprefix("attention_"), int(size))
         elif name == "rope_append":
             yield from self._rope_append()
         elif name == "rope_table":

@@ -46,6 +46,13 @@ class Workloads(Trials):
             return self._over_rows(ops.Linear((weights,), x, Buffer("y", weights.rows)), int(size))
         if family == "attention":
             return self._decoding(variant, size)
+        if name.startswith("rope_attention"):
+            trial = self._decoding(variant.removeprefix("attention_"), size)
+            assert isinstance(trial.op, ops.Attention)
+            qkv = Buffer("qkv", trial.op.heads.qkv_width)
+            rope = ops.RopeAppend(qkv, Buffer("angles", trial.op.heads.dim), trial.op.heads, 0)
+            attend = replace(trial.op, queries=qkv)
+            return replace(trial, op=attend, inputs=self._inputs(rope, 2), before=(rope,))
         if family == "decode":
             table = self._weights(rest.removeprefix("rows_"), self._size // 8)
             ids = torch.arange(table.rows)
@@ -78,7 +85,7 @@ class Workloads(Trials):
         return self._over_rows(row_ops[name], tokens) if name in row_ops else None
 
 
-def _seconds_each(kernels: KernelSet, submit: Callable[[], object]) -> float:
+def seconds_each(kernels: KernelSet, submit: Callable[[], object]) -> float:
     def timed(count: int) -> float:
         start = time.perf_counter()
         for _ in range(count):
@@ -94,12 +101,21 @@ def copy_bandwidth(kernels: KernelSet, size: int) -> float:
     """Bytes read and written in a second, by PyTorch's own copy."""
     source: Tensor = torch.ones(size // 4, dtype=torch.float32, device=kernels.device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / _seconds_each(kernels, lambda: target.copy_(source))
+    return 2 * source.nbytes / seconds_each(kernels, lambda: target.copy_(source))
 
 
-def bytes_per_second(kernels: KernelSet, trial: Trial) -> float:
+def matmul_rate(kernels: KernelSet) -> float:
+    """Operations in a second, by PyTorch's own matrix product. On a GPU, that uses XMX."""
+    size, dtype = (512, torch.float32) if kernels.device.type == "cpu" else (_WIDTH, torch.float16)
+    a = torch.full((size, size), 1 / size, dtype=dtype, device=kernels.device)
+    out = torch.empty_like(a)
+    return 2 * size**3 / seconds_each(kernels, lambda: torch.mm(a, a, out=out))
+
+
+def measure(kernels: KernelSet, trial: Trial) -> profiler.Totals:
     trial = copied_to(trial, kernels.device)
-    plan = KernelPlan([trial.op], kernels)
+    plan = KernelPlan(trial.op_list, kernels)
     step = trial.step(plan)
     moved = profiler.bytes_of(trial.op, step, trial.length)
-    return moved / _seconds_each(kernels, lambda: plan.run(step))
+    operations = profiler.operations_of(trial.op, step, trial.length)
+    return profiler.Totals(1, seconds_each(kernels, lambda: plan.run(step)), moved, operations)
