@@ -1,160 +1,140 @@
-"""Compile the shipped SPIR-V to Xe code, fail on a register spill, and count the hot loops.
+"""Count the hot loops in the code that Intel's driver makes of the shipped SPIR-V.
 
-    python scripts/xe_report.py --dpcpp DIR
+    python scripts/xe_report.py [--keep DIR]
 
-It needs `ocloc`, from Debian's intel-opencl-icd, and DPC++ as scripts/build_spirv.py describes.
+It prints the tables of docs/intel-gpu.md. Their ceilings are estimates from those counts.
 """
 
 import argparse
-import os
-import re
-import subprocess
 import sys
-import tempfile
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from build_spirv import SPIRV, SPIRV_EXTENSIONS
-
-DEVICES = ("acm-g10", "tgllp", "pvc")
-MUST_NOT_SPILL = ("acm-g10", "pvc")
-HOT_KERNELS = (
-    *("gemv_sym_int4_1", "gemv_sym_int4_8", "gemv_sym_int8_1"),
-    *("gemv_q4_k_1", "gemv_q6_k_1", "gemv_nf4_1"),
-    *("attention_fp16_1", "attention_fp16_4", "attention_e4m3_4", "attention_int8_4"),
-)
-# The Arc A770 (acm-g10): 512 vector engines at 2.1 GHz, each eight 32-bit lanes wide.
-A770_CYCLES_PER_SECOND = 512 * 2.1e9
-A770_LANES = 8
-A770_BYTES_PER_SECOND = 560e9
-LEAST_INT4_HEADROOM = 2
-
-# A loop with fewer multiplications than this only prepares data.
-_LEAST_PRODUCTS = 7
-_INSTRUCTION = re.compile(r"\s*(?:\([^)]*\)\s*)?([a-z][\w.]*)\s*(?:\((\d+)\|M\d+\))?")
-_LOAD = re.compile(r"load\.ugm\.d(\d+)\w*?(?:x(\d+))?(t?)\.")
+import xe_driver
+from xe_assembly import innermost_loops
 
 
 @dataclass(frozen=True)
-class Instruction:
-    opcode: str
+class Card:
+    name: str
+    target: str
+    engines: int
     lanes: int
-
-    @property
-    def cycles(self):
-        """As if nothing issued together, which integer and float instructions can."""
-        is_message = self.opcode.startswith(("load", "store", "send"))
-        return 1 if is_message else -(-self.lanes // A770_LANES)
-
-    @property
-    def loaded_bytes(self):
-        """From global memory."""
-        load = _LOAD.match(self.opcode)
-        return int(load[1]) // 8 * int(load[2] or 1) * self.lanes if load else 0
+    """The 32-bit lanes of a vector engine, and the sub-group size of its matrix instruction."""
+    hertz: float
+    bytes_per_second: float
 
 
-def innermost_loops(assembly):
-    instructions, labels, spans = [], {}, []
-    for line in assembly.splitlines():
-        code = line.partition("//")[0].strip()
-        if code.endswith(":"):
-            labels[code[:-1]] = len(instructions)
-        elif parsed := _INSTRUCTION.match(code):
-            instructions.append(Instruction(parsed[1], int(parsed[2] or 1)))
-            if parsed[1] in ("jmpi", "goto", "goto.b", "while"):
-                behind = [labels[word] for word in code.split() if word in labels]
-                spans += [(start, len(instructions)) for start in behind[:1]]
-    for span in spans:
-        if not any(span != other and span[0] <= other[0] < other[1] <= span[1] for other in spans):
-            yield instructions[slice(*span)]
+A770 = Card("A770", "dg2", 512, 8, 2.1e9, 560e9)
+B580 = Card("B580", "bmg", 160, 16, 2.67e9, 456e9)
+CARDS = A770, B580
 
 
-def hot_loops(kernel, assembly):
-    """The loops that stream weights, or keys and then values."""
-    opcode = "dp4a" if kernel.startswith("gemv") else "mad"
+@dataclass(frozen=True)
+class Hot:
+    kernel: str
+    """`{lanes}` stands for the card's."""
+    product: str = "dp4a"
+    """How the opcode of its multiplications starts."""
+    loops: tuple[str, ...] = ("weights",)
+    """A name for each loop that loads and multiplies, in the order of the code."""
+
+    def name_on(self, card):
+        return self.kernel.format(lanes=card.lanes)
+
+
+def _attention(kernel):
+    return Hot(kernel, "mad", ("keys", "values"))
+
+
+HOT_KERNELS = (
+    Hot("gemv_sym_int4_1"),
+    Hot("gemv_sym_int4_8"),
+    Hot("gemv_sym_int8_1"),
+    Hot("gemv_q4_k_1"),
+    Hot("gemv_q6_k_1"),
+    Hot("gemv_nf4_1"),
+    _attention("attention_fp16_1"),
+    _attention("attention_fp16_4"),
+    _attention("attention_e4m3_4"),
+    _attention("attention_int8_4"),
+)
+LEAST_HEADROOM = {"gemv_sym_int4_1": 2}
+# A loop with fewer multiplications than this only prepares data, unless they are matrix products.
+_LEAST_PRODUCTS = 7
+
+
+def hot_loops(hot, card, assembly):
+    least = 1 if hot.product == "dpas" else _LEAST_PRODUCTS
     loops = [
         loop
         for loop in innermost_loops(assembly)
-        if sum(each.opcode == opcode for each in loop) >= _LEAST_PRODUCTS
+        if sum(each.opcode.startswith(hot.product) for each in loop) >= least
         and any(each.loaded_bytes for each in loop)
     ]
-    return dict(zip(["weights"] if opcode == "dp4a" else ["keys", "values"], loops, strict=True))
+    if len(loops) != len(hot.loops):
+        sys.exit(f"{hot.name_on(card)} has {len(loops)} hot loops on the {card.name}. Name each.")
+    return dict(zip(hot.loops, loops, strict=True))
 
 
-def spilled_bytes(assembly):
-    found = re.search(r"//\.spill size (\d+)", assembly)
-    return int(found[1]) if found else 0
+def cycles(loop, card):
+    return sum(each.cycles(card.lanes) for each in loop)
 
 
-def compile_kernel(path, dpcpp):
-    """The kernel's assembly for each device."""
-    with tempfile.TemporaryDirectory() as scratch:
-
-        def call(*command, **environment):
-            done = subprocess.run(
-                command, cwd=scratch, env=os.environ | environment, capture_output=True, text=True
-            )
-            if done.returncode:
-                sys.exit(f"{path.name}: {' '.join(map(str, command))}\n{done.stdout}{done.stderr}")
-
-        # Debian's ocloc crashes on a module that has not been through this round trip.
-        translator = dpcpp / "bin/compiler/llvm-spirv"
-        call(translator, "-r", path, "-o", "kernel.bc")
-        call(translator, f"--spirv-ext={SPIRV_EXTENSIONS}", "kernel.bc", "-o", "kernel.spv")
-        assemblies = {}
-        for device in DEVICES:
-            command = "ocloc", "compile", "-spirv_input", "-file", "kernel.spv", "-device", device
-            call(*command, IGC_ShaderDumpEnable="1", IGC_DumpToCustomDir=device)
-            # After a spill the compiler tries again, and a later file is the one that it kept.
-            assemblies[device] = max(Path(scratch, device).glob("*.asm")).read_text()
-        return assemblies
+def headroom(loop, card):
+    """How many times over the card's arithmetic could keep up with its memory."""
+    loaded = sum(each.loaded_bytes for each in loop)
+    return card.engines * card.hertz / cycles(loop, card) * loaded / card.bytes_per_second
 
 
-def print_loops(assemblies):
-    """Returns how many times over an A770's arithmetic could keep up with each loop's memory."""
-    print("| Kernel | Loop over | Instructions | Loads, in bytes | For each byte | A770 estimate |")
-    print("|---|---|--:|---|--:|--:|")
-    headroom = {}
-    for kernel in HOT_KERNELS:
-        for what, loop in hot_loops(kernel, assemblies[kernel]["acm-g10"]).items():
-            loads = Counter(each.loaded_bytes for each in loop if each.loaded_bytes)
-            size, cycles = (
-                sum(each.loaded_bytes for each in loop),
-                sum(each.cycles for each in loop),
-            )
-            headroom[kernel] = A770_CYCLES_PER_SECOND / cycles * size / A770_BYTES_PER_SECOND
-            widths = " + ".join(
-                f"{count} x {width}" for width, count in sorted(loads.items())[::-1]
-            )
-            cells = len(loop), widths, f"{len(loop) / size:.2f}", f"{headroom[kernel]:.1f}x"
-            print(f"| `{kernel}` | {what} | {' | '.join(map(str, cells))} |")
-    return headroom
+def share_of_xmx_peak(loop, card):
+    return cycles([each for each in loop if each.is_dpas], card) / cycles(loop, card)
+
+
+def _loads(loop, card):
+    sizes = Counter(each.loaded_bytes for each in loop if each.loaded_bytes)
+    return " + ".join(f"{count} x {size}" for size, count in sorted(sizes.items(), reverse=True))
+
+
+def _ceiling(loop, card):
+    share = share_of_xmx_peak(loop, card)
+    return f"{headroom(loop, card):.1f}x" + (f", {share:.0%} of XMX" if share else "")
+
+
+# Each is printed for each card.
+COLUMNS = {
+    "instructions": lambda loop, card: str(len(loop)),
+    "loads, bytes": _loads,
+    "estimate": _ceiling,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--dpcpp", type=Path, required=True, help="where DPC++ is installed")
     parser.add_argument("--keep", type=Path, help="a folder to write the assembly to")
-    options = parser.parse_args()
+    keep = parser.parse_args().keep
 
-    paths = sorted(SPIRV.glob("*.spv"))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        compiled = pool.map(lambda path: compile_kernel(path, options.dpcpp.resolve()), paths)
-        assemblies = dict(zip((path.stem for path in paths), compiled, strict=True))
+    print(xe_driver.install(), end="\n\n")
+    loops = {}
+    for card in CARDS:
+        code = xe_driver.assemblies(card.target, [hot.name_on(card) for hot in HOT_KERNELS])
+        for name, assembly in code.items() if keep else ():
+            keep.mkdir(parents=True, exist_ok=True)
+            (keep / f"{name}.{card.target}.asm").write_text(assembly)
+        for hot in HOT_KERNELS:
+            loops[hot, card] = hot_loops(hot, card, code[hot.name_on(card)])
+
+    titles = [f"{card.name}: {title}" for card in CARDS for title in COLUMNS]
+    print(f"| Kernel | Loop over | {' | '.join(titles)} |\n|---|---|{'--:|' * len(titles)}")
     faults = []
-    for kernel, by_device in assemblies.items():
-        for device, assembly in by_device.items():
-            if options.keep:
-                options.keep.mkdir(parents=True, exist_ok=True)
-                (options.keep / f"{kernel}.{device}.asm").write_text(assembly)
-            if spilled := spilled_bytes(assembly):
-                print(f"{kernel} spills {spilled} bytes on {device}")
-                faults += [f"{kernel} spills on {device}"] * (device in MUST_NOT_SPILL)
-    print(f"{len(paths)} kernels compile for {', '.join(DEVICES)}.\n")
-    if print_loops(assemblies)["gemv_sym_int4_1"] < LEAST_INT4_HEADROOM:
-        faults.append("the int4 GEMV has too little arithmetic to spare")
+    for hot in HOT_KERNELS:
+        for what in hot.loops:
+            own = {card: loops[hot, card][what] for card in CARDS}
+            cells = (cell(own[card], card) for card in CARDS for cell in COLUMNS.values())
+            print(f"| `{hot.kernel.format(lanes='*')}` | {what} | {' | '.join(cells)} |")
+            if min(headroom(own[card], card) for card in CARDS) < LEAST_HEADROOM.get(hot.kernel, 0):
+                faults.append(f"{hot.kernel} has too little arithmetic to spare")
     if faults:
         sys.exit(f"Failed: {'; '.join(faults)}.")
 
