@@ -40,7 +40,6 @@ def library():
             Path(scratch, built.name).replace(built)
     loaded = ctypes.CDLL(str(built))
     loaded.allocate.restype, loaded.allocate.argtypes = c_void_p, (c_void_p, c_size_t, c_bool)
-    loaded.spill.restype, loaded.spill.argtypes = c_size_t, (c_void_p, c_void_p, c_char_p)
     return loaded
 
 
@@ -89,7 +88,9 @@ class Card(SyclBackend):
         self.kernels.launcher.call("wait", self._queue)
 
     def spilled_bytes(self, name):
-        return library().spill(self._queue, self.kernels.handle, name.encode())
+        spill = library().spill
+        spill.restype, spill.argtypes = c_size_t, (c_void_p, c_void_p, c_char_p)
+        return spill(self._queue, self.kernels.handle, name.encode())
 
 
 class Generation:
