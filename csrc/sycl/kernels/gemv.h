@@ -19,10 +19,15 @@ class GemvBody {
 
  private:
   using Product = typename ProductFor<Weight>::Type;
-  using Run = Pack<float, kStagedRun>;
+  // The columns that a lane stages at once. Eight tokens' float kernels have registers for fewer.
+  static constexpr int kRun = !Product::kRounds && Tokens == 8 ? kStagedRun / 2 : kStagedRun;
+  using Run = Pack<float, kRun>;
   static constexpr int kItems = Gemv<>::kItems;
   static constexpr int kSubGroups = kItems / kSubGroup;
   static constexpr int kChunkBlocks = Product::kStaged / Tokens;
+  static constexpr int kStep = Product::template kStep<Tokens>;
+  // A kilobyte prefetched by each of half a card's threads covers its bandwidth times latency.
+  static constexpr int kStepsAhead = ceil_div(1024 / kStep, Product::kCodeBytes);
 
   struct BlockRange {
     int begin;
@@ -109,21 +114,21 @@ class GemvBody {
     return x;
   }
 
-  // Columns `first` to `first + 8`, and zeros past the last.
+  // Columns `first` to `first + kRun`, and zeros past the last.
   XPU_LLM_INLINE Run input_run(const Source& from, int token, int first) const {
     Run x{};
     if (first >= shape_.width) return x;
-    if (shape_.aligned && !from.permutation) return input_at<kStagedRun>(from, token, first, first);
+    if (shape_.aligned && !from.permutation) return input_at<kRun>(from, token, first, first);
     // One at a time, shifted in: eight 64-bit addresses at once would take a quarter of the
     // registers.
     XPU_LLM_NO_UNROLL
-    for (int column = first; column < first + kStagedRun; ++column) {
+    for (int column = first; column < first + kRun; ++column) {
       XPU_LLM_UNROLL
-      for (int i = 1; i < kStagedRun; ++i) x.at[i - 1] = x.at[i];
-      x.at[kStagedRun - 1] = 0;
+      for (int i = 1; i < kRun; ++i) x.at[i - 1] = x.at[i];
+      x.at[kRun - 1] = 0;
       if (column >= shape_.width) continue;
       const int source = from.permutation ? from.permutation[column] : column;
-      x.at[kStagedRun - 1] = input_at<1>(from, token, source, column).at[0];
+      x.at[kRun - 1] = input_at<1>(from, token, source, column).at[0];
     }
     return x;
   }
@@ -131,13 +136,13 @@ class GemvBody {
   // The input, or the remainders of its outlier blocks.
   XPU_LLM_INLINE void stage(const Source& from, int first_block, int blocks,
                             bool remainders) const {
-    constexpr int kPerSubGroup = kSubGroup / 4;
+    constexpr int kLanes = kBlock / kRun, kPerSubGroup = kSubGroup / kLanes;
     item_.barrier();
     XPU_LLM_NO_UNROLL
     for (int base = item_.sub_index * kPerSubGroup; base < blocks * Tokens;
          base += kSubGroups * kPerSubGroup) {
-      const int lane = item_.unhoisted_lane(), index = base + lane / 4;
-      const int first = (first_block + index / Tokens) * kBlock + lane % 4 * kStagedRun;
+      const int lane = item_.unhoisted_lane(), index = base + lane / kLanes;
+      const int first = (first_block + index / Tokens) * kBlock + lane % kLanes * kRun;
       Run x = input_run(from, index % Tokens, first);
       if constexpr (Product::kRounds) {
         if (remainders) x = Product::remainder(item_, x, local_.limits[index % Tokens]);
@@ -147,7 +152,7 @@ class GemvBody {
     item_.barrier();
   }
 
-  // The staged blocks from the first outlier to the last. A row's first chunk sets its limit.
+  // The staged steps from the first outlier to the last. A row's first chunk sets its limit.
   XPU_LLM_INLINE BlockRange outliers(int blocks, bool is_first_chunk) const {
     static_assert(kChunkBlocks >= kOutlierSample);
     // Each sub-group takes a token, so that no register holds a limit through the products.
@@ -168,7 +173,7 @@ class GemvBody {
     BlockRange own{blocks, 0};
     XPU_LLM_NO_UNROLL
     for (int b = lane; b < blocks; b += kSubGroup)
-      if (scale(b) > limit) own = {smaller(own.begin, b), b + 1};
+      if (scale(b) > limit) own = {smaller(own.begin, b & -kStep), (b & -kStep) + kStep};
     const auto joined = [&](BlockRange range) {
       return BlockRange{item_.uniform(reduce(range.begin, sycl::minimum<>())),
                         item_.uniform(reduce(range.end, sycl::maximum<>()))};
@@ -186,14 +191,23 @@ class GemvBody {
   // whether the input is still staged.
   XPU_LLM_INLINE bool multiply(const Source& from, int tile_row, bool is_staged,
                                float (&sums)[Tokens]) const {
-    const int blocks = ceil_div(shape_.width, kBlock), splits = 1 << shape_.split_bits;
+    const int blocks = ceil_div(shape_.width, kStep * kBlock) * kStep;
+    const int splits = 1 << shape_.split_bits;
     const int last_row = from.shape.rows - 1;
     const bool is_transposed = !kIsTile<Weight> && from.shape.transposed;
     const RowShape shape{shape_.width, item_.uniform(is_transposed ? from.shape.rows : 1),
                          shape_.aligned && !is_transposed};
-    const auto* row = row_start<Weight>(
-        from.weight, smaller(kIsTile<Weight> ? tile_row : tile_row + item_.lane, last_row),
-        is_transposed ? 1 : shape_.width);
+    // Float weights have an address for each lane, which must hold no register through staging.
+    const auto own_row = [&] {
+      const int row = kIsTile<Weight> ? tile_row : tile_row + item_.unhoisted_lane();
+      return row_start<Weight>(from.weight, smaller(row, last_row),
+                               is_transposed ? 1 : shape_.width);
+    };
+    const int own = (item_.sub_index & (splits - 1)) * kStep, stride = splits * kStep;
+    // These arrive while the input is staged.
+    XPU_LLM_NO_UNROLL
+    for (int i = 0; i < kStepsAhead; ++i)
+      Product::template prefetch<Tokens>(item_, own_row(), own + i * stride, shape);
     XPU_LLM_UNROLL
     for (int t = 0; t < Tokens; ++t) sums[t] = 0;
     bool keeps_input = blocks <= kChunkBlocks;
@@ -211,9 +225,14 @@ class GemvBody {
       if constexpr (Product::kRounds) {
         if (!is_staged && !remainders) again = outliers(count, first == 0);
       }
+      const auto* row = own_row();
       XPU_LLM_NO_UNROLL
-      for (int b = item_.sub_index & (splits - 1); b < count; b += splits)
-        Product::add_block(item_, row, first + b, shape, local_.staged, b * Tokens, sums);
+      for (int b = own; b < count; b += stride) {
+        // The mask changes nothing, but tells the compiler that a step's blocks share a header.
+        const uint32_t block = (first + b) & -kStep;
+        Product::template prefetch<Tokens>(item_, row, block + kStepsAhead * stride, shape);
+        Product::add_step(item_, row, block, shape, local_.staged, b * Tokens, sums);
+      }
     }
     return keeps_input;
   }

@@ -1,84 +1,26 @@
-// What differs between formats in the GEMV: the form of the staged input, and one block's product.
+// What differs between formats in the GEMV: the form of the staged input, and one step's product.
 // A lane owns one row of the tile, so the input is the same for all lanes and no sum crosses them.
+//
+// A step is kStep neighbouring blocks, which share their header's loads. More tokens leave
+// registers for fewer. Past the end of a row, a step reads the last block again, and the staged
+// input is zero.
 #pragma once
 
-#include "sycl/kernels/common.h"
+#include "sycl/kernels/gemv_loads.h"
 
 namespace xpu_llm {
 
 // Four neighbouring lanes stage a block, each this many of its values.
 constexpr int kStagedRun = kBlock / 4;
 
-// How a row of float weights lies in memory.
-struct RowShape {
-  int width;
-  int stride;
-  bool aligned;
-};
-
-// Reads each lane's row of a tile with block loads. All lanes call it together.
-struct SubGroupReader : LaneReader {
-  XPU_LLM_INLINE SubGroupReader(const Item& item, const uint8_t* bytes)
-      : LaneReader(bytes, item.lane), sub(item.sub) {}
-
-  // Element is the type of `out`, or of its elements.
-  template <class Element, class Out>
-  XPU_LLM_INLINE void read(int at, Out& out) const {
-    namespace syclex = sycl::ext::oneapi::experimental;
-    const syclex::properties block_read{syclex::data_placement_striped, syclex::contiguous_memory,
-                                        syclex::full_group, syclex::alignment<16>};
-    const auto global = sycl::address_space_cast<sycl::access::address_space::global_space,
-                                                 sycl::access::decorated::yes>(
-        reinterpret_cast<const Element*>(bytes + at));
-    syclex::group_load(sub, global.get_decorated(), out, block_read);
-  }
-  XPU_LLM_INLINE uint32_t word(int at) const {
-    uint32_t bits = 0;
-    read<uint32_t>(at, bits);
-    return bits;
-  }
-  XPU_LLM_INLINE float half(int at) const {
-    uint16_t bits = 0;
-    read<uint16_t>(at, bits);
-    return half_to_float(bits);
-  }
-  XPU_LLM_INLINE float single(int at) const { return from_bits(word(at)); }
-
-  sycl::sub_group sub;
-};
-
-// One block of a row of tiles.
-template <class Tile>
-struct StoredTile {
-  XPU_LLM_INLINE StoredTile(const Item& item, const uint8_t* row, uint32_t block)
-      : header(item, row + Tile::header_at(block)),
-        body(item, row + Tile::block_at(block)),
-        index(block % Tile::kSpan) {}
-
-  XPU_LLM_INLINE void read_quads(uint32_t (&quads)[kBlock / 4]) const {
-    constexpr int kTogether = Tile::kWords == 8 ? 8 : 4;
-    sycl::vec<uint32_t, kTogether> together;
-    body.read<uint32_t>(0, together);
-    uint32_t words[Tile::kWords];
-    XPU_LLM_UNROLL
-    for (int i = 0; i < Tile::kWords; ++i)
-      words[i] = i < kTogether ? together[i % kTogether] : body.word(i * kWordRun);
-    XPU_LLM_UNROLL
-    for (int q = 0; q < kBlock / 4; ++q)
-      quads[q] = Tile::template quad<SubGroupReader>([&](int i) { return words[i]; }, q);
-  }
-  XPU_LLM_INLINE float scale(int part) const { return Tile::scale(header, body, index, part); }
-  XPU_LLM_INLINE float minimum() const { return Tile::minimum(header, body, index); }
-
-  SubGroupReader header, body;
-  int index;
-};
-
 template <class Tile>
 struct QuantizedProduct {
   // Blocks of input in local memory at a time, over all tokens: 10 KB leaves a core fully occupied.
   static constexpr int kStaged = 256;
   static constexpr bool kRounds = true;
+  template <int Tokens>
+  static constexpr int kStep = larger(1, (Tile::kWords == 8 ? 2 : 4) / ceil_div(Tokens, 2));
+  static constexpr int kCodeBytes = Tile::kCodeBytes;
 
   struct Staged {
     sycl::vec<uint32_t, 4> codes[kStaged][2];
@@ -136,16 +78,41 @@ struct QuantizedProduct {
   }
 
   template <int Tokens>
-  static XPU_LLM_INLINE void add_block(const Item& item, const uint8_t* row, int block, RowShape,
-                                       const Staged& staged, int index, float (&sums)[Tokens]) {
-    constexpr int kQuads = kBlock / 4 / Tile::kParts;
-    const StoredTile<Tile> tile(item, row, block);
-    uint32_t quads[kBlock / 4];
-    tile.read_quads(quads);
-    float scales[Tile::kParts], minimum = 0;
+  static XPU_LLM_INLINE void prefetch(const Item& item, const uint8_t* row, uint32_t first,
+                                      RowShape shape) {
+    prefetch_tiles<Tile, kStep<Tokens>>(item, row, first, shape);
+  }
+
+  template <int Tokens>
+  static XPU_LLM_INLINE void add_step(const Item& item, const uint8_t* row, uint32_t first,
+                                      RowShape shape, const Staged& staged, int index,
+                                      float (&sums)[Tokens]) {
+    Block blocks[kStep<Tokens>];
     XPU_LLM_UNROLL
-    for (int part = 0; part < Tile::kParts; ++part) scales[part] = tile.scale(part);
-    if constexpr (Tile::kHasMinimum) minimum = tile.minimum();
+    for (int i = 0; i < kStep<Tokens>; ++i) {
+      const StoredTile<Tile> tile(item, row, first, i, shape.last_block());
+      blocks[i].words = tile.read_words();
+      XPU_LLM_UNROLL
+      for (int part = 0; part < Tile::kParts; ++part) blocks[i].scales[part] = tile.scale(part);
+      if constexpr (Tile::kHasMinimum) blocks[i].minimum = tile.minimum();
+    }
+    XPU_LLM_UNROLL
+    for (int i = 0; i < kStep<Tokens>; ++i) add_block(blocks[i], staged, index + i * Tokens, sums);
+  }
+
+ private:
+  struct Block {
+    typename StoredTile<Tile>::Words words;
+    float scales[Tile::kParts];
+    float minimum;
+  };
+
+  template <int Tokens>
+  static XPU_LLM_INLINE void add_block(const Block& block, const Staged& staged, int index,
+                                       float (&sums)[Tokens]) {
+    constexpr int kQuads = kBlock / 4 / Tile::kParts;
+    uint32_t quads[kBlock / 4];
+    StoredTile<Tile>::unpack(block.words, quads);
     XPU_LLM_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       const auto terms = staged.terms[index + t];
@@ -156,15 +123,14 @@ struct QuantizedProduct {
         XPU_LLM_UNROLL
         for (int q = part * kQuads; q < (part + 1) * kQuads; ++q)
           sum = dot(quads[q], x[q / 4][q % 4], sum);
-        sums[t] = sycl::fma(static_cast<float>(sum), scales[part] * sycl::bit_cast<float>(terms[0]),
-                            sums[t]);
+        sums[t] = sycl::fma(static_cast<float>(sum),
+                            block.scales[part] * sycl::bit_cast<float>(terms[0]), sums[t]);
       }
       if constexpr (Tile::kHasMinimum)
-        sums[t] = sycl::fma(minimum, sycl::bit_cast<float>(terms[1]), sums[t]);
+        sums[t] = sycl::fma(block.minimum, sycl::bit_cast<float>(terms[1]), sums[t]);
     }
   }
 
- private:
   // Adding 1.5 * 2^23 rounds to nearest even, and leaves the integer in the low bits.
   static constexpr float kRounder = 12582912.0f;
 
@@ -191,14 +157,16 @@ struct QuantizedProduct {
 struct FloatInput {
   static constexpr int kStaged = 128;
   static constexpr bool kRounds = false;
+  static constexpr int kRunsInBlock = kBlock / kStagedRun;
 
   struct Staged {
-    Pack<float, kStagedRun> runs[kStaged][kBlock / kStagedRun];
+    Pack<float, kStagedRun> runs[kStaged][kRunsInBlock];
   };
 
+  template <int N>
   static XPU_LLM_INLINE void stage(const Item& item, Staged& staged, int index,
-                                   const Pack<float, kStagedRun>& x) {
-    staged.runs[index][item.lane % 4] = x;
+                                   const Pack<float, N>& x) {
+    reinterpret_cast<Pack<float, N>*>(staged.runs[index])[item.lane % (kBlock / N)] = x;
   }
 
  protected:
@@ -217,53 +185,100 @@ struct FloatInput {
 template <class T>
 struct FloatProduct : FloatInput {
   template <int Tokens>
-  static XPU_LLM_INLINE void add_block(const Item&, const T* row, int block, RowShape shape,
-                                       const Staged& staged, int index, float (&sums)[Tokens]) {
-    XPU_LLM_NO_UNROLL
-    for (int run = 0; run < kBlock / kStagedRun; ++run) {
-      const int first = block * kBlock + run * kStagedRun;
-      if (first >= shape.width) break;
-      const auto w =
-          shape.aligned ? load_aligned<kStagedRun>(row + first) : load_spaced(row, first, shape);
-      add_run(w, staged, index, run, sums);
-    }
+  static constexpr int kStep = 1;
+  static constexpr int kCodeBytes = kSubGroup * kBlock * sizeof(T);
+
+  template <int Tokens>
+  static XPU_LLM_INLINE void prefetch(const Item&, const T* row, uint32_t block, RowShape shape) {
+    if (!shape.aligned) return;
+    XPU_LLM_UNROLL
+    for (uint32_t i = 0; i < kBlock; i += kCacheLine / sizeof(T))
+      prefetch_line(row + smaller<uint32_t>(block * kBlock + i, shape.width - kStagedRun));
   }
 
- private:
-  // One at a time, shifted in, so that there is one address and not eight.
-  static XPU_LLM_INLINE Pack<float, kStagedRun> load_spaced(const T* row, int first,
-                                                            RowShape shape) {
-    Pack<float, kStagedRun> w{};
-    XPU_LLM_NO_UNROLL
-    for (int column = first; column < first + kStagedRun; ++column) {
-      XPU_LLM_UNROLL
-      for (int i = 1; i < kStagedRun; ++i) w.at[i - 1] = w.at[i];
-      w.at[kStagedRun - 1] =
-          column < shape.width ? widen(row[row_offset(column, shape.stride)]) : 0.0f;
+  template <int Tokens>
+  static XPU_LLM_INLINE void add_step(const Item&, const T* row, uint32_t block, RowShape shape,
+                                      const Staged& staged, int index, float (&sums)[Tokens]) {
+    const uint32_t first = block * kBlock;
+    const int columns = smaller<int>(kBlock, shape.width - first);
+    if (shape.aligned) {
+      XPU_LLM_NO_UNROLL
+      for (int run = 0; run * kStagedRun < columns; ++run)
+        add_run(load_aligned<kStagedRun>(row + (first + run * kStagedRun)), staged, index, run,
+                sums);
+      return;
     }
-    return w;
+    // One at a time, so that there is one address and not eight.
+    XPU_LLM_NO_UNROLL
+    for (uint32_t i = 0; i < static_cast<uint32_t>(columns); ++i) {
+      const float w = widen(row[row_offset(first + i, shape.stride)]);
+      XPU_LLM_UNROLL
+      for (int t = 0; t < Tokens; ++t)
+        sums[t] = sycl::fma(w, staged.runs[index + t][i / kStagedRun].at[i % kStagedRun], sums[t]);
+    }
   }
 };
 
 template <class Tile>
 struct Fp8Product : FloatInput {
   template <int Tokens>
-  static XPU_LLM_INLINE void add_block(const Item& item, const uint8_t* row, int block, RowShape,
-                                       const Staged& staged, int index, float (&sums)[Tokens]) {
-    using Fp8 = typename Tile::Levels;
-    const StoredTile<Tile> tile(item, row, block);
+  static constexpr int kStep = Tokens == 1 ? 2 : 1;
+  static constexpr int kCodeBytes = Tile::kCodeBytes;
+
+  template <int Tokens>
+  static XPU_LLM_INLINE void prefetch(const Item& item, const uint8_t* row, uint32_t first,
+                                      RowShape shape) {
+    prefetch_tiles<Tile, kStep<Tokens>>(item, row, first, shape);
+  }
+
+  template <int Tokens>
+  static XPU_LLM_INLINE void add_step(const Item& item, const uint8_t* row, uint32_t first,
+                                      RowShape shape, const Staged& staged, int index,
+                                      float (&sums)[Tokens]) {
+    const StoredTile<Tile> tile(item, row, first);
     const float scale = tile.scale(0) * kGain<Fp8>;
-    XPU_LLM_NO_UNROLL
-    for (int run = 0; run < kBlock / kStagedRun; ++run) {
-      sycl::vec<uint32_t, 2> words;
-      tile.body.template read<uint32_t>(2 * run * kWordRun, words);
-      Pack<float, kStagedRun> w;
-      widen_word<Fp8>(words[0], w.at);
-      widen_word<Fp8>(words[1], w.at + 4);
+    // One token scales its sum. More have no registers for that, and scale the weights.
+    if constexpr (Tokens == 1) {
+      typename StoredTile<Tile>::Words words[kStep<1>];
       XPU_LLM_UNROLL
-      for (float& each : w.at) each *= scale;
-      add_run(w, staged, index, run, sums);
+      for (int i = 0; i < kStep<1>; ++i)
+        words[i] = StoredTile<Tile>(item, row, first, i, shape.last_block()).read_words();
+      float unscaled[1] = {};
+      XPU_LLM_UNROLL
+      for (int i = 0; i < kStep<1>; ++i) {
+        XPU_LLM_UNROLL
+        for (int run = 0; run < kRunsInBlock; ++run)
+          add_run(widened(words[i].at[2 * run], words[i].at[2 * run + 1]), staged, index + i, run,
+                  unscaled);
+      }
+      sums[0] = sycl::fma(unscaled[0], scale, sums[0]);
+    } else {
+      XPU_LLM_NO_UNROLL
+      for (int run = 0; run < kRunsInBlock; ++run) {
+        sycl::vec<uint32_t, 2> words;
+        tile.body.template read<uint32_t>(2 * run * kWordRun, words);
+        Pack<float, kStagedRun> w = widened(words[0], words[1]);
+        XPU_LLM_UNROLL
+        for (float& each : w.at) each *= scale;
+        add_run(w, staged, index, run, sums);
+      }
     }
+  }
+
+ private:
+  using Fp8 = typename Tile::Levels;
+
+  // As widen() does, but in 16-bit arithmetic, whose results convert to float with no further move.
+  static XPU_LLM_INLINE Pack<float, kStagedRun> widened(uint32_t low, uint32_t high) {
+    using Pairs = int16_t __attribute__((ext_vector_type(2)));
+    Pack<float, kStagedRun> w;
+    XPU_LLM_UNROLL
+    for (int i = 0; i < kStagedRun; ++i) {
+      const int16_t pair = __builtin_bit_cast(Pairs, i < 4 ? low : high)[i / 2 % 2];
+      const int16_t top = i % 2 ? pair : static_cast<uint16_t>(pair) << 8;
+      w.at[i] = half_to_float(std::is_same_v<Fp8, E5m2> ? top & 0xFF00 : top >> 1 & 0xBF80);
+    }
+    return w;
   }
 };
 
