@@ -31,7 +31,8 @@ def test_the_json_report(capsys):
 
 def test_every_kernel_that_runs_by_itself_has_a_workload():
     workloads = Workloads(_FORMATS, 1 << 16)
-    assert [name for name in kernel_names() if not workloads.for_timing(name)] == ["reduce_splits"]
+    names = [name for name in kernel_names() if not name.endswith(("_sort", "_stage"))]
+    assert [name for name in names if not workloads.for_timing(name)] == ["reduce_splits"]
 
 
 @needs_sycl

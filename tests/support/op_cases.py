@@ -26,7 +26,9 @@ CPU = torch.device("cpu")
 class Machine:
     make_plan: object
     rounds_input: object
-    """Given a number of tokens, whether a quantized linear rounds its input to int8."""
+    """Given the tokens, whether a quantized linear rounds its input to int8, or "to 16 bits"."""
+    tolerance: float = 2e-5
+    """Of linears and attention."""
 
     def run(self, op, step):
         plan = self.make_plan([op])
@@ -107,7 +109,9 @@ def linear(
     actual = machine.run(op, rows_step(tokens, given))[y]
     expected = reference.linear(op, inputs, before.double(), machine.rounds_input(tokens))
     # A lone output may be a sum that nearly cancels, so judge it beside the other tokens'.
-    assert_close(*(each.T if y.width == 1 else each for each in (actual, expected)))
+    assert_close(
+        *(each.T if y.width == 1 else each for each in (actual, expected)), machine.tolerance
+    )
 
 
 def huge_activations(machine, format, width, tokens, gated=False):
@@ -122,7 +126,9 @@ def huge_activations(machine, format, width, tokens, gated=False):
     inputs = _away_from_ties(op, inputs)
     actual = machine.run(op, rows_step(tokens, {x: inputs.clone()}))[y]
     assert_close(actual, reference.linear(op, inputs, 0, False), 0.02)
-    assert_close(actual, reference.linear(op, inputs, 0, machine.rounds_input(tokens)))
+    assert_close(
+        actual, reference.linear(op, inputs, 0, machine.rounds_input(tokens)), machine.tolerance
+    )
 
 
 def extreme_codes(machine, format):
@@ -200,7 +206,7 @@ def linear_into_part(machine, format, width, tokens):
     actual = machine.run(op, rows_step(tokens, {x: inputs, y: expected.clone()}))[y]
     expected, rounds = expected.double(), machine.rounds_input(tokens)
     expected[:, part] = reference.linear(op, inputs, expected[:, part], rounds)
-    assert_close(actual, expected)
+    assert_close(actual, expected, machine.tolerance)
 
 
 def route(machine, experts, chosen, scoring, normalizes, biased, groups=(1, 1)):
@@ -241,7 +247,9 @@ def expert_linear(machine, format, rows, width, tokens, shared_input, extras=())
     actual = machine.run(op, rows_step(tokens, given))[y]
     products = reference.linear(every, vectors, 0, machine.rounds_input(tokens))
     products = products.view(tokens, -1, 5, rows).expand(-1, 3, -1, -1)
-    assert_close(actual, products.take_along_dim(chosen[..., None, None], 2).flatten(1))
+    assert_close(
+        actual, products.take_along_dim(chosen[..., None, None], 2).flatten(1), machine.tolerance
+    )
 
 
 def mix(machine, width, parts, adds):
@@ -437,7 +445,7 @@ def attention(
         expected.append(
             reference.attention(op, queries[s], keys, values, shown[s, :, held], positions[s, held])
         )
-    assert_close(actual, torch.cat(expected))
+    assert_close(actual, torch.cat(expected), machine.tolerance)
 
 
 def every_code(machine, format):
@@ -454,7 +462,9 @@ def every_code(machine, format):
     op = ops.Linear((ops.Segment(kind.pack(codes, fields), kind, 16, 300),), x, y)
     inputs = _away_from_ties(op, torch.randn(1, 300))
     actual = machine.run(op, rows_step(1, {x: inputs}))[y]
-    assert_close(actual, reference.linear(op, inputs, 0, machine.rounds_input(1)))
+    assert_close(
+        actual, reference.linear(op, inputs, 0, machine.rounds_input(1)), machine.tolerance
+    )
 
 
 def _table():
@@ -814,10 +824,10 @@ def _sampling_table():
     yield from (partial(sample_from_odd_scores, temperature=each) for each in (0.0, 1.0))
 
 
-def _name(case):
+def name_of(case):
     values = (f"{key}={value}" for key, value in case.keywords.items())
     return "-".join([case.func.__name__, *values]).replace("torch.", "").replace(" ", "")
 
 
 _TABLES = _table, _mlp_table, _attention_variants, _recurrent_table, _sampling_table
-CASES = {_name(case): case for table in _TABLES for case in table()}
+CASES = {name_of(case): case for table in _TABLES for case in table()}

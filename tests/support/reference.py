@@ -131,11 +131,21 @@ def rounded(x):
     return (x / int8_steps(x)).round() * int8_steps(x)
 
 
+def in_16_bits(x, format):
+    """The digits of the XMX kernels' inputs, which are scaled so that range is no concern."""
+    fraction, exponent = x.frexp()
+    return (
+        fraction.to(torch.bfloat16 if format == "bf16" else torch.float16).double().ldexp(exponent)
+    )
+
+
 def linear(op, x, before, rounds_input):
     results = []
     for segment in op.segments:
         columns = columns_for(segment, normalized(op.norm, x))
-        if rounds_input and has_integer_levels(segment.format.name):
+        if rounds_input == "to 16 bits":
+            columns = in_16_bits(columns, segment.format.name)
+        elif rounds_input and has_integer_levels(segment.format.name):
             columns = rounded(columns) + rounded(remainders(columns))
         y = columns @ weights_of(segment.data, segment.format.name, segment.rows, segment.columns).T
         results.append(y if segment.bias is None else y + segment.bias.double())

@@ -5,6 +5,7 @@
 
 #include "sycl/launcher/device.h"
 #include "sycl/launcher/launches.h"
+#include "sycl/launcher/xmx_launches.h"
 
 #ifdef _WIN32
 #define XPU_LLM_EXPORT extern "C" __declspec(dllexport)
@@ -96,6 +97,8 @@ XPU_LLM_EXPORT Status xpu_llm_describe(sycl::queue* queue) {
         << "\nlocal_memory=" << device.get_info<info::local_mem_size>()
         << "\nmemory=" << device.get_info<info::global_mem_size>()
         << "\nlargest_allocation=" << device.get_info<info::max_mem_alloc_size>()
+        << "\nhas_xmx=" << (device.is_gpu() && device.has(sycl::aspect::ext_intel_matrix))
+        << "\nhas_sub_group_8=" << std::count(sizes.begin(), sizes.end(), size_t{8})
         << "\nhas_sub_group_16=" << std::count(sizes.begin(), sizes.end(), size_t{kSubGroup});
     message = out.str();
     return kDone;
@@ -120,12 +123,14 @@ XPU_LLM_EXPORT Status xpu_llm_adopt(Device* device, Device* from, const char* na
   });
 }
 
-// Submits the ops, and returns without waiting for them.
+// Submits the ops, and returns without waiting for them. `lanes` is null, or has for each op the
+// form of the XMX kernels that it should run on, or 0.
 XPU_LLM_EXPORT Status xpu_llm_run(Device* device, sycl::queue* queue, const Op* ops, int count,
-                                  const Step* step, int sub_groups) {
+                                  const Step* step, int sub_groups, const uint8_t* lanes) {
   return guarded([&] {
     return submit_all(*device, *queue, [&](auto& sink) {
-      for (int i = 0; i < count; ++i) visit(ops[i], Launches(sink, *step, sub_groups));
+      for (int i = 0; i < count; ++i)
+        visit(ops[i], XmxLaunches(sink, *step, sub_groups, lanes ? lanes[i] : 0));
     });
   });
 }

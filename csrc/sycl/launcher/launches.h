@@ -222,7 +222,7 @@ class Launches {
       sink_("reduce_splits", heads, ReduceSplits<>{step_.workspace, data(op.output), dim, spans});
   }
 
- private:
+ protected:
   float* data(Buffer buffer) const { return buffer.width ? step_.buffers[buffer.index] : nullptr; }
 
   int32_t size(Buffer buffer) const {

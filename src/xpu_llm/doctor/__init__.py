@@ -10,6 +10,7 @@ from ..backends import get_backend
 from ..backends.sycl import SyclBackend
 from ..backends.sycl.kernels import kernel_names
 from ..backends.sycl.workloads import Workloads, bytes_per_second, copy_bandwidth
+from ..backends.sycl.xmx import form_of
 from ..errors import BackendUnavailableError
 from ..quant.formats import FORMATS, PLAIN_FORMATS
 from . import system
@@ -29,6 +30,7 @@ def _examine_kernels(backend: SyclBackend, names: list[str], report: dict[str, A
     kernels, size = backend.kernels, _TIMED_BYTES[backend.device.type]
     report["copy_gb_per_s"] = (copy := copy_bandwidth(kernels, size)) / 1e9
     results: dict[str, dict[str, Any]] = report.setdefault("kernels", {})
+    names = [name for name in names if form_of(name) in (0, backend.tuning.lanes)]
     for name in logging.tqdm(names, desc="Testing kernels", leave=False, disable=None):
         fault = backend.self_test.fault(name, _FORMATS, afresh=True)
         results[name] = {"passed": fault is None}

@@ -12,10 +12,12 @@ from ..base import Backend, Plan
 from ..ops import DeltaRule, Op
 from ..step import Step
 from ..torch_backend import TorchPlan
-from . import prefill
+from . import prefill, xmx
 from .kernels import KernelPlan, KernelSet
 from .launcher import SyclError, cpu_queue, get_launcher
+from .routing import Router
 from .self_test import SelfTest
+from .tuning import Tuning
 
 _WORK_GROUP_SIZE = 256
 _LOCAL_MEMORY = 32 * 1024
@@ -59,6 +61,7 @@ class SyclBackend(Backend):
                 f"The kernels need sub-groups of 16, work-groups of {_WORK_GROUP_SIZE} and 32 KB "
                 f'of local memory, which {facts["name"]} lacks. Use backend="torch".'
             )
+        self.tuning = Tuning(self.kernels, self.self_test, xmx.lanes_of(facts))
         self.has_fallen_back = False
 
     @property
@@ -90,31 +93,40 @@ class SyclBackend(Backend):
 
 
 class SyclPlan(Plan):
-    """One native call for a few tokens. For many, oneDNN's ops come between ranges of ours."""
+    """One native call, unless some ops are better left to oneDNN, between ranges of ours."""
 
     def __init__(self, ops: Sequence[Op], backend: SyclBackend) -> None:
         super().__init__(ops, backend.device)
         self._backend = backend
         self._kernels = KernelPlan(ops, backend.kernels)
         self._torch = TorchPlan(ops, backend.device)
+        self._router = Router(self._kernels, backend.tuning)
+
+    def _kernels_for(self, step: Step, indices: range) -> KernelPlan:
+        if self._backend.has_fallen_back:
+            return self._kernels
+        return self._router.plan_for(step, indices)
 
     def run(self, step: Step, start: int = 0, stop: int | None = None) -> None:
         indices = range(len(self.ops))[start:stop]
+        kernels = self._kernels_for(step, indices)
         if step.batch.tokens <= prefill.MOST_KERNEL_QUERIES:
-            return self._run(step, indices, through_torch=False)
+            return self._run(step, indices, kernels)
+        lanes = kernels.lanes or bytes(len(self.ops))
         for through_torch, group in groupby(
-            indices, lambda i: prefill.is_better_for(self.ops[i], step)
+            indices, lambda i: not lanes[i] and prefill.is_better_for(self.ops[i], step)
         ):
             run = list(group)
             pieces = [[index] for index in run] if through_torch else [run]
             for piece in pieces:
-                self._run(step, range(piece[0], piece[-1] + 1), through_torch)
+                self._run(step, range(piece[0], piece[-1] + 1), None if through_torch else kernels)
 
     def bind(self, step: Step, longest: int) -> Callable[[int], None]:
         general = super().bind(step, longest)
         if step.batch.tokens > prefill.MOST_KERNEL_QUERIES:
             return general
-        direct = self._kernels.bind(step, longest)
+        kernels = self._kernels_for(step.at_length(longest), range(len(self.ops)))
+        direct = kernels.bind(step, longest)
 
         def run(length: int) -> None:
             if not self._backend.has_fallen_back:
@@ -125,14 +137,17 @@ class SyclPlan(Plan):
 
         return run
 
-    def _run(self, step: Step, indices: range, through_torch: bool) -> None:
-        """A kernel that fails its self-test does so before the range has changed anything."""
+    def _run(self, step: Step, indices: range, kernels: KernelPlan | None) -> None:
+        """With no `kernels`, it is one op for oneDNN.
+
+        A kernel that fails its self-test does so before the range has changed anything.
+        """
         backend = self._backend
         if not backend.has_fallen_back:
             try:
-                if through_torch:
+                if kernels is None:
                     return self._prefill(self.ops[indices.start], step)
-                return self._kernels.run(step, indices.start, indices.stop)
+                return kernels.run(step, indices.start, indices.stop)
             except BackendUnavailableError as error:
                 if not backend.may_fall_back:
                     raise

@@ -1,5 +1,6 @@
 """A set of compiled kernels on one device, and plans that run on it."""
 
+import copy
 import ctypes
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +14,9 @@ from ..base import bad_id_error
 from ..boundary import checks
 from ..native import NativePlan
 from ..ops import Attention, Op, Segment, WeightFormat, segments_of
+from ..structs import OP_SIZE
 from .launcher import Launcher
+from .xmx import Staging
 
 SPIRV = Path(__file__).parent / "spirv"
 
@@ -80,14 +83,23 @@ class KernelSet:
         self.launcher.call("wait", queue)
         self.raise_pending()
 
-    def run(self, ops_address: int, count: int, step: Any, needs_workspace: bool) -> None:
+    def run(
+        self,
+        ops_address: int,
+        count: int,
+        step: Any,
+        attends: bool,
+        lanes: bytes | None = None,
+        staged_floats: int = 0,
+    ) -> None:
         self.raise_pending()
         step.bad_id = self._bad_id.ctypes.data
-        if needs_workspace:
+        if attends or staged_floats:
             # PyTorch's allocator reuses memory in queue order, so this may be freed at once.
-            workspace = self.new_workspace(self.sub_groups * _WORKSPACE_FLOATS_PER_SUB_GROUP)
+            splits = attends * self.sub_groups * _WORKSPACE_FLOATS_PER_SUB_GROUP
+            workspace = self.new_workspace(max(splits, staged_floats))
             step.workspace, step.workspace_floats = checks.address_of(workspace), len(workspace)
-        self._submit("run", ops_address, count, ctypes.addressof(step), self.sub_groups)
+        self._submit("run", ops_address, count, ctypes.addressof(step), self.sub_groups, lanes)
 
     def new_workspace(self, floats: int) -> Tensor:
         return torch.empty(floats, dtype=torch.float32, device=self.device)
@@ -116,6 +128,8 @@ class KernelPlan(NativePlan):
     """Runs every op on the SYCL kernels."""
 
     checks_ids_on_host = False
+    lanes: bytes | None = None
+    """For each op, the form of the XMX kernels that it runs on, or 0."""
 
     def __init__(self, ops: Sequence[Op], kernels: KernelSet) -> None:
         super().__init__(ops, kernels.device)
@@ -124,5 +138,25 @@ class KernelPlan(NativePlan):
         segments = (segment for op in ops for segment in segments_of(op))
         kernels.formats.update({segment.format.name: segment.format for segment in segments})
 
+    def use_xmx(self, lanes: bytes) -> None:
+        self.lanes = lanes if any(lanes) else None
+        chosen = (op for op, form in zip(self.ops, lanes, strict=True) if form)
+        self._stagings = set(filter(None, map(Staging.of, chosen)))
+
+    def on_xmx(self, lanes: bytes) -> "KernelPlan":
+        """A copy that shares the encoded ops."""
+        plan = copy.copy(self)
+        plan.use_xmx(lanes)
+        return plan
+
+    def _xmx_arguments(self, ops_address: int, count: int, step: Any) -> tuple[bytes | None, int]:
+        if self.lanes is None:
+            return None, 0
+        is_whole = count == len(self.ops)
+        first = 0 if is_whole else (ops_address - step.encoder.op_address(0)) // OP_SIZE
+        floats = max((each.floats(step.tokens) for each in self._stagings), default=0)
+        return self.lanes[first:], floats
+
     def _launch(self, ops_address: int, count: int, step: Any) -> None:
-        self.kernels.run(ops_address, count, step, self._attends)
+        xmx = self._xmx_arguments(ops_address, count, step)
+        self.kernels.run(ops_address, count, step, self._attends, *xmx)

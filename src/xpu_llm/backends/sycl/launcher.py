@@ -19,7 +19,7 @@ _PARAMETERS: dict[str, list[Any]] = {
     "describe": [c_void_p],
     "load": [c_void_p, c_char_p, c_char_p, c_size_t],
     "adopt": [c_void_p, c_void_p, c_char_p],
-    "run": [c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_int],
+    "run": [c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_int, c_char_p],
     "decode": [c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_int],
     "wait": [c_void_p],
 }

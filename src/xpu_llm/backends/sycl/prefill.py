@@ -17,7 +17,7 @@ MOST_GEMV_TOKENS = 64
 # The attention kernel reads the cache once for each query.
 MOST_KERNEL_QUERIES = 16
 # For each expert, on average. The GEMV passes over an expert once for each token that chose it.
-_MOST_GEMV_CHOICES = 16
+MOST_GEMV_CHOICES = 16
 # 32 MB in 16 bits.
 _SLAB_ELEMENTS = 1 << 24
 
@@ -27,7 +27,7 @@ def is_better_for(op: ops.Op, step: Step) -> bool:
         return step.batch.tokens > MOST_GEMV_TOKENS
     if isinstance(op, ops.ExpertLinear):
         choices = step.batch.tokens * op.routes.width // 2
-        is_crowded = choices > _MOST_GEMV_CHOICES * len(op.experts.data)
+        is_crowded = choices > MOST_GEMV_CHOICES * len(op.experts.data)
         return is_crowded and step.batch.tokens > MOST_GEMV_TOKENS
     return isinstance(op, ops.Attention) and max(step.batch.query_counts) > MOST_KERNEL_QUERIES
 

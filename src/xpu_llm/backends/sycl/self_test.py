@@ -61,7 +61,7 @@ class SelfTest:
         self._identity = repr(identity).encode()
         self._lock = threading.RLock()
 
-    def _verdict_file(self, name: str) -> Path:
+    def verdict_file(self, name: str) -> Path:
         digest = hashlib.sha256(self._identity + spirv_of(name)).hexdigest()[:16]
         return cache_folder() / "verdicts" / f"{name}-{digest}"
 
@@ -70,7 +70,7 @@ class SelfTest:
     ) -> str | None:
         """What is wrong with the kernel on this device and driver, if anything."""
         with self._lock:
-            file, verdict = self._verdict_file(name), ""
+            file, verdict = self.verdict_file(name), ""
             with suppress(OSError):
                 verdict = "" if afresh else file.read_text(encoding="utf-8")
             try:

@@ -11,20 +11,16 @@ from .. import ops, pages
 from ..base import Plan
 from ..ops import Buffer, Heads
 from ..step import Batch, KvPages, KvTable, RecurrentState, Step
+from .kernels import KernelPlan
+from .xmx import CACHE_DTYPES, form_of
 
-CACHE_DTYPES = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "e4m3": torch.float8_e4m3fn,
-    "e5m2": torch.float8_e5m2,
-    "int8": torch.int8,
-}
 _EXACT = 2e-3
 # The reference does not round activations to int8, and a cached value may round the other way.
 _ROUNDED = 2e-2
 # Its steps are twice as large.
 _ROUNDED_E5M2 = 2 * _ROUNDED
+# XMX operands in bfloat16 have 8 significant bits. Those in float16 are within _EXACT.
+_BFLOAT16 = 1e-2
 
 
 @dataclass(frozen=True)
@@ -38,9 +34,13 @@ class Trial:
     kv: KvPages | RecurrentState | None = None
     ids: Tensor | None = None
     mask: Tensor | None = None
+    lanes: int = 0
+    """The form of the XMX kernels that it is for."""
 
     def step(self, plan: Plan) -> Step:
-        """Every buffer but the inputs starts as NaN."""
+        """Every buffer but the inputs starts as NaN. A trial for XMX also puts the plan there."""
+        if self.lanes and isinstance(plan, KernelPlan):
+            plan.use_xmx(bytes([self.lanes] * len(plan.ops)))
         buffers = plan.allocate(self.sequences * self.queries, self.inputs)
         for buffer in buffers.keys() - self.inputs.keys():
             buffers[buffer].fill_(torch.nan)
@@ -110,14 +110,62 @@ class Trials:
         if tokens == 1:
             yield self._experts(format, tolerance)
 
-    def _experts(self, format: str, tolerance: float) -> Trial:
+    def _experts(self, format: str, tolerance: float, tokens: int = 3) -> Trial:
         x, routes, y = Buffer("x", 256), Buffer("routes", 4), Buffer("y", 2 * 80)
         each = [vars(self._segment(format, 80, x.width)) for _ in range(3)]
         tensors = [name for name, value in each[0].items() if isinstance(value, Tensor)]
         stack: Any = each[0] | {name: torch.stack([one[name] for one in each]) for name in tensors}
-        inputs = {x: self._random(3, x.width), routes: torch.arange(12.0).view(3, 4) % 3}
+        choices = torch.arange(4.0 * tokens).view(tokens, 4) % 3
         op = ops.ExpertLinear(ops.Segment(**stack), x, routes, y)
-        return Trial(op, inputs, 1, 3, 3, tolerance)
+        return Trial(
+            op, {x: self._random(tokens, x.width), routes: choices}, 1, tokens, tokens, tolerance
+        )
+
+    def _gemm(self, format: str) -> Iterator[Trial]:
+        """Random operands, so any mistake in their layout changes every result."""
+        tolerance = _BFLOAT16 if format == "bf16" else _EXACT
+        odd = 333 if self._formats[format].group_rows > 1 else 352
+        shapes = [
+            (5, 1056, (100,), False),
+            (130, 128, (300, 300), True),
+            (60, odd, (200, 90, 41), False),
+        ]
+        for tokens, width, rows, gated in shapes:
+            x, y = Buffer("x", width), Buffer("y", rows[0] if gated else sum(rows))
+            segments = tuple(self._segment(format, count, width) for count in rows)
+            norm = self._norm(width, layer=not gated) if len(rows) > 1 else None
+            op = ops.Linear(segments, x, y, norm, "silu" if gated else "gelu_tanh", gated, "add")
+            trial = self._over_rows(op, tokens, updates=True, tolerance=tolerance)
+            # Past float16's range.
+            trial.inputs[x][0, -1] = 1e6
+            yield trial
+        yield self._experts(format, tolerance, 40)
+
+    def _flash_attention(self, dtype: str, widest: str) -> Iterator[Trial]:
+        tolerance = _EXACT if dtype == "fp16" else _BFLOAT16
+        for dim, queries, length, bends in [
+            (0, 1, 600, False),
+            (0, 30, 200, False),
+            (-48, 2, 300, True),
+        ]:
+            heads = Heads(6, 2, int(widest) + dim)
+            q, out = Buffer("q", heads.query_width), Buffer("out", heads.query_width)
+            op = ops.Attention(q, out, heads, 0, 2 * heads.dim**-0.5, window=length - 50)
+            if bends:
+                op = replace(op, softcap=4.0, sinks=self._random(heads.queries) + 4)
+            kv, mask = (
+                self._cache(CACHE_DTYPES[dtype], heads, length),
+                self._random(2, 1, length) < 1,
+            )
+            inputs = self._inputs(op, 2 * queries)
+            yield Trial(op, inputs, 2, queries, length, tolerance, kv, mask=mask)
+
+    def _xmx(self, kernel: str) -> Iterator[Trial]:
+        family, _, variant = kernel.partition("_")
+        if family == "attention":
+            return self._flash_attention(*variant.split("_"))
+        # The staging and the sorting show only in a GEMM's results, and any format's will do.
+        return self._gemm(variant or next(iter(self._formats)))
 
     def _cache(self, dtype: torch.dtype, heads: Heads, length: int) -> KvPages:
         """Two sequences. The slots past `length` hold NaN."""
@@ -188,7 +236,9 @@ class Trials:
         family, _, rest = name.partition("_")
         variant, _, size = rest.rpartition("_")
         x, y = Buffer("x", 1000), Buffer("y", 1000)
-        if family == "gemv":
+        if lanes := form_of(name):
+            yield from (replace(trial, lanes=lanes) for trial in self._xmx(rest))
+        elif family == "gemv":
             yield from self._gemv(variant, {"1": 1, "4": 3, "8": 11}[size])
         elif family == "attention":
             yield from self._attention(variant, size)

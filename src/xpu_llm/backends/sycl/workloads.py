@@ -10,10 +10,13 @@ from torch import Tensor
 from .. import ops, profiler
 from ..ops import Buffer, Heads
 from .kernels import KernelPlan, KernelSet
-from .trials import CACHE_DTYPES, Trial, Trials, copied_to
+from .trials import Trial, Trials, copied_to
+from .xmx import CACHE_DTYPES, form_of
 
 _WIDTH = 4096
 _SECONDS = 0.1
+_EXPERTS = 16
+_MOST_KEYS = 4096
 
 
 class Workloads(Trials):
@@ -36,14 +39,46 @@ class Workloads(Trials):
         op = ops.Attention(q, out, heads, 0, heads.dim**-0.5)
         return Trial(op, self._inputs(op, 2), 2, 1, length, kv=kv)
 
+    def linear(self, format: str, tokens: int) -> Trial:
+        weights = self._weights(format, self._size)
+        op = ops.Linear((weights,), Buffer("x", _WIDTH), Buffer("y", weights.rows))
+        return self._over_rows(op, tokens)
+
+    def experts(self, format: str, tokens_each: int) -> Trial:
+        one, tokens = self._weights(format, self._size // _EXPERTS), tokens_each * _EXPERTS // 2
+        stack = replace(one, data=torch.stack([one.data] * _EXPERTS), column_scale=None)
+        routes = Buffer("routes", 4)
+        op = ops.ExpertLinear(stack, Buffer("x", _WIDTH), routes, Buffer("y", 2 * one.rows))
+        trial = self._over_rows(op, tokens)
+        trial.inputs[routes][:, 2:] = torch.arange(2 * tokens).view(-1, 2) % _EXPERTS
+        return trial
+
+    def attention(self, dtype: str, heads: Heads, queries: int) -> Trial:
+        keys = self._size // (4 * heads.keys * heads.dim * CACHE_DTYPES[dtype].itemsize)
+        length = max(min(keys, _MOST_KEYS), queries)
+        q, out = Buffer("q", heads.qkv_width), Buffer("out", heads.query_width)
+        op = ops.Attention(q, out, heads, 0, heads.dim**-0.5)
+        kv = self._cache(CACHE_DTYPES[dtype], heads, length)
+        return Trial(op, self._inputs(op, 2 * queries), 2, queries, length, kv=kv)
+
+    def _on_xmx(self, kernel: str) -> Trial | None:
+        """Few tokens, since the rate is of bytes."""
+        family, _, variant = kernel.partition("_")
+        if family == "attention":
+            dtype, widest = variant.split("_")
+            return self.attention(dtype, Heads(32, 8, int(widest)), 1)
+        return self.linear(variant, 16) if family == "gemm" else None
+
     def for_timing(self, name: str) -> Trial | None:
         """None if the kernel never runs by itself."""
         family, _, rest = name.partition("_")
         variant, _, size = rest.rpartition("_")
         x, y, tokens = Buffer("x", _WIDTH), Buffer("y", _WIDTH), self._size // (8 * _WIDTH)
+        if lanes := form_of(name):
+            trial = self._on_xmx(rest)
+            return trial and replace(trial, lanes=lanes)
         if family == "gemv":
-            weights = self._weights(variant, self._size)
-            return self._over_rows(ops.Linear((weights,), x, Buffer("y", weights.rows)), int(size))
+            return self.linear(variant, int(size))
         if family == "attention":
             return self._decoding(variant, size)
         if family == "decode":
@@ -78,7 +113,7 @@ class Workloads(Trials):
         return self._over_rows(row_ops[name], tokens) if name in row_ops else None
 
 
-def _seconds_each(kernels: KernelSet, submit: Callable[[], object]) -> float:
+def seconds_each(kernels: KernelSet, submit: Callable[[], object]) -> float:
     def timed(count: int) -> float:
         start = time.perf_counter()
         for _ in range(count):
@@ -94,7 +129,7 @@ def copy_bandwidth(kernels: KernelSet, size: int) -> float:
     """Bytes read and written in a second, by PyTorch's own copy."""
     source: Tensor = torch.ones(size // 4, dtype=torch.float32, device=kernels.device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / _seconds_each(kernels, lambda: target.copy_(source))
+    return 2 * source.nbytes / seconds_each(kernels, lambda: target.copy_(source))
 
 
 def bytes_per_second(kernels: KernelSet, trial: Trial) -> float:
@@ -102,4 +137,4 @@ def bytes_per_second(kernels: KernelSet, trial: Trial) -> float:
     plan = KernelPlan([trial.op], kernels)
     step = trial.step(plan)
     moved = profiler.bytes_of(trial.op, step, trial.length)
-    return moved / _seconds_each(kernels, lambda: plan.run(step))
+    return moved / seconds_each(kernels, lambda: plan.run(step))
