@@ -62,6 +62,9 @@ class Card(SyclBackend):
         backends._BACKENDS["sycl"] = lambda device: self
         # Nothing that looks at results can pass.
         self.self_test.fault = lambda *_, **__: None
+        self.self_test.compile_apart = lambda *_, **__: None
+        # Timing a simulation would mean nothing.
+        self.tuning._choose = lambda problem: True
         building.check_decoder = lambda *_: (BaseModelOutputWithPast, CausalLMOutputWithPast)
         allocate = Plan.allocate
 

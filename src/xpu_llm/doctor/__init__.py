@@ -13,6 +13,7 @@ from ..backends.profiler import Totals
 from ..backends.sycl import SyclBackend
 from ..backends.sycl.kernels import kernel_names
 from ..backends.sycl.workloads import Workloads, copy_bandwidth, matmul_rate, measure
+from ..backends.sycl.xmx import form_of
 from ..errors import BackendUnavailableError
 from ..quant.formats import FORMATS, PLAIN_FORMATS
 from . import system
@@ -73,6 +74,7 @@ def _examine_kernels(
         report["copy_gb_per_s"] = copy_bandwidth(backend.kernels, size) / 1e9
         report["matmul_gop_per_s"] = matmul_rate(backend.kernels) / 1e9
     report["kernels"] = {}
+    names = [name for name in names if form_of(name) in (0, backend.tuning.lanes)]
     for index, name in enumerate(
         logging.tqdm(names, desc="Testing kernels", leave=False, disable=None)
     ):
