@@ -101,7 +101,7 @@ def kernels_of(case, lanes):
         dim, dtype = options["heads"].dim, options["dtype"]
         uses_positions = "blocks" in options or "slopes" in options.get("bends", ())
         hides_by_query = options.get("mask") == "each" and max(options["counts"]) > 1
-        if dim % 16 or dim > 256 or uses_positions or hides_by_query:
+        if dim % 16 or dim > 256 or dtype == torch.float32 or uses_positions or hides_by_query:
             return []
         cache_name = next(name for name, each in xmx.CACHE_DTYPES.items() if each == dtype)
         return [f"xmx{lanes}_attention_{cache_name}_{128 if dim <= 128 else 256}"]

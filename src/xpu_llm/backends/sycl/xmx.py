@@ -17,7 +17,8 @@ CACHE_DTYPES = {
     "e5m2": torch.float8_e5m2,
     "int8": torch.int8,
 }
-_CACHE_NAMES = {dtype: name for name, dtype in CACHE_DTYPES.items()}
+# A float32 cache would lose digits in bfloat16, and range in float16.
+_CACHE_NAMES = {dtype: name for name, dtype in CACHE_DTYPES.items() if name != "fp32"}
 # These follow csrc/sycl/xmx_arguments.h.
 _MOST_EXPERTS = 1024
 _STAGED_ROWS = 8
