@@ -11,6 +11,7 @@ _LOAD = re.compile(r"load\.ugm\.d(\d+)\w*?(?:x(\d+))?(t?)\.")
 class Instruction:
     opcode: str
     lanes: int
+    is_prefetch: bool = False
 
     @property
     def is_dpas(self):
@@ -28,7 +29,7 @@ class Instruction:
     def loaded_bytes(self):
         """From global memory."""
         load = _LOAD.match(self.opcode)
-        return int(load[1]) // 8 * int(load[2] or 1) * self.lanes if load else 0
+        return int(load[1]) // 8 * int(load[2] or 1) * self.lanes if load and not self.is_prefetch else 0
 
 
 def innermost_loops(assembly):
@@ -38,7 +39,8 @@ def innermost_loops(assembly):
         if code.endswith(":"):
             labels[code[:-1]] = len(instructions)
         elif parsed := _INSTRUCTION.match(code):
-            instructions.append(Instruction(parsed[1], int(parsed[2] or 1)))
+            has_no_target = code[parsed.end() :].lstrip().startswith("null")
+            instructions.append(Instruction(parsed[1], int(parsed[2] or 1), has_no_target))
             if parsed[1] in ("jmpi", "goto", "goto.b", "while"):
                 behind = [labels[word] for word in code.split() if word in labels]
                 spans += [(start, len(instructions)) for start in behind[:1]]
