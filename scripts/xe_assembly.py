@@ -29,7 +29,11 @@ class Instruction:
     def loaded_bytes(self):
         """From global memory."""
         load = _LOAD.match(self.opcode)
-        return int(load[1]) // 8 * int(load[2] or 1) * self.lanes if load and not self.is_prefetch else 0
+        return (
+            int(load[1]) // 8 * int(load[2] or 1) * self.lanes
+            if load and not self.is_prefetch
+            else 0
+        )
 
 
 def innermost_loops(assembly):
