@@ -8,9 +8,9 @@ extern "C" __attribute__((visibility("default"))) void* allocate(sycl::queue* qu
 
 // The oldest libsycl 8 has no such query.
 #if __LIBSYCL_MAJOR_VERSION >= 9
-extern "C" __attribute__((visibility("default"))) size_t spill(sycl::queue* queue,
-                                                               xpu_llm::Device* device,
-                                                               const char* name) {
+extern "C"
+    __attribute__((visibility("default"))) size_t spill(sycl::queue* queue, xpu_llm::Device* device,
+                                                        const char* name) {
   namespace info = sycl::ext::intel::info::kernel_device_specific;
   return device->find(name)->get_info<info::spill_memory_size>(queue->get_device());
 }
