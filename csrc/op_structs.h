@@ -3,7 +3,7 @@
 // clang-format off
 #pragma once
 
-constexpr int64_t kSchemaHash = 870551293;
+constexpr int64_t kSchemaHash = 1133507358;
 
 enum class Activation : int32_t { none, silu, gelu, gelu_tanh, relu, relu2, sigmoid, quick_gelu };
 
@@ -51,6 +51,9 @@ struct Routing {
   Vector bias;
   int32_t groups;
   int32_t open_groups;
+  int32_t groups_rank_by_best;
+  int32_t biases_logits;
+  Vector expert_scales;
 };
 
 struct BlockPattern {
@@ -61,11 +64,24 @@ struct BlockPattern {
   int32_t first_head;
 };
 
+struct LatentHeads {
+  int32_t queries;
+  int32_t latent_dim;
+  int32_t rope_dim;
+};
+
 struct DeltaHeads {
   int32_t keys;
   int32_t values;
   int32_t key_dim;
   int32_t value_dim;
+};
+
+struct ScanHeads {
+  int32_t count;
+  int32_t groups;
+  int32_t dim;
+  int32_t state_dim;
 };
 
 struct EmbedOp {
@@ -120,7 +136,15 @@ struct GatherOp {
   Buffer output;
   const int32_t* starts;
   Activation activation;
-  int32_t multiplies;
+  Combine combine;
+  int32_t broadcasts;
+  int32_t run;
+};
+
+struct ScaleOp {
+  Buffer output;
+  Vector factors;
+  float scale;
   int32_t run;
 };
 
@@ -135,6 +159,7 @@ struct ExpertLinearOp {
   Buffer input;
   Buffer routes;
   Buffer output;
+  int32_t chosen;
 };
 
 struct MixOp {
@@ -156,6 +181,17 @@ struct RopeAppendOp {
   Buffer query_scales;
 };
 
+struct RotateOp {
+  Buffer output;
+  Buffer angles;
+  int32_t count;
+  int32_t dim;
+  int32_t skipped;
+  int32_t interleaved;
+  int32_t separates;
+  Norm norm;
+};
+
 struct AttentionOp {
   Buffer queries;
   Buffer output;
@@ -170,12 +206,30 @@ struct AttentionOp {
   BlockPattern blocks;
 };
 
+struct LatentAppendOp {
+  Buffer input;
+  LatentHeads heads;
+  int32_t layer;
+};
+
+struct LatentAttentionOp {
+  Buffer absorbed;
+  Buffer queries;
+  Buffer output;
+  LatentHeads heads;
+  int32_t layer;
+  float scale;
+  Buffer query_scales;
+};
+
 struct CausalConvOp {
   Buffer input;
   Buffer output;
   Vector weight;
   int32_t layer;
   Activation activation;
+  Vector bias;
+  int32_t first_column;
   int32_t taps;
 };
 
@@ -186,6 +240,20 @@ struct DeltaRuleOp {
   DeltaHeads heads;
   Vector a_log;
   Vector dt_bias;
+  int32_t layer;
+  float beta_scale;
+  float lowest_decay;
+  int32_t decays_rows;
+};
+
+struct SelectiveScanOp {
+  Buffer xbc;
+  Buffer steps;
+  Buffer output;
+  ScanHeads heads;
+  Vector a_log;
+  Vector dt_bias;
+  Vector skip;
   int32_t layer;
 };
 
@@ -205,11 +273,16 @@ struct SampleOp {
   ROW(Linear, LinearOp) \
   ROW(Gate, GateOp) \
   ROW(Gather, GatherOp) \
+  ROW(Scale, ScaleOp) \
   ROW(Route, RouteOp) \
   ROW(ExpertLinear, ExpertLinearOp) \
   ROW(Mix, MixOp) \
   ROW(RopeAppend, RopeAppendOp) \
+  ROW(Rotate, RotateOp) \
   ROW(Attention, AttentionOp) \
+  ROW(LatentAppend, LatentAppendOp) \
+  ROW(LatentAttention, LatentAttentionOp) \
   ROW(CausalConv, CausalConvOp) \
   ROW(DeltaRule, DeltaRuleOp) \
+  ROW(SelectiveScan, SelectiveScanOp) \
   ROW(Sample, SampleOp)

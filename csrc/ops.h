@@ -11,8 +11,10 @@ namespace xpu_llm {
 constexpr int kTileRows = 16;
 constexpr int kBlock = 32;
 constexpr int kMaxSegments = 3;
-constexpr int kMaxBuffers = 48;
+constexpr int kMaxBuffers = 64;
 constexpr int kMaxTaps = 8;
+constexpr int kMaxHeadDim = 512;
+constexpr int kMaxLatentKey = 1024;
 
 // Each quantized format's name, and the arguments of its Tile in tiles.h.
 #define XPU_LLM_TILE_FORMATS(ROW)           \
@@ -118,10 +120,10 @@ struct Pages {
   Strides scale_strides;
 };
 
-// A gated delta net's state.
+// A recurrent block's state. A convolution alone has no matrices.
 struct Recurrent {
   void* inputs;     // [slot, channel, input_count]: the convolution's last, oldest first
-  float* matrices;  // [slot, head, key_dim, value_dim]
+  float* matrices;  // [slot, head, row, column]
   float* history;   // [history_length, slot, ...]: those before each of a sequence's last tokens
   DType dtype;      // of the inputs
   int32_t input_count;

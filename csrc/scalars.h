@@ -230,23 +230,29 @@ static inline bool is_vertical(BlockPattern pattern, int head, int key_block) {
   return (static_cast<uint32_t>(key_block) + phase) % pattern.stride == 0;
 }
 
+// Without a bias or groups, the logits rank as the scores do, and do not round into ties.
+static inline bool ranks_logits(const Routing& rule) {
+  return rule.biases_logits || (!rule.bias.data && rule.open_groups == rule.groups);
+}
+
 // A finite stand-in that orders the same way, with NaN on top, so that it reaches the output.
 static inline float rank_of(float score) { return score < 3e38f ? larger(score, -3e38f) : 3e38f; }
 
-// The sum of the two best of `size` ranks from `first` on.
+// The best of `size` ranks from `first` on, or the sum of the two best.
 template <class Rank>
-static inline float group_rank(Rank rank, int first, int size) {
+static inline float group_rank(Rank rank, int first, int size, bool by_best) {
   float best = -3e38f, second = best;
   for (int i = first; i < first + size; ++i) {
     const float next = rank(i);
     second = larger(second, smaller(best, next));
     best = larger(best, next);
   }
-  return best + second;
+  return by_best ? best : best + second;
 }
 
 // A route holds an expert's index as a float. This is a valid one whatever it holds.
 static inline int expert_of(const float* routes, int chosen, int choice, int experts) {
+  if (!routes) return choice % chosen;
   const float index = routes[static_cast<int64_t>(choice / chosen) * chosen + chosen + choice];
   return index > 0 ? static_cast<int>(smaller(index, static_cast<float>(experts - 1))) : 0;
 }

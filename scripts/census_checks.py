@@ -15,7 +15,7 @@ from census_models import tiny_model
 from census_sizes import VOCABULARY
 from xpu_llm import SlowPathWarning, explain, optimize_model
 from xpu_llm.backends.cpu import CpuPlan
-from xpu_llm.backends.ops import RopeAppend
+from xpu_llm.backends.ops import CausalConv, LatentAppend, RopeAppend
 from xpu_llm.backends.torch_backend import TorchPlan
 from xpu_llm.quant.convert import packed_weights
 from xpu_llm.quant.mixtures import unknown_stacks
@@ -186,7 +186,10 @@ def _on_its_tier(model):
     ):
         warnings.simplefilter("error" if tier == FUSED else "ignore", SlowPathWarning)
         yield
-    fused = sum(any(isinstance(op, RopeAppend) for op in plan.ops) for plan in plans)
+    fused = sum(
+        any(isinstance(op, RopeAppend | LatentAppend | CausalConv) for op in plan.ops)
+        for plan in plans
+    )
     assert tier == MODULE or fused >= STEPS, f"it is reported as {tier.lower()}, but no plan ran"
 
 

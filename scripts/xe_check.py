@@ -39,8 +39,8 @@ MODELS = {
     "hybrid": ("qwen3_5_text", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
     "mixture": ("qwen3_moe", {"moe_intermediate_size": 256}),
 }
-# Over a chunk, and then the sizes that drafts and short replies have.
-_PROMPTS = (600, 40, 12, 3)
+# Over a chunk, and the sizes that drafts and short replies have. After the last, decode is on XMX.
+_PROMPTS = (600, 40, 12, 3), (400,)
 _DECODE_STEPS = 4
 _MOST_LAUNCHES_A_LLAMA_LAYER = 6
 # The lengths, the embedding, the rope table, the last norm and the head.
@@ -77,20 +77,21 @@ def needs_dpas(name):
 
 def model_faults(card, kind, model):
     generation = xe_card.Generation(optimize_model(model, backend="sycl"))
-    for tokens in _PROMPTS:
-        generation.prefill(tokens)
-    step, draw = generation.decoder()
-    for _ in range(_DECODE_STEPS):
-        before = card.kernels.launches
-        logits = step()
-        launches = card.kernels.launches - before
-        draw(logits)
-    card.wait()
+    for prompts in _PROMPTS:
+        for tokens in prompts:
+            generation.prefill(tokens)
+        step, draw = generation.decoder()
+        for _ in range(_DECODE_STEPS):
+            before = card.kernels.launches
+            logits = step()
+            launches = card.kernels.launches - before
+            draw(logits)
+        card.wait()
+        a_layer = (launches - _LAUNCHES_BESIDE_LAYERS) / model.config.num_hidden_layers
+        if kind == "dense" and a_layer > _MOST_LAUNCHES_A_LLAMA_LAYER:
+            yield f"takes {a_layer} launches a layer"
     if card.facts["has_graphs"] and not card.kernels.replays:
         yield "fails as a graph"
-    a_layer = (launches - _LAUNCHES_BESIDE_LAYERS) / model.config.num_hidden_layers
-    if kind == "dense" and a_layer > _MOST_LAUNCHES_A_LLAMA_LAYER:
-        yield f"takes {a_layer} launches a layer"
 
 
 def run_job(card_name, trials, models, doing):

@@ -44,21 +44,23 @@ class Hot:
         return self.kernel.format(lanes=card.lanes)
 
 
-def _attention(kernel):
-    return Hot(kernel, "mad", ("keys", "values"))
+def _attention(kernel, product="mad"):
+    return Hot(kernel, product, ("keys", "values"))
 
 
+_FORMATS = ("sym_int4", "sym_int8", "q4_k", "q6_k", "nf4", "iq4_nl")
 HOT_KERNELS = (
-    Hot("gemv_sym_int4_1"),
+    *(Hot(f"gemv_{format}_1") for format in _FORMATS),
     Hot("gemv_sym_int4_8"),
-    Hot("gemv_sym_int8_1"),
-    Hot("gemv_q4_k_1"),
-    Hot("gemv_q6_k_1"),
-    Hot("gemv_nf4_1"),
     _attention("attention_fp16_1"),
     _attention("attention_fp16_4"),
     _attention("attention_e4m3_4"),
     _attention("attention_int8_4"),
+    *(Hot(f"xmx{{lanes}}_gemm_{format}", "dpas") for format in (*_FORMATS, "fp8_e4m3", "bf16")),
+    *(
+        _attention(f"xmx{{lanes}}_attention_{cache}_128", "dpas")
+        for cache in ("fp16", "e4m3", "int8")
+    ),
 )
 LEAST_HEADROOM = {"gemv_sym_int4_1": 2}
 # A loop with fewer multiplications than this only prepares data, unless they are matrix products.

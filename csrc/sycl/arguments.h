@@ -139,7 +139,8 @@ struct GatherShape {
   int32_t width;
   int32_t run;
   Activation activation;
-  int32_t multiplies;
+  Combine combine;
+  int32_t broadcasts;
 };
 
 // A work-item for each output.
@@ -154,66 +155,6 @@ struct Gather {
   template <class F>
   void each(F f) const {
     f(input, starts, output, shape);
-  }
-  XPU_LLM_KERNEL_BODY
-};
-
-struct CausalConvShape {
-  int64_t mask_stride;
-  BatchShape batch;
-  int32_t input_width;
-  int32_t channels;
-  int32_t taps;
-  int32_t input_count;
-  DType weight_dtype;
-  DType state_dtype;
-  Activation activation;
-};
-
-// A work-item for each sequence and channel.
-template <class Body = void>
-struct CausalConv {
-  static constexpr int kItems = 64;
-  const float* input;
-  float* output;
-  const uint8_t* weight;
-  uint8_t* inputs;
-  const int32_t *starts, *lengths, *slots;
-  const uint8_t* mask;
-  CausalConvShape shape;
-
-  template <class F>
-  void each(F f) const {
-    f(input, output, weight, inputs, starts, lengths, slots, mask, shape);
-  }
-  XPU_LLM_KERNEL_BODY
-};
-
-struct DeltaRuleShape {
-  int64_t mask_stride;
-  BatchShape batch;
-  DeltaHeads heads;
-  int32_t history_length;
-  int32_t slot_count;
-  DType a_log_dtype;
-  DType dt_bias_dtype;
-};
-
-// A work-group for each sequence, value head and 16 of its channels.
-template <class Body = void>
-struct DeltaRule {
-  static constexpr int kItems = 128;
-  const float *qkv, *gates;
-  float* output;
-  const uint8_t *a_log, *dt_bias;
-  float *matrices, *history;
-  const int32_t *starts, *lengths, *slots;
-  const uint8_t* mask;
-  DeltaRuleShape shape;
-
-  template <class F>
-  void each(F f) const {
-    f(qkv, gates, output, a_log, dt_bias, matrices, history, starts, lengths, slots, mask, shape);
   }
   XPU_LLM_KERNEL_BODY
 };
@@ -236,6 +177,23 @@ struct Sample {
   XPU_LLM_KERNEL_BODY
 };
 
+// A work-item for each output.
+template <class Body = void>
+struct Scale {
+  static constexpr int kItems = 128;
+  float* output;
+  const uint8_t* factors;
+  DType dtype;
+  int32_t outputs, width, run;
+  float scale;
+
+  template <class F>
+  void each(F f) const {
+    f(output, factors, dtype, outputs, width, run, scale);
+  }
+  XPU_LLM_KERNEL_BODY
+};
+
 struct RouteShape {
   int32_t experts;
   int32_t chosen;
@@ -244,6 +202,9 @@ struct RouteShape {
   int32_t groups;
   int32_t open_groups;
   int32_t normalizes;
+  int32_t ranks_logits;
+  int32_t groups_rank_by_best;
+  DType scales_dtype;
   float scale;
 };
 
@@ -252,13 +213,13 @@ template <class Body = void>
 struct Route {
   static constexpr int kItems = kSubGroup;
   const float* logits;
-  const uint8_t* bias;
+  const uint8_t *bias, *expert_scales;
   float* output;
   RouteShape shape;
 
   template <class F>
   void each(F f) const {
-    f(logits, bias, output, shape);
+    f(logits, bias, expert_scales, output, shape);
   }
   XPU_LLM_KERNEL_BODY
 };
@@ -391,9 +352,35 @@ struct RopeAppend {
   XPU_LLM_KERNEL_BODY
 };
 
-// The widest head that the kernels with 16-byte loads take, and that the general ones take.
+struct RotateShape {
+  NormShape norm;
+  int32_t row_width;
+  int32_t count;
+  int32_t dim;
+  int32_t skipped;
+  int32_t half;
+  int32_t interleaved;
+  int32_t separates;
+};
+
+// A sub-group for each token and head.
+template <class Body = void>
+struct Rotate {
+  static constexpr int kItems = kSubGroup;
+  float* output;
+  const float* angles;
+  const uint8_t *weight, *bias;
+  RotateShape shape;
+
+  template <class F>
+  void each(F f) const {
+    f(output, angles, weight, bias, shape);
+  }
+  XPU_LLM_KERNEL_BODY
+};
+
+// The widest head that the kernels with 16-byte loads take.
 constexpr int kMaxAlignedHeadDim = 256;
-constexpr int kMaxHeadDim = 512;
 // With more query heads at once, no registers are left for caps, sinks, slopes and block patterns.
 constexpr int kMostBentRows = 4;
 

@@ -150,6 +150,7 @@ struct Gemm {
 
 constexpr int kFlashSubGroups = 8;
 constexpr int kFlashKeys = kFlashSubGroups * kDpasDepth;
+constexpr int kMostRotatedHeads = 8;
 
 // The rows in each lane, for the kernel whose heads are up to `widest` channels.
 constexpr int flash_columns(int widest) { return 512 / widest; }
@@ -164,27 +165,32 @@ struct FlashShape {
   DType sinks_dtype;
   float scale;
   float softcap;
+  int32_t appends;
 };
 
 // A row is a token and one of a KV head's query heads. A work-group for each sequence, KV head,
 // tile of rows and span of the keys. Several spans leave in `output` what ReduceSplits takes.
+// If it `appends`, it first does RopeAppend's work, as RopeAttention does.
 template <class Body = void, int Lanes = kSubGroup>
 struct FlashAttention {
   static constexpr int kItems = kFlashSubGroups * Lanes;
-  const float* queries;
-  float* output;
-  const uint8_t *keys, *values;
-  const float *key_scales, *value_scales, *key_spreads;
-  const float* key_centers;  // null if the softmax ignores them
+  float *queries, *output;
+  uint8_t *keys, *values;
+  float *key_scales, *value_scales;
+  const float *key_spreads, *key_centers;
   const int32_t *starts, *lengths, *block_table;
   const uint8_t *mask, *sinks;
   CacheShape cache;
   FlashShape shape;
+  const float *angles, *query_scales;
+  const uint8_t *query_weight, *query_bias, *key_weight, *key_bias;
+  RopeShape rope;
 
   template <class F>
   void each(F f) const {
     f(queries, output, keys, values, key_scales, value_scales, key_spreads, key_centers, starts,
-      lengths, block_table, mask, sinks, cache, shape);
+      lengths, block_table, mask, sinks, cache, shape, angles, query_scales, query_weight,
+      query_bias, key_weight, key_bias, rope);
   }
   XPU_LLM_XMX_KERNEL_BODY
 };

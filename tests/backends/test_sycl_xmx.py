@@ -247,6 +247,22 @@ def test_a_long_context_decodes_on_xmx(xpu, monkeypatch):
     assert error(torch.stack(output.logits, 1).cpu(), expected) < ROUNDED
 
 
+@needs_simulation
+def test_split_decode_on_xmx_takes_six_launches_a_layer(xpu, monkeypatch):
+    for module in ("tuning", "routing"):
+        monkeypatch.setattr(f"xpu_llm.backends.sycl.{module}.LONG_CONTEXT", 8)
+    ours, stock = pair(tiny(num_hidden_layers=3), "sym_int4")
+    ours, ids = ours.half().to("xpu"), ids_of(1, 140)
+    cache = cache_of(ours.model(ids[:, :-2].to("xpu")))
+    monkeypatch.setattr(kernels := xpu.kernels(), "sub_groups", 4096)
+    for place in (138, 139):
+        before = kernels.launches
+        states = ours.model(ids[:, place, None].to("xpu"), **{CACHE: cache})[0]
+        assert error(states.cpu(), stock.model(ids)[0][:, place, None]) < ROUNDED
+    assert kernels.launches - before == 3 * 6 + 3
+    assert not any(name.startswith("rope_attention") for name in kernels.loaded)
+
+
 def test_each_op_keeps_its_kernels_under_the_profiler(card, monkeypatch):
     """That launches the ops one at a time."""
     kernels, z, asked = SyclBackend(CPU).kernels, ops.Buffer("z", 64), []

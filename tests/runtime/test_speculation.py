@@ -33,11 +33,13 @@ def checked(monkeypatch):
     return taken
 
 
-def drafting(way, family):
+def drafting(way, family, missed):
+    """The assistant is the model itself, but never drafts the token `missed`."""
     if way == "lookup":
         return {"prompt_lookup_num_tokens": 4}
-    torch.manual_seed(0)
-    draft = optimize_model(MODELS[family]())
+    draft = MODELS[family]()
+    draft.lm_head.weight = torch.nn.Parameter(draft.lm_head.weight.index_fill(0, missed, 0))
+    optimize_model(draft, None)
     draft.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
     return {"assistant_model": draft}
 
@@ -47,7 +49,7 @@ def drafting(way, family):
 def test_the_text_the_logits_and_the_cache_are_those_without_drafts(family, way, checked):
     model = optimize_model(MODELS[family](), None)
     plain = greedy(model, IDS, 30, **KEPT)
-    drafted = greedy(model, IDS, 30, **KEPT, **drafting(way, family))
+    drafted = greedy(model, IDS, 30, **KEPT, **drafting(way, family, plain.sequences[0, -10]))
     assert checked and torch.equal(drafted.sequences, plain.sequences)
     assert way == "lookup" or (max(checked) == 3 and min(checked) < 3)
     torch.testing.assert_close(drafted.logits, plain.logits, atol=1e-4, rtol=1e-3)

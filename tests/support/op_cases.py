@@ -209,22 +209,28 @@ def linear_into_part(machine, format, width, tokens):
     assert_close(actual, expected, machine.tolerance)
 
 
-def route(machine, experts, chosen, scoring, normalizes, biased, groups=(1, 1)):
+def route(machine, experts, chosen, scoring, normalizes, biased, groups=(1, 1), extras=()):
     x, y, logits = Buffer("x", experts), Buffer("y", 2 * chosen), 2 * torch.randn(9, experts)
     logits[0], logits[8, experts // 2] = 1, torch.nan
     bias = torch.randn(experts).bfloat16() / 8 if biased else None
-    op = ops.Route(x, y, ops.Routing(chosen, scoring, normalizes, 2.5, bias, *groups))
+    by_best, on_logits = "by_best" in extras, "on_logits" in extras
+    scales = torch.rand(experts).half() if "scaled" in extras else None
+    rule = ops.Routing(chosen, scoring, normalizes, 2.5, bias, *groups, by_best, on_logits, scales)
+    op = ops.Route(x, y, rule)
     weights, indices = machine.run(op, rows_step(9, {x: logits}))[y].chunk(2, 1)
     scores = (
         logits[:8].double().softmax(1) if scoring == "softmax" else logits[:8].double().sigmoid()
     )
-    ranks = (scores + (bias if biased else 0)).view(8, groups[0], -1)
+    ranks = ((logits[:8].double() if on_logits else scores) + (bias if biased else 0)).view(
+        8, groups[0], -1
+    )
     for row in ranks:
-        row[(-row.sort().values[:, -2:].sum(1)).argsort(stable=True)[groups[1] :]] = -9
+        row[(-row.sort().values[:, by_best - 2 :].sum(1)).argsort(stable=True)[groups[1] :]] = -9
     best = (-ranks.flatten(1)).argsort(stable=True)[:, :chosen]
     expected = scores.gather(1, best)
     assert torch.equal(indices[:8], best.float())
-    assert_close(weights[:8], 2.5 * expected / (expected.sum(1, keepdim=True) if normalizes else 1))
+    expected = 2.5 * expected / (expected.sum(1, keepdim=True) if normalizes else 1)
+    assert_close(weights[:8], expected if scales is None else expected * scales[best])
     assert weights[8].isnan().any() and 0 <= indices[8].min() <= indices[8].max() < experts
 
 
@@ -252,6 +258,19 @@ def expert_linear(machine, format, rows, width, tokens, shared_input, extras=())
     )
 
 
+def every_expert(machine, format, width, tokens):
+    experts = [segment_of(format, 40, width) for _ in range(3)]
+    x, y = Buffer("x", 3 * width), Buffer("y", 3 * 40)
+    every = ops.Linear(tuple(experts), Buffer("one", width), y)
+    vectors = _away_from_ties(every, torch.randn(3 * tokens, width))
+    stack = replace(experts[0], data=torch.stack([each.data for each in experts]))
+    op = ops.ExpertLinear(stack, x, None, y)
+    actual = machine.run(op, rows_step(tokens, {x: vectors.view(tokens, -1)}))[y]
+    products = reference.linear(every, vectors, 0, machine.rounds_input(tokens))
+    expected = products.view(tokens, 3, 3, 40).diagonal(dim1=1, dim2=2).mT.flatten(1)
+    assert_close(actual, expected, machine.tolerance)
+
+
 def mix(machine, width, parts, adds):
     x, w, y = Buffer("x", parts * width), Buffer("w", 2 * parts), Buffer("y", width)
     inputs, weights, before = (torch.randn(3, each.width) for each in (x, w, y))
@@ -261,6 +280,8 @@ def mix(machine, width, parts, adds):
         "tpw,tp->tw", inputs.double().view(3, parts, -1), weights[:, :parts].double()
     )
     assert_close(actual, 0.7 * total + adds * before)
+    plain = machine.run(ops.Mix(x, None, y), rows_step(3, {x: inputs}))[y]
+    assert_close(plain, inputs.double().view(3, parts, -1).sum(1))
 
 
 def rope_table(machine, half, dtype, given):
@@ -300,17 +321,19 @@ class Pool:
             else Batch.packed(counts, lengths, table, CPU)
         )
 
+        count, key_dim, value_dim = heads.cache_shape
+
         def poison(*dim):
-            shape = (self.size, heads.keys) if transposed else (heads.keys, self.size)
+            shape = (self.size, count) if transposed else (count, self.size)
             tensor = torch.full((pages, *shape, *dim), torch.nan).to(
                 dtype if dim else torch.float32
             )
             return tensor.swapaxes(1, 2) if transposed else tensor
 
         scales = (poison(), poison()) if dtype in LARGEST_CODE else ()
-        self.profile = torch.rand(2, heads.keys, heads.dim) + 0.5 if profiled else None
+        self.profile = torch.rand(2, count, key_dim) + 0.5 if profiled else None
         self.pages = KvPages(
-            poison(heads.dim), poison(heads.dim), *scales, first=first, key_profile=self.profile
+            poison(key_dim), poison(value_dim), *scales, first=first, key_profile=self.profile
         )
 
     def _parts(self, which, sequence, places):
@@ -598,6 +621,12 @@ def _mlp_table():
         yield partial(case, scoring="softmax", normalizes=False, biased=False)
         yield partial(case, scoring="softmax", normalizes=True, biased=True)
         yield partial(case, scoring="sigmoid", normalizes=True, biased=True)
+    case = partial(route, experts=48, chosen=6, normalizes=True)
+    yield partial(case, scoring="sigmoid", biased=True, extras=["on_logits", "scaled"])
+    for extras in (["by_best"], []):
+        yield partial(case, scoring="softmax", biased=False, groups=(8, 3), extras=extras)
+    for format in ("sym_int4", "bf16"):
+        yield from (partial(every_expert, format=format, width=64, tokens=n) for n in (1, 70))
     for groups in ((2, 1), (16, 5)):
         yield partial(
             route,
@@ -662,13 +691,48 @@ def _attention_variants():
             yield partial(case, blocks=ops.BlockPattern(130, 1, 5, 0), mask="holes")
 
 
-def gather(machine, run, multiplies):
+def gather(machine, run, combine, broadcasts=False):
     x, y, starts = Buffer("x", 4 * run + 9), Buffer("y", 3 * run), [3 * run + 9, 0, run + 1]
     inputs, before = torch.randn(5, x.width), torch.randn(5, y.width)
-    op = ops.Gather(x, y, torch.tensor(starts).int(), "silu" if multiplies else "none", multiplies)
+    activation = "none" if combine == "store" else "silu"
+    op = ops.Gather(x, y, torch.tensor(starts).int(), activation, combine, broadcasts)
     actual = machine.run(op, rows_step(5, {x: inputs, y: before.clone()}))[y]
-    picked = torch.cat([inputs[:, first : first + run] for first in starts], 1).double()
-    assert_close(actual, reference.ACTIVATIONS["silu"](picked) * before if multiplies else picked)
+    runs = (inputs[:, first : first + (1 if broadcasts else run)] for first in starts)
+    picked = reference.ACTIVATIONS[activation](
+        torch.cat([each.expand(5, run) for each in runs], 1).double()
+    )
+    assert_close(
+        actual, {"store": picked, "add": picked + before, "multiply": picked * before}[combine]
+    )
+
+
+def scale(machine, width, count):
+    y, before = Buffer("y", width), torch.randn(3, width)
+    factors = torch.randn(count).bfloat16() if count else None
+    actual = machine.run(ops.Scale(y, factors, 0.7), rows_step(3, {y: before.clone()}))[y]
+    each_column = factors.double().repeat_interleave(width // count) if count else 1
+    assert_close(actual, 0.7 * before.double() * each_column)
+
+
+def rotate(machine, dim, skipped, rotary, interleaved=False, separates=False, norm=None):
+    y, angles = Buffer("y", 3 * dim + 5), Buffer("angles", rotary) if rotary else None
+    before, turns = torch.randn(4, y.width), torch.randn(4, rotary)
+    op = ops.Rotate(
+        y, angles, 3, dim, skipped, interleaved, separates, norm_of(norm, dim - skipped)
+    )
+    actual = machine.run(
+        op, rows_step(4, {y: before.clone()} | ({angles: turns} if rotary else {}))
+    )[y]
+    expected, half = before.double(), rotary // 2
+    for head in expected[:, : 3 * dim].view(4, 3, dim).unbind(1):
+        x = head[:, skipped:].copy_(reference.normalized(op.norm, head[:, skipped:]))
+        pairs = (slice(0, rotary, 2), slice(1, rotary, 2)), (slice(half), slice(half, rotary))
+        source, target = pairs[not interleaved], pairs[separates or not interleaved]
+        turned = torch.complex(x[:, source[0]], x[:, source[1]]) * torch.complex(
+            turns[:, :half], turns[:, half:]
+        )
+        x[:, target[0]], x[:, target[1]] = turned.real, turned.imag
+    assert_close(actual, expected)
 
 
 def shared_norm(machine, width):
@@ -687,6 +751,62 @@ def multimodal_rope(machine, axes):
     assert_close(actual, torch.cat([angles.cos(), angles.sin()], 1))
 
 
+def latent_attention(machine, dtype, sizes, counts, lengths, page_size=None, masked=False):
+    """The new tokens get into the cache through `LatentAppend`."""
+    heads, is_code = ops.LatentHeads(*sizes), dtype in LARGEST_CODE
+    pool, tokens = Pool(dtype, heads, counts, lengths, page_size, profiled=is_code), sum(counts)
+    absorbed, y = (Buffer(name, heads.queries * heads.latent_dim) for name in "xy")
+    q, new, own = (
+        Buffer("q", heads.queries * (5 + heads.rope_dim)),
+        Buffer("new", sum(sizes[1:])),
+        Buffer("own", 1),
+    )
+    given = {each: torch.randn(tokens, each.width) for each in (absorbed, q, new, own)}
+    mask = torch.rand(len(counts), 1, max(lengths)) > 0.3 * masked
+    for s, (count, length) in enumerate(zip(counts, lengths, strict=True)):
+        past = mask[s, 0, : length - count].nonzero()[:, 0]
+        for which, dim in enumerate(sizes[1:]):
+            pool.put(which, s, past, torch.randn(len(past), 1, dim))
+    step = Step(
+        pool.batch,
+        {b: x.clone() for b, x in given.items()},
+        KvTable([pool.pages]),
+        mask=mask if masked else None,
+    )
+    machine.run(ops.LatentAppend(new, heads, 0), step)
+    actual = machine.run(ops.LatentAttention(absorbed, q, y, heads, 0, 0.05, own), step)[y]
+
+    rotary = given[q].view(tokens, heads.queries, -1)[..., 5:]
+    queries = torch.cat([given[absorbed].view(tokens, heads.queries, -1), rotary], 2).double()
+    step_size = 1 / 127 if dtype == torch.int8 else torch.finfo(dtype).eps
+    places = [(s, at) for s, n in enumerate(lengths) for at in range(n - counts[s], n)]
+    for token, (s, place) in enumerate(places):
+        latents, rest = (pool.get(which, s, range(place + 1))[:, 0] for which in (0, 1))
+        latents = latents * pool.profile[1] + pool.profile[0] if is_code else latents
+        keys = torch.cat([latents, rest], 1)
+        assert_close(keys[-1], given[new][token].double(), 2 * step_size)
+        seen = keys[mask[s, 0, : place + 1]]
+        weights = (0.05 * given[own][token] * queries[token] @ seen.T).softmax(1)
+        assert_close(actual[token], (weights @ seen[:, : heads.latent_dim]).flatten())
+
+
+def _latent_table():
+    for dtype in CACHE_DTYPES:
+        case = partial(latent_attention, dtype=dtype)
+        yield partial(case, sizes=(5, 512, 64), counts=[1], lengths=[400])
+        yield partial(
+            case,
+            sizes=(3, 40, 8),
+            counts=[1, 0, 20],
+            lengths=[150, 9, 70],
+            page_size=24,
+            masked=True,
+        )
+    yield partial(
+        latent_attention, dtype=torch.float32, sizes=(20, 32, 16), counts=[80] * 2, lengths=[90] * 2
+    )
+
+
 def _recurrent_step(counts, state, buffers, masked):
     """Also returns each sequence's rows, its slot, and which of its tokens are shown."""
     lengths, is_dense = [count + 3 for count in counts], len(set(counts)) == 1
@@ -703,38 +823,67 @@ def _recurrent_step(counts, state, buffers, masked):
 def causal_conv(machine, counts, channels, taps, held, precision=torch.float32, masked=False):
     x, y = Buffer("x", channels + 5), Buffer("y", channels)
     op = ops.CausalConv(x, y, torch.randn(channels, taps).to(precision), 0, "silu")
+    if masked:
+        op = replace(op, bias=torch.randn(channels).half(), first_column=3)
     before, inputs = torch.randn(4, channels, held).to(precision), torch.randn(sum(counts), x.width)
-    state, after = RecurrentState(before.clone(), torch.zeros(4, 1)), before.clone()
+    state, after = RecurrentState(before.clone(), None), before.clone()
     step, sequences = _recurrent_step(counts, state, {x: inputs}, masked)
     actual = machine.run(op, step)[y]
     for rows, slot, shown in sequences:
         expected, after[slot] = reference.causal_conv(
-            op, before[slot], inputs[rows, :channels] * shown
+            op, before[slot], inputs[rows].narrow(1, op.first_column, channels) * shown
         )
         assert_close(actual[rows], expected)
     assert torch.equal(state.inputs, after)
 
 
-def delta_rule(machine, counts, shape, recorded=0, masked=False):
+def delta_rule(machine, counts, shape, recorded=0, masked=False, by_row=False, lowest=None):
     heads = ops.DeltaHeads(*shape)
+    decays = heads.values * (heads.key_dim if by_row else 1)
     x, g, y = (
         Buffer("x", heads.qkv_width),
-        Buffer("g", 2 * heads.values),
+        Buffer("g", heads.values + decays),
         Buffer("y", heads.value_width),
     )
     # From heads that forget nothing to ones that forget all.
     a_log = torch.linspace(-6, 3, heads.values)
-    op = ops.DeltaRule(x, g, y, heads, a_log, torch.randn(heads.values).bfloat16(), 0)
+    op = ops.DeltaRule(x, g, y, heads, a_log, torch.randn(decays).bfloat16(), 0, 1 + masked, lowest)
     before = torch.randn(4, *shape[1:])
     qkv, gates = torch.randn(sum(counts), x.width) + 0.5, 2 * torch.randn(sum(counts), g.width)
     qkv[0, : 2 * heads.keys * heads.key_dim] *= sum(counts) == 1 or not masked
     gates[-1, -1] = 100
+
+    def expected_of(state, rows, shown):
+        return reference.delta_rule(op, state, qkv[rows], gates[rows] * shown)
+
+    _check_recurrence(
+        machine, op, before, {x: qkv, g: gates}, expected_of, counts, recorded, masked
+    )
+
+
+def selective_scan(machine, counts, shape, recorded=0, masked=False):
+    heads = ops.ScanHeads(*shape)
+    x, s, y = Buffer("x", heads.xbc_width), Buffer("s", heads.count + 5), Buffer("y", heads.width)
+    vectors = torch.linspace(-6, 3, heads.count), *torch.randn(2, heads.count).bfloat16()
+    op, before = ops.SelectiveScan(x, s, y, heads, *vectors, 0), torch.randn(4, *heads.state_shape)
+    xbc, steps = torch.randn(sum(counts), x.width), 2 * torch.randn(sum(counts), s.width)
+    steps[-1, -1] = 100
+
+    def expected_of(state, rows, shown):
+        return reference.selective_scan(op, state, xbc[rows] * shown, steps[rows, 5:] * shown)
+
+    _check_recurrence(
+        machine, op, before, {x: xbc, s: steps}, expected_of, counts, recorded, masked
+    )
+
+
+def _check_recurrence(machine, op, before, given, expected_of, counts, recorded, masked):
     history = torch.zeros(recorded, *before.shape) if recorded else None
     state, untouched = RecurrentState(torch.zeros(4, 1, 1), before.clone(), history), {0, 1, 2, 3}
-    step, sequences = _recurrent_step(counts, state, {x: qkv, g: gates}, masked)
-    actual = machine.run(op, step)[y]
+    step, sequences = _recurrent_step(counts, state, given, masked)
+    actual = machine.run(op, step)[op.output]
     for rows, slot, shown in sequences:
-        expected, states = reference.delta_rule(op, before[slot], qkv[rows], gates[rows] * shown)
+        expected, states = expected_of(before[slot], rows, shown)
         assert_close(actual[rows], expected)
         assert_close(state.matrices[slot].flatten(), states[-1].flatten())
         for age in range(1, min(recorded, len(expected)) + 1):
@@ -801,7 +950,16 @@ def sample_from_odd_scores(machine, temperature):
 
 def _recurrent_table():
     for run in (1, 20, 600):
-        yield from (partial(gather, run=run, multiplies=each) for each in (False, True))
+        yield from (partial(gather, run=run, combine=each) for each in ("store", "add", "multiply"))
+        yield partial(gather, run=run, combine="multiply", broadcasts=True)
+    for width, count in ((7, 0), (1100, 1), (1100, 1100), (1100, 55), (1100, 2)):
+        yield partial(scale, width=width, count=count)
+    yield partial(rotate, dim=512, skipped=0, rotary=512, norm="rms")
+    yield partial(rotate, dim=21, skipped=2, rotary=0, norm="layer")
+    for interleaved, separates in ((False, False), (True, False), (True, True)):
+        yield partial(
+            rotate, dim=70, skipped=13, rotary=38, interleaved=interleaved, separates=separates
+        )
     yield from (partial(shared_norm, width=width) for width in (7, 128))
     yield from (partial(multimodal_rope, axes=axes) for axes in (False, True))
     for counts in ([1, 1], [14, 14], [2, 9, 1]):
@@ -814,6 +972,13 @@ def _recurrent_table():
         yield partial(case, shape=(1, 2, 128, 128))
         yield partial(case, shape=(2, 6, 20, 41), masked=True)
         yield partial(case, shape=(3, 3, 8, 160), recorded=3)
+        yield partial(case, shape=(2, 2, 128, 32), by_row=True, recorded=2)
+        yield partial(case, shape=(2, 4, 20, 41), by_row=True, masked=True, lowest=-5.0)
+        case = partial(selective_scan, counts=counts)
+        yield partial(case, shape=(2, 1, 64, 128))
+        yield partial(case, shape=(6, 2, 7, 21), masked=True)
+        yield partial(case, shape=(3, 3, 20, 256), recorded=3)
+    yield partial(selective_scan, counts=[150], shape=(4, 2, 16, 32))
     yield partial(delta_rule, counts=[150], shape=(2, 4, 32, 16))
 
 
@@ -829,5 +994,5 @@ def name_of(case):
     return "-".join([case.func.__name__, *values]).replace("torch.", "").replace(" ", "")
 
 
-_TABLES = _table, _mlp_table, _attention_variants, _recurrent_table, _sampling_table
+_TABLES = _table, _mlp_table, _attention_variants, _latent_table, _recurrent_table, _sampling_table
 CASES = {name_of(case): case for table in _TABLES for case in table()}

@@ -213,6 +213,7 @@ def causal_conv(op, past, x):
     every, taps = torch.cat([past.double().T, x.double()]), op.weight.shape[1]
     ends = range(past.shape[1] + 1, len(every) + 1)
     y = torch.stack([(every[end - taps : end] * op.weight.double().T).sum(0) for end in ends])
+    y = y if op.bias is None else y + op.bias.double()
     return ACTIVATIONS[op.activation](y), every[len(x) :].T
 
 
@@ -220,18 +221,43 @@ def delta_rule(op, state, qkv, gates):
     """One sequence's outputs, and its state before each token and after the last."""
     heads, states, outputs = op.heads, [state.double()], []
     width = heads.keys * heads.key_dim
-    for row, (b, a) in zip(qkv.double(), gates.double().view(len(qkv), 2, -1), strict=True):
+    for row, b, a in zip(
+        qkv.double(), *gates.double().tensor_split([heads.values], 1), strict=True
+    ):
         q, k = (
             row[: 2 * width]
             .view(2, heads.keys, -1)
             .repeat_interleave(heads.values // heads.keys, 1)
         )
         q, k = (x / (x.square().sum(1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
-        rate = op.a_log.double().exp() * (1 + (a + op.dt_bias.double()).exp()).log()
-        s = states[-1] * (-rate).exp()[:, None, None]
+        rate, a = op.a_log.double().exp()[:, None], (a + op.dt_bias.double()).view(heads.values, -1)
+        power = (
+            op.lowest_decay / (1 + (-rate * a).exp())
+            if op.lowest_decay
+            else -rate * (1 + a.exp()).log()
+        )
+        s = states[-1] * power.exp()[..., None]
         wrong = row[2 * width :].view(heads.values, -1) - torch.einsum("hk,hkv->hv", k, s)
-        states.append(s + torch.einsum("hk,hv,h->hkv", k, wrong, b.sigmoid()))
+        states.append(s + torch.einsum("hk,hv,h->hkv", k, wrong, op.beta_scale * b.sigmoid()))
         outputs.append(torch.einsum("hk,hkv->hv", q, states[-1]).flatten() / heads.key_dim**0.5)
+    return torch.stack(outputs), states
+
+
+def selective_scan(op, state, xbc, steps):
+    """Like `delta_rule`."""
+    heads, states, outputs = op.heads, [state.double()], []
+    for row, dt in zip(xbc.double(), steps.double(), strict=True):
+        x = row[: heads.width].view(heads.count, -1)
+        b, c = (
+            row[heads.width :]
+            .view(2, heads.groups, -1)
+            .repeat_interleave(heads.count // heads.groups, 1)
+        )
+        dt = (1 + (dt + op.dt_bias.double()).exp()).log()
+        decay = (-dt * op.a_log.double().exp()).exp()
+        states.append(states[-1] * decay[:, None, None] + torch.einsum("h,hp,hn->hpn", dt, x, b))
+        y = torch.einsum("hpn,hn->hp", states[-1], c) + op.skip.double()[:, None] * x
+        outputs.append(y.flatten())
     return torch.stack(outputs), states
 
 

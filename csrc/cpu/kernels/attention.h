@@ -8,6 +8,8 @@ namespace {
 
 // Rows in a block: enough that converting a tile of keys is a small part of using it.
 constexpr int kBlockRows = 192;
+// For heads of over 256 channels, whose block would not stay in the second-level cache.
+constexpr int kWideBlockRows = 64;
 // Keys are split until there are this many pieces of work. It is not the number of threads, so
 // that results don't depend on that.
 constexpr int kWantedPieces = 96;
@@ -17,7 +19,9 @@ struct AttentionShape {
   AttentionShape(const AttentionOp& op, const Step& step)
       : group(heads_together(op)),
         groups(op.heads.queries / group),
-        block_tokens(smaller(step.max_queries, larger(1, kBlockRows / group))),
+        block_tokens(
+            smaller(step.max_queries,
+                    larger(1, (op.heads.dim > 256 ? kWideBlockRows : kBlockRows) / group))),
         blocks(ceil_div(step.max_queries, block_tokens)),
         pieces(int64_t{step.sequences} * groups * blocks),
         partial_floats(op.heads.dim + 2) {
@@ -80,13 +84,13 @@ void fit_to_block(BlockPattern pattern, const KeySpan& span, KeyTile& tile) {
 }
 
 // Keys that the mask or the pattern hides are never read, so they may hold anything.
-template <class T>
-void attend(AttentionBlock& block, const AttentionOp& op, const Step& step, const KeySpan& span) {
+template <class Add>
+void each_tile(const AttentionBlock& block, const AttentionOp& op, const Step& step,
+               const KeySpan& span, Add add) {
   const KvLayer& kv = step.layers[op.layer];
   const uint8_t* mask = span.mask;
-  const int sequence = span.sequence, head = span.kv_head, end = span.end;
+  const int sequence = span.sequence, end = span.end;
   KeyTile tile;
-  tile.is_scaled = kIsCode<T>;
   for (tile.first = span.begin; tile.first < end; tile.first += tile.count) {
     if (mask && !mask[tile.first]) {
       tile.count = 1;
@@ -109,28 +113,20 @@ void attend(AttentionBlock& block, const AttentionOp& op, const Step& step, cons
         tile.positions[i] =
             i < tile.count ? static_cast<float>(span.position_of(tile.first + i)) : 0;
     }
-    const auto rows = [&](const Pages& pages) {
-      return Matrix<const T>{static_cast<const T*>(pages.data) + offset_of(pages.strides, at, head),
-                             pages.strides.slot};
-    };
-    if (tile.is_scaled) {
-      gather_scales(kv.keys, at, head, tile.count, kGain<T>, tile.key_scales);
-      gather_scales(kv.values, at, head, tile.count, kGain<T>, tile.value_scales);
-    }
-    block.add(tile, rows(kv.keys), rows(kv.values));
+    add(tile, at);
   }
 }
 
-float element(Vector vector, int index) { return sum_lanes(load_up_to(vector, index, 1)); }
+template <class T>
+Matrix<const T> rows_at(const Pages& pages, Slot at, int head) {
+  return {static_cast<const T*>(pages.data) + offset_of(pages.strides, at, head),
+          pages.strides.slot};
+}
 
-// What bends a row's scores. A sink counts as a first key, whose value is zero.
+// What bends a row's scores.
 void add_head_terms(const AttentionOp& op, const KvLayer& kv, int head, int kv_head,
-                    const float* query, bool takes_sink, RowState& state) {
+                    const float* query, RowState& state) {
   if (op.slopes.data) state.slope = element(op.slopes, head);
-  if (op.sinks.data && takes_sink) {
-    state.largest = larger(element(op.sinks, head), state.largest);
-    state.total = 1;
-  }
   // A plain softmax ignores what is added to all of its scores.
   if (kv.key_centers && (op.softcap != 0 || op.sinks.data)) {
     const int dim = op.heads.dim;
@@ -161,10 +157,13 @@ void reduce_splits(const float* partials, const AttentionShape& shape, int dim, 
   store_divided(out, total, dim, out);
 }
 
-void run(const AttentionOp& op, const Step& step, Worker& worker) {
+// `set_query(block, row, token, head, state)` starts a row, and `add(block, tile, at, kv_head)`
+// gives the block a tile of keys and values.
+template <class SetQuery, class Add>
+void attend(const AttentionOp& op, const Step& step, Worker& worker, SetQuery set_query, Add add) {
   const AttentionShape shape(op, step);
   const KvLayer& kv = step.layers[op.layer];
-  const int dim = op.heads.dim;
+  const int dim = op.output.width / op.heads.queries;
   const auto partials_of = [&](int64_t token, int head) {
     return reinterpret_cast<float*>(worker.shared) +
            (token * op.heads.queries + head) * shape.spans * shape.partial_floats;
@@ -196,29 +195,28 @@ void run(const AttentionOp& op, const Step& step, Worker& worker) {
                                    : nullptr;
     KeySpan keys{sequence.index, kv_head, first_head, mask_per_query ? nullptr : mask,
                  positions,      0,       0};
-    const float* spreads = kv.key_spreads ? kv.key_spreads + kv_head * dim : nullptr;
-    const int first_in_row = query_head_at(op.heads, first_head);
-    AttentionBlock block(worker.own, rows, dim, op.softcap);
+    AttentionBlock block(worker.own, rows, op.heads.dim, dim, op.softcap);
     for (int row = 0; row < rows; ++row) {
       const int token = token_of(row), place = sequence.place_of(token);
-      const float* query =
-          row_of(step, op.queries, token) + (first_in_row + row % shape.group) * dim;
-      prefetch_floats(query, kRowsAhead * op.queries.width, dim);
       prefetch_floats(row_of(step, op.output, token), head_of(row) * dim, dim);
       RowState state{
           mask_per_query ? mask + (token - sequence.first_token) * step.mask_query_stride : nullptr,
           larger(kv.first, op.window ? place + 1 - op.window : 0),
           op.causal ? place + 1 : sequence.length, keys.position_of(place)};
-      add_head_terms(op, kv, head_of(row), kv_head, query, span == 0, state);
-      block.set_row(row, query, op.scale, spreads, state);
+      if (op.sinks.data && span == 0) {
+        // A sink counts as a first key, whose value is zero.
+        state.largest = larger(element(op.sinks, head_of(row)), state.largest);
+        state.total = 1;
+      }
+      set_query(block, row, token, head_of(row), state);
     }
 
     const int begin = block.state(0).begin, end = block.state(rows - 1).end;
     const int span_keys = round_up(ceil_div(end - begin, shape.spans), kLanes);
     keys.begin = begin + span * span_keys;
     keys.end = smaller(end, keys.begin + span_keys);
-    with_dtype(kv.dtype,
-               [&](auto tag) { attend<typename decltype(tag)::Type>(block, op, step, keys); });
+    each_tile(block, op, step, keys,
+              [&](KeyTile& tile, Slot at) { add(block, tile, at, kv_head); });
 
     for (int row = 0; row < rows; ++row) {
       const RowState& state = block.state(row);
@@ -240,6 +238,30 @@ void run(const AttentionOp& op, const Step& step, Worker& worker) {
     const int head = static_cast<int>(item % op.heads.queries);
     reduce_splits(partials_of(token, head), shape, dim,
                   row_of(step, op.output, token) + head * dim);
+  });
+}
+
+void run(const AttentionOp& op, const Step& step, Worker& worker) {
+  const KvLayer& kv = step.layers[op.layer];
+  const int dim = op.heads.dim, group = op.heads.queries / op.heads.keys;
+  const auto set_query = [&](AttentionBlock& block, int row, int token, int head, RowState state) {
+    const int kv_head = head / group;
+    const float* query = row_of(step, op.queries, token) + query_head_at(op.heads, head) * dim;
+    prefetch_floats(query, kRowsAhead * op.queries.width, dim);
+    add_head_terms(op, kv, head, kv_head, query, state);
+    block.set_row(row, query, op.scale, kv.key_spreads ? kv.key_spreads + kv_head * dim : nullptr,
+                  state);
+  };
+  attend(op, step, worker, set_query, [&](AttentionBlock& block, KeyTile& tile, Slot at, int head) {
+    with_dtype(kv.dtype, [&](auto tag) {
+      using T = typename decltype(tag)::Type;
+      tile.is_scaled = kIsCode<T>;
+      if (tile.is_scaled) {
+        gather_scales(kv.keys, at, head, tile.count, kGain<T>, tile.key_scales);
+        gather_scales(kv.values, at, head, tile.count, kGain<T>, tile.value_scales);
+      }
+      block.add(tile, rows_at<T>(kv.keys, at, head), rows_at<T>(kv.values, at, head));
+    });
   });
 }
 

@@ -43,11 +43,13 @@ class AttentionBlock {
     return 2 * (rows + kKeyTile) * padded * sizeof(float) + rows * sizeof(RowState);
   }
 
-  AttentionBlock(std::byte* memory, int rows, int dim, float softcap)
+  // Of a value's `dim` channels, only the first `value_dim` count.
+  AttentionBlock(std::byte* memory, int rows, int dim, int value_dim, float softcap)
       : softcap_(softcap),
         rows_(rows),
         dim_(dim),
         padded_(round_up(dim, kLanes)),
+        value_padded_(round_up(value_dim, kLanes)),
         queries_{reinterpret_cast<float*>(memory), padded_},
         outputs_(queries_.at(rows, 0)),
         key_panel_(outputs_.row(rows)),
@@ -71,7 +73,7 @@ class AttentionBlock {
       transpose_rows(keys.at(key, 0), smaller(kLanes, tile.count - key), dim_,
                      key_panel_ + key * padded_);
     for (int key = 0; key < tile.count; ++key)
-      for (int i = 0; i < padded_; i += kLanes)
+      for (int i = 0; i < value_padded_; i += kLanes)
         store(value_panel_ + i * kKeyTile + key * kLanes,
               load_up_to(values.row(key) + i, dim_ - i));
     add_panels(tile);
@@ -107,7 +109,7 @@ class AttentionBlock {
                                queries_.at(row, 0), scores.at(0, key), look_ahead);
       for (int r = 0; r < kRows; ++r) weigh(tile, row + r, weights[r], tile.count);
       in_groups<larger(1, smaller(4, kAccumulators / kRows))>(
-          dim_ / kLanes, [&](int vector, auto vectors) {
+          value_padded_ / kLanes, [&](int vector, auto vectors) {
             multiply<kRows, vectors(), true>(scores, values.at(0, vector * kLanes), tile.count,
                                              outputs_.at(row, vector * kLanes));
           });
@@ -125,7 +127,7 @@ class AttentionBlock {
         multiply<kRows, 1, false, float>(queries_.at(row, 0), {key_panel_ + key * padded_, kLanes},
                                          dim_, scores.at(0, key));
       for (int r = 0; r < kRows; ++r) weigh(tile, row + r, weights[r], count);
-      for (int i = 0; i < padded_; i += kLanes)
+      for (int i = 0; i < value_padded_; i += kLanes)
         multiply<kRows, 1, true, float>(scores, {value_panel_ + i * kKeyTile, kLanes}, count,
                                         outputs_.at(row, i));
     });
@@ -183,6 +185,7 @@ class AttentionBlock {
   const int rows_;
   const int dim_;
   const int padded_;
+  const int value_padded_;
   const Matrix<float> queries_;
   const Matrix<float> outputs_;
   float* const key_panel_;

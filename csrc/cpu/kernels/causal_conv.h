@@ -55,7 +55,7 @@ void run(const CausalConvOp& op, const Step& step, Worker& worker) {
       const int token = sequence.first_token + t;
       const bool is_padding =
           is_hidden(last_mask_row(step), step.mask_sequence_stride, sequence, token);
-      return is_padding ? kZeros : row_of(step, op.input, token) + first;
+      return is_padding ? kZeros : row_of(step, op.input, token) + op.first_column + first;
     };
 
     for (int t = 0; t < sequence.queries; ++t) {
@@ -63,11 +63,12 @@ void run(const CausalConvOp& op, const Step& step, Worker& worker) {
       for (int j = 0; j < op.taps; ++j) window[j] = input(t - op.taps + 1 + j);
       float* out = row_of(step, op.output, sequence.first_token + t) + first;
       if (t + 2 < sequence.queries) {
-        prefetch_floats(row_of(step, op.input, sequence.first_token + t + 2), first, channels);
+        prefetch_floats(row_of(step, op.input, sequence.first_token + t + 2),
+                        op.first_column + first, channels);
         prefetch_floats(out, 2 * width, channels);
       }
       for (int c = 0; c < channels; c += kLanes) {
-        Floats sum = splat(0);
+        Floats sum = op.bias.data ? load_up_to(op.bias, first + c, channels - c) : splat(0);
         for (int j = 0; j < op.taps; ++j)
           sum = mul_add(load_up_to(weights[j] + c, channels - c),
                         load_up_to(window[j] + c, channels - c), sum);

@@ -118,6 +118,14 @@ XPU_LLM_INLINE Floats load_up_to(Vector vector, int first, int count) {
   return load_up_to(static_cast<const float*>(vector.data) + first, count);
 }
 
+XPU_LLM_INLINE float element(Vector vector, int index) {
+  if (vector.dtype == DType::bf16) return to_float(static_cast<const Bf16*>(vector.data)[index]);
+  if (vector.dtype == DType::f16) return to_float(static_cast<const Half*>(vector.data)[index]);
+  return static_cast<const float*>(vector.data)[index];
+}
+
+XPU_LLM_INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
 XPU_LLM_INLINE Floats lane_indices() {
   static constexpr float kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load(kIndices);

@@ -22,6 +22,11 @@ float dot_of(const float* a, const float* b, int size) {
   return sum_lanes(sum);
 }
 
+void scale_floats(float* values, int count, float factor) {
+  for (int i = 0; i < count; i += kLanes)
+    store_up_to(values + i, load_up_to(values + i, count - i) * splat(factor), count - i);
+}
+
 // Queries and keys are used as they are, and their gains go into the scalars.
 template <int Tokens>
 struct DeltaChunk {
@@ -132,8 +137,20 @@ void run(const DeltaRuleOp& op, const Step& step, Worker& worker) {
     const int head = static_cast<int>(item % heads.values);
     const int64_t slot = step.slots ? step.slots[sequence.index] : sequence.index;
     float* state = layer.matrices + (slot * heads.values + head) * size;
-    const float rate = expf(sum_lanes(load_up_to(op.a_log, head, 1)));
-    const float dt_bias = sum_lanes(load_up_to(op.dt_bias, head, 1));
+    const float rate = expf(element(op.a_log, head));
+    // `index` counts the heads, or all their rows.
+    const auto decay_of = [&](const float* gates, int index) {
+      const float a = (gates ? gates[heads.values + index] : 0) + element(op.dt_bias, index);
+      return expf(op.lowest_decay != 0 ? op.lowest_decay / (1 + expf(-rate * a))
+                                       : -rate * softplus(a));
+    };
+    // Null for padding.
+    const auto gates_at = [&](int t) -> const float* {
+      const int token = sequence.first_token + t;
+      const bool is_padding =
+          is_hidden(last_mask_row(step), step.mask_sequence_stride, sequence, token);
+      return is_padding ? nullptr : row_of(step, op.gates, token);
+    };
     const auto token_at = [&](int t) {
       const int token = sequence.first_token + t;
       const float* qkv = row_of(step, op.qkv, token);
@@ -147,19 +164,17 @@ void run(const DeltaRuleOp& op, const Step& step, Worker& worker) {
         prefetch_floats(value, ahead, heads.value_dim);
         prefetch_floats(output, size_t{kDeltaChunk} * op.output.width, heads.value_dim);
       }
-      const bool is_padding =
-          is_hidden(last_mask_row(step), step.mask_sequence_stride, sequence, token);
-      const float* gates = row_of(step, op.gates, token) + head;
-      const float b = is_padding ? 0 : gates[0],
-                  a = (is_padding ? 0 : gates[heads.values]) + dt_bias;
-      return DeltaToken{query,  query + key_width,  value,
-                        output, 1 / (1 + expf(-b)), expf(-rate * (a > 20 ? a : log1pf(expf(a))))};
+      const float* gates = gates_at(t);
+      const float beta = op.beta_scale / (1 + expf(gates ? -gates[head] : 0));
+      return DeltaToken{query, query + key_width,
+                        value, output,
+                        beta,  op.decays_rows ? 1 : decay_of(gates, head)};
     };
 
     const int first_recorded = sequence.queries - layer.history_length;
     DeltaToken tokens[kDeltaChunk];
     int t = 0;
-    for (; t + kDeltaChunk <= first_recorded; t += kDeltaChunk) {
+    for (; t + kDeltaChunk <= first_recorded && !op.decays_rows; t += kDeltaChunk) {
       for (int i = 0; i < kDeltaChunk; ++i) tokens[i] = token_at(t + i);
       DeltaChunk<kDeltaChunk>(tokens, heads).update(state);
     }
@@ -169,6 +184,9 @@ void run(const DeltaRuleOp& op, const Step& step, Worker& worker) {
         std::memcpy(layer.history + (entry * heads.values + head) * size, state,
                     size * sizeof(float));
       }
+      for (int i = 0; op.decays_rows && i < heads.key_dim; ++i)
+        scale_floats(state + i * heads.value_dim, heads.value_dim,
+                     decay_of(gates_at(t), head * heads.key_dim + i));
       tokens[0] = token_at(t);
       DeltaChunk<1>(tokens, heads).update(state);
     }

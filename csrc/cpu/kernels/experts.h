@@ -31,7 +31,8 @@ void close_groups(const RouteOp& op, float* ranks) {
   const int size = op.logits.width / op.routing.groups;
   float sums[kLanes];
   for (int g = 0; g < op.routing.groups; ++g)
-    sums[g] = group_rank([&](int i) { return ranks[i]; }, g * size, size);
+    sums[g] =
+        group_rank([&](int i) { return ranks[i]; }, g * size, size, op.routing.groups_rank_by_best);
   for (int g = 0; g < op.routing.groups; ++g) {
     int better = 0;
     for (int other = 0; other < op.routing.groups; ++other)
@@ -51,10 +52,9 @@ void run(const RouteOp& op, const Step& step, Worker& worker) {
     for (int i = 0; i < experts; i += kLanes) {
       const int count = experts - i;
       store(scores + i, load(scores + i) / splat(total));
-      // Without a bias the logits rank alike, and do not round into ties.
-      store(ranks + i, op.routing.bias.data
-                           ? load(scores + i) + load_up_to(op.routing.bias, i, count)
-                           : load_up_to(logits + i, count));
+      const Floats rank =
+          ranks_logits(op.routing) ? load_up_to(logits + i, count) : load(scores + i);
+      store(ranks + i, op.routing.bias.data ? rank + load_up_to(op.routing.bias, i, count) : rank);
     }
     for (int i = 0; i < experts; ++i) ranks[i] = rank_of(ranks[i]);
     if (op.routing.open_groups < op.routing.groups) close_groups(op, ranks);
@@ -67,8 +67,11 @@ void run(const RouteOp& op, const Step& step, Worker& worker) {
       sum += out[c] = scores[best];
       out[chosen + c] = static_cast<float>(best);
     }
-    for (int c = 0; c < chosen; ++c)
+    for (int c = 0; c < chosen; ++c) {
       out[c] *= op.routing.normalizes ? op.routing.scale / (sum + kTiny) : op.routing.scale;
+      if (op.routing.expert_scales.data)
+        out[c] *= element(op.routing.expert_scales, static_cast<int>(out[chosen + c]));
+    }
   });
 }
 
@@ -98,15 +101,15 @@ struct SortedChoices {
   }
 
   SortedChoices(const ExpertLinearOp& op, const Step& step, std::byte* memory)
-      : count(step.tokens * (op.routes.width / 2)),
+      : count(step.tokens * op.chosen),
         experts(reinterpret_cast<int*>(memory)),
         order(experts + count),
         runs(reinterpret_cast<Run*>(order + count + op.experts.count + 1)) {
     int* starts = order + count;
     std::memset(starts, 0, (op.experts.count + 1) * sizeof(int));
+    const float* routes = op.routes.width ? step.buffers[op.routes.index] : nullptr;
     for (int c = 0; c < count; ++c) {
-      experts[c] =
-          expert_of(step.buffers[op.routes.index], op.routes.width / 2, c, op.experts.count);
+      experts[c] = expert_of(routes, op.chosen, c, op.experts.count);
       ++starts[experts[c] + 1];
     }
     for (int e = 0; e < op.experts.count; ++e) {
@@ -125,13 +128,13 @@ struct SortedChoices {
 };
 
 ScratchSize scratch_size(const ExpertLinearOp& op, const Step& step) {
-  const int choices = step.tokens * (op.routes.width / 2);
+  const int choices = step.tokens * op.chosen;
   const PreparedInputs inputs(linear_of(op, 0), choices);
   return {inputs.bytes, inputs.temporary_bytes() + SortedChoices::bytes(choices, op.experts.count)};
 }
 
 void run(const ExpertLinearOp& op, const Step& step, Worker& worker) {
-  const int chosen = op.routes.width / 2, rows = op.experts.first.rows;
+  const int chosen = op.chosen, rows = op.experts.first.rows;
   const PreparedInputs inputs(linear_of(op, 0), step.tokens * chosen);
   const SortedChoices sorted(op, step, worker.own + inputs.temporary_bytes());
   worker.share(sorted.count, [&](int64_t place) {
@@ -162,13 +165,14 @@ void run(const MixOp& op, const Step& step, Worker& worker) {
   const int width = op.output.width, runs = ceil_div(width, kColumnRun);
   worker.share(int64_t{step.tokens} * runs, [&](int64_t item) {
     const float* x = row_of(step, op.input, item / runs);
-    const float* weights = row_of(step, op.weights, item / runs);
+    const float* weights = op.weights.width ? row_of(step, op.weights, item / runs) : nullptr;
     float* out = row_of(step, op.output, item / runs);
     const int first = static_cast<int>(item % runs) * kColumnRun;
     for (int i = first; i < smaller(width, first + kColumnRun); i += kLanes) {
       Floats sum = splat(0);
       for (int c = 0; c * width < op.input.width; ++c)
-        sum = mul_add(load_up_to(x + c * width + i, width - i), splat(weights[c]), sum);
+        sum =
+            mul_add(load_up_to(x + c * width + i, width - i), splat(weights ? weights[c] : 1), sum);
       sum = sum * splat(op.scale);
       store_up_to(out + i, op.adds ? sum + load_up_to(out + i, width - i) : sum, width - i);
     }

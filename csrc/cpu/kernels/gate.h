@@ -47,9 +47,31 @@ void run(const GatherOp& op, const Step& step, Worker& worker) {
       const float* x = row_of(step, op.input, item / pieces) + op.starts[r];
       float* out = row_of(step, op.output, item / pieces) + r * op.run;
       for (int i = 0; i < op.run; i += kLanes) {
-        const Floats y = activate(op.activation, load_up_to(x + i, op.run - i));
-        store_up_to(out + i, op.multiplies ? y * load_up_to(out + i, op.run - i) : y, op.run - i);
+        Floats y =
+            activate(op.activation, op.broadcasts ? splat(*x) : load_up_to(x + i, op.run - i));
+        if (op.combine != Combine::store) {
+          const Floats before = load_up_to(out + i, op.run - i);
+          y = op.combine == Combine::add ? before + y : before * y;
+        }
+        store_up_to(out + i, y, op.run - i);
       }
+    }
+  });
+}
+
+void run(const ScaleOp& op, const Step& step, Worker& worker) {
+  const int width = op.output.width, pieces = ceil_div(width, kColumnRun);
+  worker.share(int64_t{step.tokens} * pieces, [&](int64_t item) {
+    float* row = row_of(step, op.output, item / pieces);
+    const int first = static_cast<int>(item % pieces) * kColumnRun;
+    const int end = smaller(width, first + kColumnRun);
+    const bool is_by_column = op.run == 1 && op.factors.data;
+    for (int i = first, count; i < end; i += count) {
+      count = smaller(kLanes, is_by_column ? end - i : smaller(end - i, op.run - i % op.run));
+      const Floats factors = is_by_column
+                                 ? load_up_to(op.factors, i, count)
+                                 : splat(op.factors.data ? element(op.factors, i / op.run) : 1);
+      store_up_to(row + i, load_up_to(row + i, count) * (factors * splat(op.scale)), count);
     }
   });
 }

@@ -42,6 +42,27 @@ void rotate_neighbours(float* __restrict head, const float* __restrict angles, i
   }
 }
 
+void run(const RotateOp& op, const Step& step, Worker& worker) {
+  const int half = op.angles.width / 2;
+  worker.share(int64_t{step.tokens} * op.count, [&](int64_t item) {
+    float* x = row_of(step, op.output, item / op.count) + item % op.count * op.dim + op.skipped;
+    if (op.norm.kind != NormKind::none) normalize(op.norm, x, op.dim - op.skipped, x);
+    if (!half) return;
+    if (op.interleaved && op.separates) {
+      float pairs[kMaxHeadDim];
+      std::memcpy(pairs, x, 2 * half * sizeof(float));
+      for (int i = 0; i < half; ++i) x[i] = pairs[2 * i], x[half + i] = pairs[2 * i + 1];
+    }
+    (op.interleaved && !op.separates ? rotate_neighbours : rotate)(
+        x, row_of(step, op.angles, item / op.count), half);
+  });
+}
+
+void apply_profile(const KvLayer& kv, int head, int dim, float* key) {
+  for (int i = 0, channel = head * dim; kv.key_spreads && i < dim; ++i, ++channel)
+    key[i] = (key[i] - kv.key_centers[channel]) / kv.key_spreads[channel];
+}
+
 template <class T>
 void append(const Pages& pages, Slot at, int head, const float* __restrict from, int dim) {
   T* __restrict to = static_cast<T*>(pages.data) + offset_of(pages.strides, at, head);
@@ -80,10 +101,7 @@ void run(const RopeAppendOp& op, const Step& step, Worker& worker) {
       for (int i = 0; i < heads.dim; ++i) query[i] *= scale;
     }
     float* key = prepared(key_head_at(heads, head), op.key_norm);
-    if (kv.key_spreads) {
-      for (int i = 0, channel = head * heads.dim; i < heads.dim; ++i, ++channel)
-        key[i] = (key[i] - kv.key_centers[channel]) / kv.key_spreads[channel];
-    }
+    apply_profile(kv, head, heads.dim, key);
     const Sequence sequence = sequence_of_token(shape_of(step), step.starts, step.lengths, token);
     const Slot at = slot_of(step.block_table, step.table_width, kv.page_size, sequence.index,
                             sequence.place_of(token) - kv.first);

@@ -9,11 +9,13 @@
 #include "cpu/kernels/embed.h"
 #include "cpu/kernels/experts.h"
 #include "cpu/kernels/gate.h"
+#include "cpu/kernels/latent.h"
 #include "cpu/kernels/linear.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/rope.h"
 #include "cpu/kernels/sample.h"
 #include "cpu/kernels/search.h"
+#include "cpu/kernels/selective_scan.h"
 
 namespace xpu_llm {
 namespace {

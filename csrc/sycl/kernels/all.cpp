@@ -5,6 +5,7 @@
 #include "sycl/kernels/experts.h"
 #include "sycl/kernels/gate.h"
 #include "sycl/kernels/gemv.h"
+#include "sycl/kernels/latent.h"
 #include "sycl/kernels/norm.h"
 #include "sycl/kernels/recurrent.h"
 #include "sycl/kernels/rope.h"
@@ -28,11 +29,15 @@ using namespace xpu_llm;
   KERNEL(gemv_##format##_8, Gemv<GemvBody<__VA_ARGS__, 8>>)
 #define TILE_KERNELS(format, ...) WEIGHT_KERNELS(format, Tile<__VA_ARGS__>)
 
-#define CACHE_KERNELS(dtype, T)                                       \
-  KERNEL(attention_##dtype##_1, Attention<AttentionBody<T, 1, true>>) \
-  KERNEL(attention_##dtype##_4, Attention<AttentionBody<T, 4, true>>) \
-  KERNEL(attention_##dtype##_8, Attention<AttentionBody<T, 8, true>>) \
-  KERNEL(attention_##dtype##_any, Attention<AttentionBody<T, 1, false>>)
+#define CACHE_KERNELS(dtype, T)                                              \
+  KERNEL(attention_##dtype##_1, Attention<AttentionBody<T, 1, true>>)        \
+  KERNEL(attention_##dtype##_4, Attention<AttentionBody<T, 4, true>>)        \
+  KERNEL(attention_##dtype##_8, Attention<AttentionBody<T, 8, true>>)        \
+  KERNEL(attention_##dtype##_any, Attention<AttentionBody<T, 1, false>>)     \
+  KERNEL(rope_attention_##dtype##_1, RopeAttention<RopeAttentionBody<T, 1>>) \
+  KERNEL(rope_attention_##dtype##_4, RopeAttention<RopeAttentionBody<T, 4>>) \
+  KERNEL(rope_attention_##dtype##_8, RopeAttention<RopeAttentionBody<T, 8>>) \
+  KERNEL(latent_attention_##dtype, LatentAttention<LatentAttentionBody<T>>)
 
 WEIGHT_KERNELS(fp32, float)
 WEIGHT_KERNELS(fp16, Half)
@@ -46,18 +51,6 @@ CACHE_KERNELS(e4m3, E4m3)
 CACHE_KERNELS(e5m2, E5m2)
 CACHE_KERNELS(int8, int8_t)
 
-#define ROPE_ATTENTION_KERNELS(dtype, ...)                                             \
-  KERNEL(rope_attention_##dtype##_1, RopeAttention<RopeAttentionBody<__VA_ARGS__, 1>>) \
-  KERNEL(rope_attention_##dtype##_4, RopeAttention<RopeAttentionBody<__VA_ARGS__, 4>>) \
-  KERNEL(rope_attention_##dtype##_8, RopeAttention<RopeAttentionBody<__VA_ARGS__, 8>>)
-
-ROPE_ATTENTION_KERNELS(fp32, float, DType::f32)
-ROPE_ATTENTION_KERNELS(fp16, Half, DType::f16)
-ROPE_ATTENTION_KERNELS(bf16, Bf16, DType::bf16)
-ROPE_ATTENTION_KERNELS(e4m3, E4m3, DType::e4m3)
-ROPE_ATTENTION_KERNELS(e5m2, E5m2, DType::e5m2)
-ROPE_ATTENTION_KERNELS(int8, int8_t, DType::int8)
-
 KERNEL(gate, Gate<GateBody>)
 KERNEL(route, Route<RouteBody>)
 KERNEL(mix, Mix<MixBody>)
@@ -69,4 +62,8 @@ KERNEL(set_lengths, SetLengths<SetLengthsBody>)
 KERNEL(gather, Gather<GatherBody>)
 KERNEL(causal_conv, CausalConv<CausalConvBody>)
 KERNEL(delta_rule, DeltaRule<DeltaRuleBody>)
+KERNEL(selective_scan, SelectiveScan<SelectiveScanBody>)
+KERNEL(scale_columns, Scale<ScaleBody>)
+KERNEL(rotate_heads, Rotate<RotateBody>)
+KERNEL(latent_append, LatentAppend<LatentAppendBody>)
 KERNEL(sample, Sample<SampleBody>)

@@ -149,6 +149,14 @@ XPU_LLM_INLINE void narrow(T& out, float value) {
   }
 }
 
+template <class T>
+constexpr DType kDTypeOf = std::is_same_v<T, float>  ? DType::f32
+                           : std::is_same_v<T, Half> ? DType::f16
+                           : std::is_same_v<T, Bf16> ? DType::bf16
+                           : std::is_same_v<T, E4m3> ? DType::e4m3
+                           : std::is_same_v<T, E5m2> ? DType::e5m2
+                                                     : DType::int8;
+
 template <class Weight>
 constexpr bool kIsTile = false;
 template <int Bits, Scaling S, class Levels>

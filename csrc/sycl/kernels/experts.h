@@ -24,15 +24,17 @@ struct RouteBody {
     };
 
     const auto rank_at = [&](int i) {
-      return rank_of(args.bias ? score(i) + element(args.bias, shape.bias_dtype, i) : logits[i]);
+      const float rank = shape.ranks_logits ? logits[i] : score(i);
+      return rank_of(args.bias ? rank + element(args.bias, shape.bias_dtype, i) : rank);
     };
 
     // A bit for each group, which a lane ranks.
     const int size = shape.experts / shape.groups;
     uint32_t open = ~0u;
     if (shape.open_groups < shape.groups) {
-      const float own =
-          item.lane < shape.groups ? group_rank(rank_at, item.lane * size, size) : 0.0f;
+      const float own = item.lane < shape.groups
+                            ? group_rank(rank_at, item.lane * size, size, shape.groups_rank_by_best)
+                            : 0.0f;
       int better = 0;
       for (int g = 0; g < shape.groups; ++g) {
         const float other = sycl::group_broadcast(item.sub, own, g);
@@ -59,7 +61,8 @@ struct RouteBody {
       last = -most(best_rank == last_rank ? -best : 1 - shape.experts);
       sum += score(last);
       if (item.lane != c % kSubGroup) continue;
-      out[c] = score(last);
+      out[c] = score(last) *
+               (args.expert_scales ? element(args.expert_scales, shape.scales_dtype, last) : 1.0f);
       out[shape.chosen + c] = static_cast<float>(last);
     }
     for (int c = item.lane; c < shape.chosen; c += kSubGroup)
@@ -77,7 +80,7 @@ struct MixBody {
     const float* weights = args.weights + row_offset(token, shape.weights_width);
     float sum = 0;
     for (int part = 0; part < shape.parts; ++part)
-      sum = sycl::fma(x[part * shape.width], weights[part], sum);
+      sum = sycl::fma(x[part * shape.width], shape.weights_width ? weights[part] : 1.0f, sum);
     float& out = args.output[index];
     out = shape.adds ? sycl::fma(sum, shape.scale, out) : sum * shape.scale;
   }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "sycl/kernels/gemm_input.h"
+#include "sycl/kernels/rope.h"
 
 namespace xpu_llm {
 
@@ -62,6 +63,7 @@ class FlashAttentionBody {
     float gains[kColumns][Lanes];
     float shifts[kColumns][Lanes];  // what the keys' center adds to each score
     uint32_t value_offsets[kFlashKeys];
+    alignas(16) float rotated[kMostRotatedHeads][Widest];
   };
 
   using Columns = Simd<float, kColumns>;
@@ -110,11 +112,32 @@ class FlashAttentionBody {
       const auto floats = load_aligned<N>(from);
       Simd<uint16_t, N> out;
       XPU_LLM_UNROLL
-      for (int i = 0; i < N; ++i)
-        out[i] = kScaled ? __builtin_bit_cast(Simd<uint16_t, 2>, floats.at[i])[1]
-                         : rounded_to<Bf16>(floats.at[i]);
+      for (int i = 0; i < N; ++i) out[i] = __builtin_bit_cast(Simd<uint16_t, 2>, floats.at[i])[1];
       return out;
     }
+  }
+
+  // Each sequence has one token, so the rows are its heads.
+  XPU_LLM_INLINE void rotate_and_append(bool reads_own_key) const {
+    const Arguments& a = args_;
+    CacheShape cache = a.cache;
+    // A constant, so that the code for the other types is left out.
+    cache.dtype = kDTypeOf<T>;
+    const RopeAppend<RopeAppendBody> rope{
+        a.queries,     a.angles, a.query_scales, a.query_weight, a.query_bias,   a.key_weight,
+        a.key_bias,    a.keys,   a.values,       a.key_scales,   a.value_scales, a.key_centers,
+        a.key_spreads, a.starts, a.lengths,      a.block_table,  cache,          a.rope};
+    XPU_LLM_NO_UNROLL
+    for (int job = item_.sub_index; job < rows_ + 2 * reads_own_key; job += kFlashSubGroups) {
+      const int index = job < rows_
+                            ? head_of(job)
+                            : cache.heads.queries + (job - rows_) * cache.heads.keys + kv_head_;
+      RopeAppendBody::one_head<Lanes>(rope, item_, sequence_.first_token, index, [&](float*) {
+        return local_.rotated[smaller(job, kMostRotatedHeads - 1)];
+      });
+    }
+    // Unlike Item::barrier, this covers the key and value in global memory.
+    sycl::group_barrier(item_.all);
   }
 
   // In the order in which `score` meets the keys' channels, and with zeros past the last.
@@ -124,8 +147,12 @@ class FlashAttentionBody {
     const float* query = args_.queries + row_offset(token_of(row), shape_.query_width) +
                          query_head_at(args_.cache.heads, head_of(row)) * dim_;
     const auto run_at = [](const float* from) { return *reinterpret_cast<const Run*>(from); };
+    const auto query_run = [&](int channel) {
+      if (shape_.appends) return run_at(local_.rotated[row] + channel);
+      return run_at(query + channel);
+    };
     const auto spread_run = [&](int channel) {
-      Run run = run_at(query + channel);
+      Run run = query_run(channel);
       if (kScaled && args_.key_spreads)
         run *= run_at(args_.key_spreads + kv_head_ * dim_ + channel);
       return run;
@@ -139,9 +166,10 @@ class FlashAttentionBody {
         XPU_LLM_UNROLL
         for (int i = 0; i < kKeyRun; ++i) largest = sycl::max(largest, magnitude_bits(run[i]));
       }
-    } else if (kScaled && args_.key_centers) {
+    } else if (kScaled && args_.key_centers && (shape_.softcap != 0 || args_.sinks)) {
+      // A plain softmax ignores what is added to all of its scores.
       for (int channel = 0; channel < dim_; channel += kKeyRun)
-        shift += run_at(query + channel) * run_at(args_.key_centers + kv_head_ * dim_ + channel);
+        shift += query_run(channel) * run_at(args_.key_centers + kv_head_ * dim_ + channel);
     }
     const RowScale scale(largest);
     if (item_.sub_index < kColumns) {
@@ -382,12 +410,13 @@ class FlashAttentionBody {
   }
 
   XPU_LLM_INLINE void compute() const {
-    stage_queries();
     const auto place_of = [&](int row) { return sequence_.place_of(token_of(row)); };
     const int first_seen = first_key_of(place_of(first_row_));
     const int last_end = end_key_of(place_of(smaller(first_row_ + kColumns * Lanes, rows_) - 1));
     const int span_keys = round_up(ceil_div(last_end - first_seen, shape_.spans), kDpasDepth);
     const int begin = first_seen + span_ * span_keys, end = smaller(last_end, begin + span_keys);
+    if (shape_.appends) rotate_and_append(begin < end && end == last_end);
+    stage_queries();
 
     // A sink counts as a first key, whose value is zero.
     const bool has_sinks = args_.sinks && span_ == 0;

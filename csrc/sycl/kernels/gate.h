@@ -7,6 +7,8 @@ namespace xpu_llm {
 
 XPU_LLM_INLINE float sigmoid(float x) { return 1.0f / (1.0f + sycl::exp(smaller(-x, 80.0f))); }
 
+XPU_LLM_INLINE float softplus(float x) { return x > 20 ? x : sycl::log1p(sycl::exp(x)); }
+
 XPU_LLM_INLINE float activate(Activation activation, float x) {
   float inner = x;
   switch (activation) {
@@ -55,9 +57,20 @@ struct GatherBody {
     if (index >= shape.outputs) return;
     const int column = index % shape.width;
     const float* x = args.input + row_offset(index / shape.width, shape.input_width);
-    const float y =
-        activate(shape.activation, x[args.starts[column / shape.run] + column % shape.run]);
-    args.output[index] = shape.multiplies ? args.output[index] * y : y;
+    const int in_run = shape.broadcasts ? 0 : column % shape.run;
+    const float y = activate(shape.activation, x[args.starts[column / shape.run] + in_run]);
+    float& out = args.output[index];
+    out = shape.combine == Combine::store ? y : shape.combine == Combine::add ? out + y : out * y;
+  }
+};
+
+struct ScaleBody {
+  static void run(const Scale<ScaleBody>& args, Item item) {
+    const int index = item.group * args.kItems + item.index;
+    if (index >= args.outputs) return;
+    const int run = index % args.width / args.run;
+    args.output[index] *=
+        args.scale * (args.factors ? element(args.factors, args.dtype, run) : 1.0f);
   }
 };
 

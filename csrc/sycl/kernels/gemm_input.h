@@ -87,7 +87,7 @@ struct StageInputBody {
     const float* column_scale = pick(args.column_scale0, args.column_scale1, args.column_scale2);
     const int32_t* permutation = pick(args.permutation0, args.permutation1, args.permutation2);
     int source = token, row = plane * shape.plane_rows + token;
-    if (args.routes) {
+    if (args.row_of_choice) {
       const ExpertShape experts = shape.experts;
       source = token / experts.choices_per_input;
       row = args.row_of_choice[token];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sycl/kernels/dpas.h"
+#include "sycl/kernels/table_lookup.h"
 
 namespace xpu_llm {
 
@@ -104,12 +105,13 @@ class TileOperands {
     for (int t = 0; t < kTiles; ++t) {
       constexpr int kTogether = Tile::kWords / 4 * 4;
       const uint8_t* codes = tiles_[t] + Tile::block_at(block);
-      uint32_t words[kPerTile][Tile::kWords];
+      Pack<uint32_t, Tile::kWords> words[kPerTile];
       XPU_LLM_UNROLL
       for (int first = 0; first < kTogether; first += 4) {
         const auto runs = block_read<uint32_t, 4 * kPerTile>(item_.sub, codes + first * kWordRun);
         XPU_LLM_UNROLL
-        for (int i = 0; i < 4 * kPerTile; ++i) words[i % kPerTile][first + i / kPerTile] = runs[i];
+        for (int i = 0; i < 4 * kPerTile; ++i)
+          words[i % kPerTile].at[first + i / kPerTile] = runs[i];
       }
       XPU_LLM_UNROLL
       for (int half = 0; half < kPerTile; ++half) {
@@ -117,14 +119,14 @@ class TileOperands {
         const RunReader body(item_, codes, half * Lanes);
         const int c = t * kPerTile + half, index = block % Tile::kSpan;
         XPU_LLM_UNROLL
-        for (int i = kTogether; i < Tile::kWords; ++i) words[half][i] = body.word(i * kWordRun);
+        for (int i = kTogether; i < Tile::kWords; ++i) words[half].at[i] = body.word(i * kWordRun);
+        uint32_t quads[kBlock / 4];
+        unpack_block<Tile>(words[half], quads);
         XPU_LLM_UNROLL
         for (int q = 0; q < kBlock / 4; ++q) {
-          const auto quad =
-              Tile::template quad<RunReader>([&](int i) { return words[half][i]; }, q);
           auto& operand = out.operands[c][q / 4 / kSteps][q / 4 % kSteps];
-          operand[q % 4 * 2] = halves_of(quad, 0);
-          operand[q % 4 * 2 + 1] = halves_of(quad, 1);
+          operand[q % 4 * 2] = halves_of(quads[q], 0);
+          operand[q % 4 * 2 + 1] = halves_of(quads[q], 1);
         }
         XPU_LLM_UNROLL
         for (int i = 0; i < Tile::kParts; ++i)

@@ -60,7 +60,7 @@ class GemvBody {
         local_(local),
         first_token_(item.group / shape_.groups * Tokens),
         tokens_(smaller(Tokens, shape_.tokens - first_token_)),
-        is_routed_(Tokens == 1 && args.routes),
+        is_routed_(Tokens == 1 && args.shape.experts.count),
         first_input_(is_routed_ ? first_token_ / shape_.experts.choices_per_input : first_token_),
         expert_(is_routed_ ? item.uniform(expert_of(args.routes, shape_.experts.chosen,
                                                     first_token_, shape_.experts.count))

@@ -93,13 +93,7 @@ struct StoredTile {
     return words;
   }
   static XPU_LLM_INLINE void unpack(const Words& words, uint32_t (&quads)[kBlock / 4]) {
-    if constexpr (Tile::kIsTable) {
-      look_up_block<typename Tile::Levels>(words, quads);
-    } else {
-      XPU_LLM_UNROLL
-      for (int q = 0; q < kBlock / 4; ++q)
-        quads[q] = Tile::template quad<SubGroupReader>([&](int i) { return words.at[i]; }, q);
-    }
+    unpack_block<Tile>(words, quads);
   }
   XPU_LLM_INLINE float scale(int part) const { return Tile::scale(header, body, index, part); }
   XPU_LLM_INLINE float minimum() const { return Tile::minimum(header, body, index); }

@@ -1,7 +1,8 @@
-// The ops of a gated delta net. Each keeps its state in registers for all of a step's tokens.
+// The ops with recurrent state. Each keeps it in registers for all of a step's tokens.
 #pragma once
 
 #include "sycl/kernels/gate.h"
+#include "sycl/recurrent_arguments.h"
 
 namespace xpu_llm {
 
@@ -33,9 +34,10 @@ struct CausalConvBody {
       weights[age] = age < shape.taps ? element(args.weight, shape.weight_dtype, tap) : 0.0f;
       window[age] = age < shape.taps - 1 ? input(-1 - age) : 0.0f;
     }
+    const float bias = args.bias ? element(args.bias, shape.bias_dtype, channel) : 0.0f;
     XPU_LLM_NO_UNROLL
     for (int t = 0; t < sequence.queries; ++t) {
-      float sum = 0;
+      float sum = bias;
       XPU_LLM_UNROLL
       for (int age = kMaxTaps - 1; age >= 0; --age) {
         window[age] = age ? window[larger(age - 1, 0)] : input(t);
@@ -92,7 +94,9 @@ struct DeltaRuleBody {
     const int row = first_row + item.lane,
               in_query = head / (heads.values / heads.keys) * heads.key_dim + row;
     const float rate = sycl::exp(element(args.a_log, shape.a_log_dtype, head));
-    const float dt_bias = element(args.dt_bias, shape.dt_bias_dtype, head);
+    const int decays = shape.decays_rows ? heads.key_dim : 1;
+    const int own_decay = head * decays + smaller(row, decays - 1);
+    const float dt_bias = element(args.dt_bias, shape.dt_bias_dtype, own_decay);
     XPU_LLM_NO_UNROLL
     for (int t = 0; t < sequence.queries; ++t) {
       const int token = sequence.first_token + t,
@@ -100,6 +104,14 @@ struct DeltaRuleBody {
       if (entry >= 0)
         each_row(args.history, entry * shape.slot_count + slot,
                  [&](int i, float& stored) { stored = state[i]; });
+      const bool is_padding = is_hidden(args.mask, shape.mask_stride, sequence, token);
+      const float* gates = args.gates + row_offset(token, heads.values * (1 + decays));
+      const float a = (is_padding ? 0.0f : gates[heads.values + own_decay]) + dt_bias;
+      const float decay = sycl::exp(shape.lowest_decay != 0 ? shape.lowest_decay * sigmoid(rate * a)
+                                                            : -rate * softplus(a));
+      XPU_LLM_UNROLL
+      for (int i = 0; i < kSubGroup; ++i) state[i] *= sycl::group_broadcast(item.sub, decay, i);
+
       const float* qkv = args.qkv + row_offset(token, 2 * key_width + value_width);
       const float query = row < heads.key_dim ? qkv[in_query] : 0.0f;
       const float key = row < heads.key_dim ? qkv[key_width + in_query] : 0.0f;
@@ -130,24 +142,81 @@ struct DeltaRuleBody {
         query_key += shares.query_key[s];
       }
 
-      const bool is_padding = is_hidden(args.mask, shape.mask_stride, sequence, token);
-      const float* gates = args.gates + row_offset(token, 2 * heads.values) + head;
-      const float a = (is_padding ? 0.0f : gates[heads.values]) + dt_bias;
-      const float decay = sycl::exp(-rate * (a > 20 ? a : sycl::log1p(sycl::exp(a))));
+      const float beta = shape.beta_scale * sigmoid(is_padding ? 0.0f : gates[head]);
       const float key_gain = sycl::rsqrt(key_key + kUnitEps);
       const int in_values = head * heads.value_dim + column;
       const float value = column < heads.value_dim ? qkv[2 * key_width + in_values] : 0.0f;
-      const float delta =
-          sigmoid(is_padding ? 0.0f : gates[0]) * key_gain * (value - decay * key_gain * key_state);
+      const float delta = beta * key_gain * (value - key_gain * key_state);
       if (item.sub_index == 0 && column < heads.value_dim)
         args.output[row_offset(token, value_width) + in_values] =
-            (decay * query_state + query_key * delta) *
+            (query_state + query_key * delta) *
             sycl::rsqrt((query_query + kUnitEps) * heads.key_dim);
       XPU_LLM_UNROLL
       for (int i = 0; i < kSubGroup; ++i)
-        state[i] = sycl::fma(sycl::group_broadcast(item.sub, key, i), delta, decay * state[i]);
+        state[i] = sycl::fma(sycl::group_broadcast(item.sub, key, i), delta, state[i]);
     }
     each_row(args.matrices, slot, [&](int i, float& stored) { stored = state[i]; });
+  }
+};
+
+// A sub-group has one row of a head's state, and a lane every 16th of its columns.
+struct SelectiveScanBody {
+  static constexpr int kSubGroups = SelectiveScan<>::kItems / kSubGroup;
+  static constexpr int kRuns = kMaxScanState / kSubGroup;
+
+  static void run(const SelectiveScan<SelectiveScanBody>& args, Item item) {
+    const SelectiveScanShape& shape = args.shape;
+    const ScanHeads heads = shape.heads;
+    const int width = heads.count * heads.dim, groups = ceil_div(width, kSubGroups);
+    // No sub-group leaves early, so those past the last channel repeat it, and write nothing.
+    const int wanted = item.group % groups * kSubGroups + item.sub_index;
+    const int channel = smaller(wanted, width - 1), head = channel / heads.dim;
+    const int columns = wanted < width ? heads.state_dim : 0;
+    const Sequence sequence =
+        sequence_at(shape.batch, args.starts, args.lengths, item.group / groups);
+    const int slot = args.slots ? args.slots[sequence.index] : sequence.index;
+    const auto each_column = [&](auto body) {
+      XPU_LLM_UNROLL
+      for (int i = 0; i < kRuns; ++i)
+        if (i * kSubGroup + item.lane < columns) body(i, i * kSubGroup + item.lane);
+    };
+    const auto row_in = [&](float* matrices, int index) {
+      return matrices + row_offset(index * width + channel, heads.state_dim);
+    };
+    float state[kRuns] = {};
+    float* stored = row_in(args.matrices, slot);
+    each_column([&](int i, int column) { state[i] = stored[column]; });
+
+    const float rate = sycl::exp(element(args.a_log, shape.a_log_dtype, head));
+    const float dt_bias = element(args.dt_bias, shape.dt_bias_dtype, head);
+    const float skip = element(args.skip, shape.skip_dtype, head);
+    const int shared = heads.groups * heads.state_dim;
+    const int b_at = width + head / (heads.count / heads.groups) * heads.state_dim;
+    XPU_LLM_NO_UNROLL
+    for (int t = 0; t < sequence.queries; ++t) {
+      const int token = sequence.first_token + t,
+                entry = shape.history_length - sequence.queries + t;
+      if (entry >= 0) {
+        float* past = row_in(args.history, entry * shape.slot_count + slot);
+        each_column([&](int i, int column) { past[column] = state[i]; });
+      }
+      const bool is_padding = is_hidden(args.mask, shape.mask_stride, sequence, token);
+      const float* xbc = args.xbc + row_offset(token, width + 2 * shared);
+      const float* dt = args.steps + row_offset(token + 1, shape.steps_width) - heads.count;
+      const float time = softplus((is_padding ? 0.0f : dt[head]) + dt_bias);
+      const float x = is_padding ? 0.0f : xbc[channel], decay = sycl::exp(-rate * time);
+      float sum = 0;
+      each_column([&](int i, int column) {
+        state[i] *= decay;
+        if (is_padding) return;
+        state[i] = sycl::fma(time * x, xbc[b_at + column], state[i]);
+        sum = sycl::fma(state[i], xbc[b_at + shared + column], sum);
+      });
+      sum = item.sum_lanes(sum);
+      if (item.lane == 0 && columns)
+        args.output[row_offset(token, width) + channel] = sycl::fma(skip, x, sum);
+    }
+    each_column([&](int i, int column) { stored[column] = state[i]; });
   }
 };
 

@@ -6,14 +6,14 @@
 
 namespace xpu_llm {
 
-template <class T, DType kDType, int Rows>
+template <class T, int Rows>
 struct RopeAttentionBody {
   using Attend = AttentionBody<T, Rows, true>;
 
   static void run(const RopeAttention<RopeAttentionBody>& a, Item item) {
     CacheShape cache = a.cache;
     // A constant, so that the code for the other types is left out.
-    cache.dtype = kDType;
+    cache.dtype = kDTypeOf<T>;
     const RopeAppend<RopeAppendBody> rope{
         a.qkv,         a.angles, a.query_scales, a.query_weight, a.query_bias,   a.key_weight,
         a.key_bias,    a.keys,   a.values,       a.key_scales,   a.value_scales, a.key_centers,

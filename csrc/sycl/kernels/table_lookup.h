@@ -76,4 +76,15 @@ XPU_LLM_INLINE void look_up_block(const Pack<uint32_t, 4>& words, uint32_t (&qua
   for (int q = 0; q < 8; ++q) quads[q] = entries.at[q % 2 * 4 + q / 2];
 }
 
+template <class Tile>
+XPU_LLM_INLINE void unpack_block(const Pack<uint32_t, Tile::kWords>& words, uint32_t (&quads)[8]) {
+  if constexpr (Tile::kIsTable) {
+    look_up_block<typename Tile::Levels>(words, quads);
+  } else {
+    XPU_LLM_UNROLL
+    for (int q = 0; q < 8; ++q)
+      quads[q] = Tile::template quad<LaneReader>([&](int i) { return words.at[i]; }, q);
+  }
+}
+
 }  // namespace xpu_llm

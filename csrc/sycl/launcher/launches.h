@@ -8,6 +8,8 @@
 #include <string>
 
 #include "sycl/arguments.h"
+#include "sycl/latent_arguments.h"
+#include "sycl/recurrent_arguments.h"
 
 namespace xpu_llm {
 
@@ -87,20 +89,28 @@ class Launches {
   }
 
   void operator()(const GatherOp& op) const {
-    const GatherShape shape{size(op.output), op.input.width, op.output.width,
-                            op.run,          op.activation,  op.multiplies};
+    const GatherShape shape{size(op.output), op.input.width, op.output.width, op.run,
+                            op.activation,   op.combine,     op.broadcasts};
     sink_("gather", ceil_div<int64_t>(shape.outputs, Gather<>::kItems),
           Gather<>{data(op.input), op.starts, data(op.output), shape});
   }
 
   void operator()(const CausalConvOp& op) const {
     const Recurrent& state = step_.layers[op.layer].recurrent;
-    const CausalConvShape shape{
-        step_.mask_sequence_stride, shape_of(step_), op.input.width, op.output.width, op.taps,
-        state.input_count,          op.weight.dtype, state.dtype,    op.activation};
+    const CausalConvShape shape{step_.mask_sequence_stride,
+                                shape_of(step_),
+                                op.input.width,
+                                op.output.width,
+                                op.taps,
+                                state.input_count,
+                                op.weight.dtype,
+                                op.bias.dtype,
+                                state.dtype,
+                                op.activation};
     sink_("causal_conv", int64_t{step_.sequences} * ceil_div(op.output.width, CausalConv<>::kItems),
-          CausalConv<>{data(op.input), data(op.output), bytes(op.weight.data), bytes(state.inputs),
-                       step_.starts, step_.lengths, step_.slots, last_mask_row(step_), shape});
+          CausalConv<>{data(op.input) + op.first_column, data(op.output), bytes(op.weight.data),
+                       bytes(op.bias.data), bytes(state.inputs), step_.starts, step_.lengths,
+                       step_.slots, last_mask_row(step_), shape});
   }
 
   void operator()(const DeltaRuleOp& op) const {
@@ -112,12 +122,88 @@ class Launches {
                                state.history_length,
                                state.slots,
                                op.a_log.dtype,
-                               op.dt_bias.dtype};
+                               op.dt_bias.dtype,
+                               op.decays_rows,
+                               op.beta_scale,
+                               op.lowest_decay};
     sink_("delta_rule",
           int64_t{step_.sequences} * op.heads.values * ceil_div(op.heads.value_dim, kSubGroup),
           DeltaRule<>{data(op.qkv), data(op.gates), data(op.output), bytes(op.a_log.data),
                       bytes(op.dt_bias.data), state.matrices, state.history, step_.starts,
                       step_.lengths, step_.slots, last_mask_row(step_), shape});
+  }
+
+  void operator()(const SelectiveScanOp& op) const {
+    if (op.heads.state_dim > kMaxScanState) throw std::invalid_argument("a state is too wide");
+    const Recurrent& state = step_.layers[op.layer].recurrent;
+    const SelectiveScanShape shape{step_.mask_sequence_stride,
+                                   shape_of(step_),
+                                   op.heads,
+                                   op.steps.width,
+                                   state.history_length,
+                                   state.slots,
+                                   op.a_log.dtype,
+                                   op.dt_bias.dtype,
+                                   op.skip.dtype};
+    sink_(
+        "selective_scan",
+        int64_t{step_.sequences} * ceil_div(op.output.width, SelectiveScan<>::kItems / kSubGroup),
+        SelectiveScan<>{data(op.xbc), data(op.steps), data(op.output), bytes(op.a_log.data),
+                        bytes(op.dt_bias.data), bytes(op.skip.data), state.matrices, state.history,
+                        step_.starts, step_.lengths, step_.slots, last_mask_row(step_), shape});
+  }
+
+  void operator()(const ScaleOp& op) const {
+    sink_("scale_columns", ceil_div<int64_t>(size(op.output), Scale<>::kItems),
+          Scale<>{data(op.output), bytes(op.factors.data), op.factors.dtype, size(op.output),
+                  op.output.width, op.run, op.scale});
+  }
+
+  void operator()(const RotateOp& op) const {
+    const RotateShape shape{shape_of(op.norm), op.output.width,     op.count,       op.dim,
+                            op.skipped,        op.angles.width / 2, op.interleaved, op.separates};
+    sink_("rotate_heads", int64_t{step_.tokens} * op.count,
+          Rotate<>{data(op.output), data(op.angles), bytes(op.norm.weight.data),
+                   bytes(op.norm.bias.data), shape});
+  }
+
+  void operator()(const LatentAppendOp& op) const {
+    const KvLayer& kv = step_.layers[op.layer];
+    sink_("latent_append", int64_t{step_.tokens} * 2,
+          LatentAppend<>{data(op.input), bytes(kv.keys.data), bytes(kv.values.data), kv.keys.scales,
+                         kv.values.scales, kv.key_centers, kv.key_spreads, step_.starts,
+                         step_.lengths, step_.block_table, cache_shape(kv, op.heads), op.heads});
+  }
+
+  void operator()(const LatentAttentionOp& op) const {
+    const KvLayer& kv = step_.layers[op.layer];
+    const int dim = op.heads.latent_dim;
+    const auto can_read = [&](const Pages& pages, int width, int widest) {
+      const int64_t bytes = smaller(16, kLatentRun * size_of(kv.dtype));
+      const int64_t sizes = width | pages.strides.page | pages.strides.slot;
+      return width <= widest && sizes % kLatentRun == 0 &&
+             reinterpret_cast<uintptr_t>(pages.data) % bytes == 0;
+    };
+    if (!can_read(kv.keys, dim, kMaxLatent) ||
+        !can_read(kv.values, op.heads.rope_dim, kMaxLatentRope))
+      throw std::invalid_argument("a latent cache is too wide, or misaligned");
+    const int64_t pieces = int64_t{step_.tokens} * ceil_div(op.heads.queries, kLatentRows);
+    const int64_t heads = int64_t{step_.tokens} * op.heads.queries;
+    const int spans = spans_for(pieces, step_.max_length, heads, dim);
+    const LatentAttentionShape shape{step_.mask_sequence_stride,
+                                     step_.mask_query_stride,
+                                     op.heads,
+                                     op.queries.width,
+                                     spans,
+                                     op.scale};
+    sink_("latent_attention_" + name_of(kv.dtype), pieces * spans,
+          LatentAttention<>{data(op.absorbed), data(op.queries), data(op.query_scales),
+                            spans > 1 ? step_.workspace : data(op.output), bytes(kv.keys.data),
+                            bytes(kv.values.data), kv.keys.scales, kv.values.scales, kv.key_centers,
+                            kv.key_spreads, step_.starts, step_.lengths, step_.block_table,
+                            step_.mask, cache_shape(kv, op.heads), shape});
+    if (spans > 1)
+      sink_("reduce_splits", heads, ReduceSplits<>{step_.workspace, data(op.output), dim, spans});
   }
 
   void operator()(const SampleOp& op) const {
@@ -127,11 +213,20 @@ class Launches {
   }
 
   void operator()(const RouteOp& op) const {
-    const RouteShape shape{op.logits.width,       op.output.width / 2, op.routing.bias.dtype,
-                           op.routing.scoring,    op.routing.groups,   op.routing.open_groups,
-                           op.routing.normalizes, op.routing.scale};
+    const RouteShape shape{op.logits.width,
+                           op.output.width / 2,
+                           op.routing.bias.dtype,
+                           op.routing.scoring,
+                           op.routing.groups,
+                           op.routing.open_groups,
+                           op.routing.normalizes,
+                           ranks_logits(op.routing),
+                           op.routing.groups_rank_by_best,
+                           op.routing.expert_scales.dtype,
+                           op.routing.scale};
     sink_("route", step_.tokens,
-          Route<>{data(op.logits), bytes(op.routing.bias.data), data(op.output), shape});
+          Route<>{data(op.logits), bytes(op.routing.bias.data),
+                  bytes(op.routing.expert_scales.data), data(op.output), shape});
   }
 
   void operator()(const MixOp& op) const {
@@ -144,7 +239,7 @@ class Launches {
   void operator()(const ExpertLinearOp& op) const {
     if (larger(op.experts.data_stride, op.experts.column_scale_stride) > UINT32_MAX)
       throw std::invalid_argument("an expert is over 4 GB");
-    const int chosen = op.routes.width / 2;
+    const int chosen = op.chosen;
     LinearOp linear{};
     linear.segments[0] = op.experts.first;
     linear.input = {op.input.index, op.experts.columns};
@@ -188,14 +283,8 @@ class Launches {
     const int64_t pieces =
         int64_t{step_.tokens} * (op.heads.queries / group) * ceil_div(group, rows);
     const int64_t heads = int64_t{step_.tokens} * op.heads.queries;
-
-    // Split the keys until the device is full, but no finer than into whole tiles.
-    constexpr int kTile = Attention<>::kItems;
     const int keys = op.window ? smaller(op.window, step_.max_length) : step_.max_length;
-    const int64_t wanted = ceil_div<int64_t>(sub_groups_, pieces * (kTile / kSubGroup));
-    const int64_t room = step_.workspace_floats / (heads * (dim + 2));
-    const int spans = static_cast<int>(
-        larger<int64_t>(1, smaller(smaller(wanted, room), int64_t{ceil_div(keys, kTile)})));
+    const int spans = spans_for(pieces, keys, heads, dim);
 
     const AttentionShape shape{step_.mask_sequence_stride,
                                step_.mask_query_stride,
@@ -258,6 +347,20 @@ class Launches {
             step_.table_width};
   }
 
+  CacheShape cache_shape(const KvLayer& kv, LatentHeads heads) const {
+    return cache_shape(kv,
+                       Heads{heads.queries, 1, larger(heads.latent_dim, heads.rope_dim), false});
+  }
+
+  // Split the keys until the device is full, but no finer than into whole tiles.
+  int spans_for(int64_t pieces, int keys, int64_t heads, int dim) const {
+    constexpr int kTile = Attention<>::kItems;
+    const int64_t wanted = ceil_div<int64_t>(sub_groups_, pieces * (kTile / kSubGroup));
+    const int64_t room = step_.workspace_floats / (heads * (dim + 2));
+    return static_cast<int>(
+        larger<int64_t>(1, smaller(smaller(wanted, room), int64_t{ceil_div(keys, kTile)})));
+  }
+
   // Each work-group stages the whole input, so it should get as many tiles as it can. Give it
   // fewer, with their blocks split over its sub-groups, only to fill half of the device.
   int split_bits(int64_t tiles, int blocks) const {
@@ -270,8 +373,8 @@ class Launches {
 
   void gemv(const LinearOp& op, int first, int end, const float* routes = nullptr,
             ExpertShape experts = {}) const {
-    const int all_tokens = step_.tokens * (routes ? experts.chosen : 1);
-    const int tokens = routes || all_tokens == 1 ? 1 : all_tokens <= 4 ? 4 : 8;
+    const int all_tokens = step_.tokens * (experts.count ? experts.chosen : 1);
+    const int tokens = experts.count || all_tokens == 1 ? 1 : all_tokens <= 4 ? 4 : 8;
     const int token_groups = ceil_div(all_tokens, tokens);
     const int with_own_groups = op.gated ? 1 : end - first;
     Segment s[kMaxSegments] = {};

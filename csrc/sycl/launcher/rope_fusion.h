@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "sycl/arguments.h"
+#include "sycl/xmx_arguments.h"
 
 namespace xpu_llm {
 
@@ -26,7 +26,8 @@ class RopeFusion {
   }
 
   void operator()(const std::string& name, int64_t groups, const Attention<>& a) {
-    if (!held_ || !can_fuse(*held_, name, groups, a)) {
+    const bool has_kernel = name.find("_any") == name.npos;
+    if (!held_ || !has_kernel || !leads_into(*held_, groups, a)) {
       flush();
       sink_(name, groups, a);
       return;
@@ -42,6 +43,21 @@ class RopeFusion {
     held_.reset();
   }
 
+  template <int Lanes>
+  void operator()(const std::string& name, int64_t groups, FlashAttention<void, Lanes> a) {
+    const Heads heads = a.cache.heads;
+    if (held_ && leads_into(*held_, groups, a) && heads.queries / heads.keys <= kMostRotatedHeads) {
+      const RopeAppend<>& r = held_->args;
+      a.shape.appends = true, a.rope = r.shape;
+      a.angles = r.angles, a.query_scales = r.query_scales;
+      a.query_weight = r.query_weight, a.query_bias = r.query_bias;
+      a.key_weight = r.key_weight, a.key_bias = r.key_bias;
+      held_.reset();
+    }
+    flush();
+    sink_(name, groups, a);
+  }
+
   // Call after the last launch.
   void flush() {
     if (held_) sink_(held_->name, held_->groups, held_->args);
@@ -55,10 +71,9 @@ class RopeFusion {
     RopeAppend<> args;
   };
 
-  static bool can_fuse(const Held& rope, const std::string& name, int64_t groups,
-                       const Attention<>& attention) {
+  template <class AnyAttention>
+  static bool leads_into(const Held& rope, int64_t groups, const AnyAttention& attention) {
     const CacheShape& cache = attention.cache;
-    const bool has_kernel = name.rfind("attention_", 0) == 0 && name.find("_any") == name.npos;
     const bool is_same_layer =
         rope.args.qkv == attention.queries && rope.args.keys == attention.keys;
     const bool has_whole_kv_heads =
@@ -66,8 +81,7 @@ class RopeFusion {
     const int heads = cache.heads.queries + 2 * cache.heads.keys;
     const bool has_one_token_each =
         cache.batch.max_queries == 1 && rope.groups == int64_t{cache.batch.sequences} * heads;
-    return attention.shape.spans > 1 && has_kernel && is_same_layer && has_one_token_each &&
-           has_whole_kv_heads;
+    return attention.shape.spans > 1 && is_same_layer && has_one_token_each && has_whole_kv_heads;
   }
 
   Sink& sink_;

@@ -33,7 +33,7 @@ class XmxLaunches : Launches<Sink> {
     if (!lanes_ || !can_read(stack.first, stack.columns) || stack.count > kMostSortedExperts ||
         stack.data_stride % 16 || larger(stack.data_stride, stack.column_scale_stride) > INT32_MAX)
       return Usual::operator()(op);
-    const int chosen = op.routes.width / 2, choices = this->size(op.routes) / 2;
+    const int chosen = op.chosen, choices = this->size({0, chosen});
     // The host never learns the choices, so these are for the worst of them.
     const int used = smaller(stack.count, choices), tiles = choices / kGemmTokens + used;
     const int rows = round_up(choices + used * (kDpasRows - 1), kDpasRows);
@@ -84,15 +84,32 @@ class XmxLaunches : Launches<Sink> {
                            row_tiles,
                            op.sinks.dtype,
                            op.scale,
-                           op.softcap};
-    const float* centers = op.softcap != 0 || op.sinks.data ? kv.key_centers : nullptr;
+                           op.softcap,
+                           false};
     const auto launch = [&](auto form) {
       sink_(named("attention_" + name_of(kv.dtype) + "_" + std::to_string(widest)), pieces * spans,
-            decltype(form){data(op.queries), spans > 1 ? step_.workspace : data(op.output),
-                           bytes(kv.keys.data), bytes(kv.values.data), kv.keys.scales,
-                           kv.values.scales, kv.key_spreads, centers, step_.starts, step_.lengths,
-                           step_.block_table, step_.mask, bytes(op.sinks.data),
-                           this->cache_shape(kv, op.heads), shape});
+            decltype(form){data(op.queries),
+                           spans > 1 ? step_.workspace : data(op.output),
+                           bytes(kv.keys.data),
+                           bytes(kv.values.data),
+                           kv.keys.scales,
+                           kv.values.scales,
+                           kv.key_spreads,
+                           kv.key_centers,
+                           step_.starts,
+                           step_.lengths,
+                           step_.block_table,
+                           step_.mask,
+                           bytes(op.sinks.data),
+                           this->cache_shape(kv, op.heads),
+                           shape,
+                           {},
+                           {},
+                           {},
+                           {},
+                           {},
+                           {},
+                           {}});
     };
     lanes_ == 8 ? launch(FlashAttention<void, 8>{}) : launch(FlashAttention<void, 16>{});
     if (spans > 1)

@@ -30,6 +30,7 @@ BLOCK = 32
 MAX_HEAD_DIM = 512
 MAX_SEGMENTS = 3
 MAX_CONV_KERNEL = 8
+MAX_LATENT_KEY = 1024
 POSITION_AXES = 3
 SAMPLING_SETTINGS = (
     *("temperature", "top_k", "top_p", "min_p"),
@@ -72,6 +73,11 @@ class Heads(Record):
     @property
     def qkv_width(self) -> int:
         return (self.queries + 2 * self.keys) * self.dim
+
+    @property
+    def cache_shape(self) -> tuple[int, int, int]:
+        """The cache's heads, and the channels of a key and of a value."""
+        return self.keys, self.dim, self.dim
 
     def rules(self) -> Rules:
         yield min(self.queries, self.keys, self.dim) > 0, f"{self} is empty"
@@ -215,23 +221,47 @@ class Gate(Op):
 
 @dataclass(frozen=True, eq=False)
 class Gather(Op):
-    """`activation` of equal runs of the input's columns. It replaces or multiplies the output."""
+    """`activation` of equal runs of the input's columns, combined with the output.
+
+    If it `broadcasts`, the one column at each start fills its run.
+    """
 
     input: Buffer
     output: Buffer
     starts: Indices
     activation: Activation = "none"
-    multiplies: bool = False
+    combine: Combine = "store"
+    broadcasts: bool = False
 
     @derived
     def run(self) -> int:
         return self.output.width // len(self.starts)
 
     def sizes(self) -> dict[str, Any]:
-        return {"starts": (len(self.starts), self.input.width - self.run + 1)}
+        reach = 0 if self.broadcasts else self.run - 1
+        return {"starts": (len(self.starts), self.input.width - reach)}
 
     def rules(self) -> Rules:
         yield len(self.starts) and self.output.width % len(self.starts) == 0, "runs are unequal"
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(Op):
+    """Multiply in place by `scale`, and equal runs of columns by an entry of `factors` each."""
+
+    output: Buffer
+    factors: Tensor | None = None
+    scale: float = 1
+
+    @derived
+    def run(self) -> int:
+        return self.output.width // (1 if self.factors is None else len(self.factors))
+
+    def sizes(self) -> dict[str, Any]:
+        return {"factors": self.output.width // self.run}
+
+    def rules(self) -> Rules:
+        yield self.run and self.output.width % self.run == 0, "runs are unequal"
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,8 +269,9 @@ class Routing(Record):
     """How a router's logits choose and weigh experts.
 
     A weight is `scale` times the expert's score, over the chosen ones' sum if `normalizes`. The
-    `bias` is added to the scores for the choice alone. With a bias, the experts can form equal
-    `groups`, of which only those with the best sums of their top two are open to the choice.
+    `bias` is added to the scores, or to the logits, for the choice alone. The experts can form
+    equal `groups`, of which only those with the best sums of their top two, or with the best top
+    one, are open to the choice. Last, `expert_scales` multiply the weights.
     """
 
     chosen: int
@@ -250,6 +281,9 @@ class Routing(Record):
     bias: Tensor | None = None
     groups: int = 1
     open_groups: int = 1
+    groups_rank_by_best: bool = False
+    biases_logits: bool = False
+    expert_scales: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -267,7 +301,7 @@ class Route(Op):
         rule = self.routing
         size, rest = divmod(self.logits.width, max(rule.groups, 1))
         are_sane = 0 < rule.open_groups <= rule.groups <= 16 and not rest and size < 2**20
-        can_rank = rule.open_groups == rule.groups or (size > 1 and rule.bias is not None)
+        can_rank = rule.open_groups == rule.groups or size > 1
         yield are_sane and can_rank, "the groups of experts are unequal, or cannot be ranked"
         yield rule.chosen <= size * rule.open_groups, "more experts are chosen than there are"
 
@@ -276,36 +310,42 @@ class Route(Op):
 class ExpertLinear(Op):
     """Multiply by each expert that `routes` names, with the results side by side.
 
-    `experts` is a stack. A row of the input is one vector for them all, or one for each.
+    `experts` is a stack. A row of the input is one vector for them all, or one for each. Without
+    `routes`, every token takes all the experts in order.
     """
 
     experts: Stack
     input: Buffer
-    routes: Buffer
+    routes: Buffer | None
     output: Buffer
 
+    @derived
+    def chosen(self) -> int:
+        return len(self.experts.data) if self.routes is None else self.routes.width // 2
+
     def sizes(self) -> dict[str, Any]:
-        chosen, stack = self.routes.width // 2, self.experts
+        chosen, stack = self.chosen, self.experts
         return {"experts": stack.columns, "routes": 2 * chosen, "output": chosen * stack.rows}
 
     def rules(self) -> Rules:
-        widths = self.experts.columns, self.routes.width // 2 * self.experts.columns
+        widths = self.experts.columns, self.chosen * self.experts.columns
         yield self.input.width in widths, "experts get a wrong width"
 
 
 @dataclass(frozen=True, eq=False)
 class Mix(Op):
-    """The sum of the vectors in a row, each times its entry of `weights`, all times `scale`."""
+    """The sum of the vectors in a row, each times any entry of `weights`, all times `scale`."""
 
     input: Buffer
-    weights: Buffer
+    weights: Buffer | None
     output: Buffer
     adds: bool = False
     scale: float = 1
 
     def rules(self) -> Rules:
         parts, rest = divmod(self.input.width, self.output.width)
-        yield rest == 0 and parts <= self.weights.width, "a mix lacks a weight for some part"
+        has_weights = self.weights is None or parts <= self.weights.width
+        yield rest == 0 and has_weights, "a mix lacks a weight for some part"
 
 
 @dataclass(frozen=True, eq=False)
@@ -335,6 +375,33 @@ class RopeAppend(Op):
     def rules(self) -> Rules:
         width = 0 if self.angles is None else self.angles.width
         yield width % 2 == 0 and width <= self.heads.dim, "the rotary width is odd, or too wide"
+
+
+@dataclass(frozen=True, eq=False)
+class Rotate(Op):
+    """`RopeAppend`'s work on the queries, for `count` heads that start a row. Nothing is cached.
+
+    The first `skipped` channels of a head take no part. If it `separates` interleaved pairs, they
+    come out half the rotary width apart.
+    """
+
+    output: Buffer
+    angles: Buffer | None
+    count: int
+    dim: int
+    skipped: int = 0
+    interleaved: bool = False
+    separates: bool = False
+    norm: Norm | None = None
+
+    def sizes(self) -> dict[str, Any]:
+        return {"norm": self.dim - self.skipped}
+
+    def rules(self) -> Rules:
+        width, rest = 0 if self.angles is None else self.angles.width, self.dim - self.skipped
+        yield 0 < self.count * self.dim <= self.output.width, "the heads do not fit in their row"
+        yield 0 < rest <= MAX_HEAD_DIM, "a head has too few or too many channels"
+        yield width % 2 == 0 and width <= rest, "the rotary width is odd, or too wide"
 
 
 @dataclass(frozen=True)
@@ -394,9 +461,66 @@ class Attention(Op):
             yield is_sane, f"{self.blocks} is out of range"
 
 
+@dataclass(frozen=True)
+class LatentHeads(Record):
+    """MLA: all query heads share one key, of a latent and a rotary part.
+
+    The cache has the latent as its keys and the rotary part as its values, as in Transformers.
+    """
+
+    queries: int
+    latent_dim: int
+    rope_dim: int
+
+    @property
+    def cache_shape(self) -> tuple[int, int, int]:
+        return 1, self.latent_dim, self.rope_dim
+
+    def rules(self) -> Rules:
+        yield min(astuple(self)) > 0, f"{self} is empty"
+        yield self.latent_dim + self.rope_dim <= MAX_LATENT_KEY, f"{self} is too wide"
+
+
+@dataclass(frozen=True, eq=False)
+class LatentAppend(Op):
+    """Append each row, a latent and then its rotary part, to the cache. It may change the row."""
+
+    input: Buffer
+    heads: LatentHeads
+    layer: int
+
+    def sizes(self) -> dict[str, Any]:
+        return {"input": self.heads.latent_dim + self.heads.rope_dim}
+
+
+@dataclass(frozen=True, eq=False)
+class LatentAttention(Op):
+    """Causal attention in the latent's space, where the latent is also the value.
+
+    `absorbed` has each head's query of the latent. Each head of `queries` ends in its rotary part.
+    A token's scores are multiplied by `scale`, and by its entry of `query_scales`.
+    """
+
+    absorbed: Buffer
+    queries: Buffer
+    output: Buffer
+    heads: LatentHeads
+    layer: int
+    scale: float
+    query_scales: Buffer | None = None
+
+    def sizes(self) -> dict[str, Any]:
+        width = self.heads.queries * self.heads.latent_dim
+        return {"absorbed": width, "output": width, "query_scales": 1}
+
+    def rules(self) -> Rules:
+        dim, rest = divmod(self.queries.width, self.heads.queries)
+        yield rest == 0 and dim >= self.heads.rope_dim, "the queries lack their rotary parts"
+
+
 @dataclass(frozen=True, eq=False)
 class CausalConv(Op):
-    """`activation` of a depthwise convolution over time, of the input's first columns.
+    """`activation` of a depthwise convolution over time, of the columns from `first_column` on.
 
     The layer's state holds each sequence's last inputs. A token that the mask hides is zeros.
     """
@@ -407,17 +531,20 @@ class CausalConv(Op):
     """[channel, tap], with the newest token's tap last."""
     layer: int
     activation: Activation = "none"
+    bias: Tensor | None = None
+    first_column: int = 0
 
     @derived
     def taps(self) -> int:
         return self.weight.shape[-1]
 
     def sizes(self) -> dict[str, Any]:
-        return {"weight": (self.output.width, self.taps)}
+        return {"weight": (self.output.width, self.taps), "bias": self.output.width}
 
     def rules(self) -> Rules:
         yield 0 < self.taps <= MAX_CONV_KERNEL, f"a convolution has {self.taps} taps"
-        yield self.output.width <= self.input.width, "a convolution has too few channels"
+        end = self.first_column + self.output.width
+        yield end <= self.input.width, "a convolution has too few channels"
 
 
 @dataclass(frozen=True)
@@ -437,6 +564,10 @@ class DeltaHeads(Record):
     def qkv_width(self) -> int:
         return 2 * self.keys * self.key_dim + self.value_width
 
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.values, self.key_dim, self.value_dim
+
     def rules(self) -> Rules:
         yield min(astuple(self)) > 0, f"{self} is empty"
         yield self.values % self.keys == 0, f"{self} makes unequal groups"
@@ -449,6 +580,10 @@ class DeltaRule(Op):
     With q and k scaled to length 1, each token does `S *= exp(-exp(a_log) * softplus(a + dt_bias))`
     and `S += outer(k, sigmoid(b) * (v - k @ S))`, and gives `q @ S / sqrt(key_dim)`. A row of
     `gates` is b|a, which counts as zeros for a token that the mask hides.
+
+    `a` and `dt_bias` have an entry for each head, or for each of its rows of S (Kimi's KDA). With a
+    `lowest_decay`, the exponent is `lowest_decay * sigmoid(exp(a_log) * (a + dt_bias))` instead.
+    `beta_scale` multiplies sigmoid(b).
     """
 
     qkv: Buffer
@@ -458,11 +593,70 @@ class DeltaRule(Op):
     a_log: Tensor
     dt_bias: Tensor
     layer: int
+    beta_scale: float = 1
+    lowest_decay: float | None = None
+
+    @derived
+    def decays_rows(self) -> bool:
+        return len(self.dt_bias) != self.heads.values
 
     def sizes(self) -> dict[str, Any]:
         heads = self.heads
-        widths = {"qkv": heads.qkv_width, "gates": 2 * heads.values, "output": heads.value_width}
-        return widths | dict.fromkeys(["a_log", "dt_bias"], heads.values)
+        decays = heads.values * (heads.key_dim if self.decays_rows else 1)
+        widths = {"qkv": heads.qkv_width, "gates": heads.values + decays}
+        return widths | {"output": heads.value_width, "a_log": heads.values, "dt_bias": decays}
+
+
+@dataclass(frozen=True)
+class ScanHeads(Record):
+    """Neighbouring heads form `groups`, which each share a B and a C."""
+
+    count: int
+    groups: int
+    dim: int
+    state_dim: int
+
+    @property
+    def width(self) -> int:
+        return self.count * self.dim
+
+    @property
+    def xbc_width(self) -> int:
+        return self.width + 2 * self.groups * self.state_dim
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.count, self.dim, self.state_dim
+
+    def rules(self) -> Rules:
+        yield min(astuple(self)) > 0, f"{self} is empty"
+        yield self.count % self.groups == 0, f"{self} makes unequal groups"
+
+
+@dataclass(frozen=True, eq=False)
+class SelectiveScan(Op):
+    """Mamba-2, on the layer's [dim, state_dim] matrix S for each head.
+
+    A row of `xbc` is x|B|C, and a row of `steps` ends in each head's dt. With `d = softplus(dt +
+    dt_bias)`, each token does `S = S * exp(-exp(a_log) * d) + outer(d * x, B)`, and gives
+    `S @ C + skip * x`. For a token that the mask hides, x and dt count as zeros, and so does C.
+    """
+
+    xbc: Buffer
+    steps: Buffer
+    output: Buffer
+    heads: ScanHeads
+    a_log: Tensor
+    dt_bias: Tensor
+    skip: Tensor
+    layer: int
+
+    def sizes(self) -> dict[str, Any]:
+        each_head = dict.fromkeys(["a_log", "dt_bias", "skip"], self.heads.count)
+        return each_head | {"xbc": self.heads.xbc_width, "output": self.heads.width}
+
+    def rules(self) -> Rules:
+        yield self.steps.width >= self.heads.count, "some heads have no time step"
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from . import ops
-from .step import KvPages, Step
+from .step import Batch, KvPages, Step
 
 
 @dataclass
@@ -35,17 +35,19 @@ def bytes_of(op: ops.Op, step: Step, length: int) -> float:
             return rows + weights * batch.tokens / op.table.rows
         case ops.ExpertLinear():
             # As if the choices were even and independent.
-            passed_over = 1 - op.routes.width / 2 / len(op.experts.data)
+            passed_over = 1 - op.chosen / len(op.experts.data)
             return rows + weights * (1 - passed_over**batch.tokens)
         case ops.RopeAppend():
             return rows + batch.tokens * (4 * op.heads.query_width + _bytes_per_key(state))
-        case ops.Attention():
+        case ops.LatentAppend():
+            return rows + batch.tokens * _bytes_per_key(state)
+        case ops.Attention() | ops.LatentAttention():
             counts = [length] * batch.sequences if batch.starts is None else batch.key_counts
-            keys = sum(min(count, op.window or count) for count in counts)
+            keys = sum(min(count, getattr(op, "window", None) or count) for count in counts)
             return rows + keys * _bytes_per_key(state)
         case ops.CausalConv():
             return rows + op.weight.nbytes + 2 * batch.sequences * state.inputs[0].nbytes
-        case ops.DeltaRule():
+        case ops.DeltaRule() | ops.SelectiveScan():
             return rows + 2 * batch.sequences * state.matrices[0].nbytes
     return rows + weights
 
@@ -58,26 +60,35 @@ def operations_of(op: ops.Op, step: Step, length: int) -> float:
         case ops.Linear():
             return 2 * batch.tokens * weights
         case ops.ExpertLinear():
-            return batch.tokens * op.routes.width * weights
+            return 2 * batch.tokens * op.chosen * weights
         case ops.Attention():
-            counts = [length] * batch.sequences if batch.starts is None else batch.key_counts
-            pairs = sum(
-                min(keys - later * op.causal, op.window or keys)
-                for queries, keys in zip(batch.query_counts, counts, strict=True)
-                for later in range(queries)
-            )
-            return 4 * pairs * op.heads.query_width
+            return 4 * _pairs(batch, length, op.causal, op.window) * op.heads.query_width
+        case ops.LatentAttention():
+            channels = 2 * op.heads.latent_dim + op.heads.rope_dim
+            return 2 * _pairs(batch, length, True, None) * op.heads.queries * channels
         case ops.CausalConv():
             return 2 * batch.tokens * op.weight.numel()
         case ops.DeltaRule():
             # The state decays, meets the key and the query, and is updated.
             return 7 * batch.tokens * op.heads.value_width * op.heads.key_dim
+        case ops.SelectiveScan():
+            return 5 * batch.tokens * op.heads.width * op.heads.state_dim
     return 0
+
+
+def _pairs(batch: Batch, length: int, causal: bool, window: int | None) -> int:
+    """Of a query and a key that it sees."""
+    counts = [length] * batch.sequences if batch.starts is None else batch.key_counts
+    return sum(
+        min(keys - later * causal, window or keys)
+        for queries, keys in zip(batch.query_counts, counts, strict=True)
+        for later in range(queries)
+    )
 
 
 def _bytes_per_key(pages: KvPages) -> int:
     """With its value."""
-    return 2 * pages.keys[0, :, 0].nbytes
+    return pages.keys[0, :, 0].nbytes + pages.values[0, :, 0].nbytes
 
 
 class Profile:
@@ -100,12 +111,12 @@ class Profile:
         totals.operations += operations_of(op, step, length)
 
     def __str__(self) -> str:
-        lines = [f"{'phase':<9}{'op':<14}{'calls':>9}{'ms':>11}{'share':>7}{'MB':>12}{'GB/s':>8}"]
+        lines = [f"{'phase':<9}{'op':<16}{'calls':>9}{'ms':>11}{'share':>7}{'MB':>12}{'GB/s':>8}"]
         rows = sorted(self.totals.items(), key=lambda row: (row[0][0], -row[1].seconds))
         for (phase, name), each in rows:
             whole = sum(other.seconds for key, other in rows if key[0] == phase)
             lines.append(
-                f"{phase:<9}{name:<14}{each.calls:>9,}{each.seconds * 1e3:>11.2f}"
+                f"{phase:<9}{name:<16}{each.calls:>9,}{each.seconds * 1e3:>11.2f}"
                 f"{each.seconds / whole:>7.0%}{each.bytes / 1e6:>12,.1f}"
                 f"{each.bytes / each.seconds / 1e9:>8.1f}"
             )

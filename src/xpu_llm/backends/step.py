@@ -109,17 +109,17 @@ def _restore_pages(keys: Tensor, values: Tensor, dtype: torch.dtype, *rest: Any)
 
 @dataclass(frozen=True, eq=False)
 class RecurrentState:
-    """One gated delta net's state, which has the same size for a sequence of any length."""
+    """One recurrent block's state, which has the same size for a sequence of any length."""
 
     inputs: Tensor
     """[slot, channel, token]: the convolution's last inputs."""
-    matrices: Tensor
-    """Float32 [slot, head, key_dim, value_dim]."""
+    matrices: Tensor | None
+    """Float32 [slot, head, row, column]. A convolution alone has none."""
     history: Tensor | None = None
     """Gets the matrices as they were before each of a sequence's last tokens in the step."""
 
     @property
-    def parts(self) -> tuple[Tensor, Tensor]:
+    def parts(self) -> tuple[Tensor, Tensor | None]:
         return self.inputs, self.matrices
 
 

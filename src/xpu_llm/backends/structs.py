@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import operands, ops
 
-MAX_BUFFERS = 48
+MAX_BUFFERS = 64
 
 # Each in the order of its C++ enum.
 DTYPES = (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import pages
-from .ops import Attention, Heads, Norm, RopeAppend
+from .ops import Attention, Heads, Norm, RopeAppend, Rotate
 from .step import Batch, KvPages, Step
 from .torch_norm import normalize
 
@@ -76,7 +76,7 @@ def _states_in(rows: Tensor, heads: Heads) -> tuple[Tensor, ...]:
     return rows[:, heads.query_width :].unflatten(1, (2, -1, heads.dim)).unbind(1)
 
 
-def _rotated(heads: Tensor, norm: Norm | None, op: RopeAppend, step: Step) -> Tensor:
+def _rotated(heads: Tensor, norm: Norm | None, op: RopeAppend | Rotate, step: Step) -> Tensor:
     """`heads` is [token, head, dim]."""
     heads = normalize(norm, heads)
     if op.angles is None:
@@ -84,8 +84,14 @@ def _rotated(heads: Tensor, norm: Norm | None, op: RopeAppend, step: Step) -> Te
     cos, sin = step.buffers[op.angles][:, None].chunk(2, -1)
     shape, axis = ((-1, 2), -1) if op.interleaved else ((2, -1), -2)
     a, b = heads[..., : op.angles.width].unflatten(-1, shape).unbind(axis)
+    axis = -2 if isinstance(op, Rotate) and op.separates else axis
     turned = torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
     return torch.cat([turned, heads[..., op.angles.width :]], -1)
+
+
+def rotate(op: Rotate, step: Step) -> None:
+    heads = step.buffers[op.output][:, : op.count * op.dim].unflatten(1, (-1, op.dim))
+    heads[..., op.skipped :] = _rotated(heads[..., op.skipped :], op.norm, op, step)
 
 
 def keys_to_append(op: RopeAppend, step: Step) -> Tensor:

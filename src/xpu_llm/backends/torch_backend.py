@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import ops
+from . import ops, torch_latent
 from .base import Backend, Plan, check_ids
 from .step import Step
-from .torch_attention import attend, places, rope_append
+from .torch_attention import attend, places, rope_append, rotate
 from .torch_norm import normalize
-from .torch_recurrent import causal_conv, delta_rule
+from .torch_recurrent import causal_conv, delta_rule, selective_scan
 from .torch_sample import sample
 
 # Weights are decoded this many at a time, so that no float copy of a large one exists.
@@ -78,9 +78,14 @@ def expert_linear(
     op: ops.ExpertLinear, buffers: dict[ops.Buffer, Tensor], multiply: Multiply = _multiply_decoded
 ) -> None:
     """This waits for the device once, to learn which experts were chosen."""
-    stack, chosen = op.experts, op.routes.width // 2
+    stack, chosen = op.experts, op.chosen
     x, out = buffers[op.input].view(-1, stack.columns), buffers[op.output].view(-1, stack.rows)
-    experts = buffers[op.routes][:, chosen:].nan_to_num(0).clamp(0, len(stack.data) - 1).flatten()
+    if op.routes is None:
+        experts = torch.arange(len(out), device=out.device) % chosen
+    else:
+        experts = (
+            buffers[op.routes][:, chosen:].nan_to_num(0).clamp(0, len(stack.data) - 1).flatten()
+        )
     in_order, order = experts.long().sort(stable=True)
     counts = Counter(in_order.tolist())
     for index, choices in zip(counts, order.split(list(counts.values())), strict=True):
@@ -109,16 +114,21 @@ def _gate(op: ops.Gate, x: Tensor) -> Tensor:
 
 def _route(rule: ops.Routing, logits: Tensor) -> Tensor:
     scores = logits.softmax(1) if rule.scoring == "softmax" else logits.sigmoid()
-    ranks = logits if rule.bias is None else scores + rule.bias
-    if rule.open_groups < rule.groups:
+    has_groups = rule.open_groups < rule.groups
+    ranks = logits if rule.biases_logits or (rule.bias is None and not has_groups) else scores
+    ranks = ranks if rule.bias is None else ranks + rule.bias
+    if has_groups:
         grouped = ranks.unflatten(1, (rule.groups, -1))
-        order = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
+        tops = grouped.topk(1 if rule.groups_rank_by_best else 2).values
+        order = tops.sum(2).argsort(dim=1, descending=True, stable=True)
         is_closed = order.argsort(1) >= rule.open_groups
         ranks = grouped.masked_fill(is_closed[..., None], -torch.inf).flatten(1)
     best = ranks.argsort(dim=1, descending=True, stable=True)[:, : rule.chosen]
     weights = scores.gather(1, best)
     if rule.normalizes:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-30)
+    if rule.expert_scales is not None:
+        weights = weights * rule.expert_scales[best]
     return torch.cat([weights * rule.scale, best], 1)
 
 
@@ -153,28 +163,43 @@ def _run(op: ops.Op, step: Step) -> None:
             _COMBINES["add" if adds else "store"](buffers[output][:, span], y)
         case ops.Gate():
             buffers[op.output].copy_(_gate(op, buffers[op.input]))
-        case ops.Gather(source, output, starts, activation, multiplies):
-            columns = (starts[:, None] + torch.arange(op.run, device=starts.device)).flatten()
-            y = ACTIVATIONS[activation](buffers[source][:, columns])
-            _COMBINES["multiply" if multiplies else "store"](buffers[output], y)
+        case ops.Gather(source, output, starts, activation, combine, broadcasts):
+            offsets = torch.arange(op.run, device=starts.device) * (not broadcasts)
+            columns = (starts[:, None] + offsets).flatten()
+            _COMBINES[combine](
+                buffers[output], ACTIVATIONS[activation](buffers[source][:, columns])
+            )
+        case ops.Scale(output, factors, scale):
+            runs = buffers[output].unflatten(1, (-1, op.run))
+            runs.mul_(scale if factors is None else factors.float()[:, None] * scale)
         case ops.Route():
             buffers[op.output].copy_(_route(op.routing, buffers[op.logits]))
         case ops.ExpertLinear():
             expert_linear(op, buffers)
         case ops.Mix(source, weights, output, adds, scale):
             parts = buffers[source].unflatten(1, (-1, output.width))
-            y = (parts * buffers[weights][:, : parts.shape[1], None]).sum(1) * scale
+            if weights is not None:
+                parts = parts * buffers[weights][:, : parts.shape[1], None]
+            y = parts.sum(1) * scale
             _COMBINES["add" if adds else "store"](buffers[output], y)
         case ops.Linear():
             linear(op, normalize(op.norm, buffers[op.input]), buffers[op.output])
         case ops.RopeAppend():
             rope_append(op, step)
+        case ops.Rotate():
+            rotate(op, step)
         case ops.Attention():
             attend(op, step)
+        case ops.LatentAppend():
+            torch_latent.append(op, step)
+        case ops.LatentAttention():
+            torch_latent.attend(op, step)
         case ops.CausalConv():
             causal_conv(op, step, ACTIVATIONS[op.activation])
         case ops.DeltaRule():
             delta_rule(op, step)
+        case ops.SelectiveScan():
+            selective_scan(op, step)
         case ops.Sample():
             sample(op, step)
         case _:

@@ -25,7 +25,7 @@ def _fixed_rope_length(config: Any) -> float:
 
 def _is_reusable(cache: Any) -> bool:
     return isinstance(cache, SteppedCache) and all(
-        isinstance(layer, NormalLayer | RecurrentLayer) for layer in cache.layers
+        isinstance(layer, NormalLayer | RecurrentLayer) for layer in cache.parts
     )
 
 
@@ -44,7 +44,7 @@ class PrefixCache:
             return float("inf")
         return min(
             0 if isinstance(layer, RecurrentLayer) else layer.sliding_window or float("inf")
-            for layer in sample.layers
+            for layer in sample.parts
         )
 
     def keep(self, cache: Any, ids: list[int]) -> None:

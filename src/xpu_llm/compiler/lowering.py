@@ -1,281 +1,95 @@
 """Turns a layer's blocks into the ops that a backend runs."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate
-
-import torch
-from torch import Tensor, nn
+from typing import Any
 
 from ..backends import ops
-from ..backends.ops import Buffer, Norm, Op
-from ..families.spec import (
-    AttentionSpec,
-    Block,
-    BlockList,
-    CallSpec,
-    DeltaNetSpec,
-    ExpertsSpec,
-    Gating,
-    MlpSpec,
-    NotFusable,
-)
-from . import adapters, segments
-from .exchanges import PartialLinear
+from ..backends.ops import Buffer, Op
+from ..families import spec as specs
+from ..families.spec import Block, BlockList, NotFusable, SumSpec
+from . import feed_forward, recurrent
+from .attention import lower_attention
+from .latent import lower_latent
+from .linears import LOW_RANK, PARTIAL, Context, Last, Lowered
 
-QUERY_SCALES = Buffer("query scales", 1)
-_LOW_RANK = "low rank"
-_PARTIAL = "partial sum"
-
-# A block's ops: those that read the residual stream, and then those that give its result.
-_Last = ops.Linear | ops.Mix | ops.Call
-_Block = tuple[list[Op], list[_Last]]
+_BODIES: dict[type, Callable[..., Lowered]] = {
+    specs.AttentionSpec: lower_attention,
+    specs.LatentAttentionSpec: lower_latent,
+    specs.DeltaNetSpec: recurrent.lower_delta_net,
+    specs.MambaSpec: recurrent.lower_mamba,
+    specs.ShortConvSpec: recurrent.lower_short_conv,
+    specs.MlpSpec: feed_forward.lower_mlp,
+    specs.ExpertsSpec: feed_forward.lower_experts,
+    specs.LayerInputSpec: feed_forward.lower_layer_input,
+    specs.CallSpec: feed_forward.lower_call,
+}
+_SUM = "sum of blocks"
 
 
-def lower_linears(
-    modules: Sequence[nn.Module], source: Buffer, target: Buffer, norm: Norm | None = None
-) -> list[ops.Linear]:
-    """One op for them all, and then two for each of their LoRA adapters."""
-    parts = tuple(map(segments.linear, modules))
-    op_list, column = [ops.Linear(parts, source, target, norm)], 0
-    for module, part in zip(modules, parts, strict=True):
-        for down, up, scale in adapters.low_rank_terms(module):
-            first, second = segments.linear(down), segments.linear(up)
-            low = Buffer(_LOW_RANK, first.rows)
-            op_list += [
-                ops.Linear((first,), source, low, norm),
-                ops.Linear((second,), low, target, combine="add", scale=scale, first_column=column),
-            ]
-        column += part.rows
+def _into(last: list[Last], target: Buffer, adds: bool, scale: float = 1) -> list[Op]:
+    """A block's last ops, which now add their result to `target`, or else replace it."""
+    op_list: list[Op] = []
+    for op in last:
+        if not isinstance(op, ops.Linear):
+            op = replace(op, output=target, adds=adds, scale=scale)
+        elif op.output.name not in (LOW_RANK, PARTIAL):
+            op = replace(
+                op, output=target, combine="add" if adds else "store", scale=op.scale * scale
+            )
+        adds |= op.output == target
+        op_list.append(op)
     return op_list
 
 
-def _block(first: list[Op], output: nn.Module, source: Buffer, target: Buffer) -> _Block:
-    """A block that ends in the linear `output`."""
-    if not isinstance(output, PartialLinear):
-        return first, [*lower_linears([output], source, target)]
-    if any(output.margins):
-        padded = Buffer("padded", source.width + sum(output.margins))
-        first, source = [*first, ops.Call(output.padded, source, padded)], padded
-    partial = Buffer(_PARTIAL, target.width)
-    terms = lower_linears([output], source, partial)
-    return first, [*terms, ops.Call(output.sum_over_ranks, partial, target)]
+def _lower_sum(body: SumSpec, context: Context) -> tuple[list[Op], Buffer]:
+    total = Buffer(_SUM, context.hidden.width)
+    if any(isinstance(block.body, SumSpec) for block in body.blocks):
+        raise NotFusable("a sum of blocks holds another")
+    parts = (_lower_block(block, context, total, i > 0, 1) for i, block in enumerate(body.blocks))
+    return [op for first, last in parts for op in (*first, *last)], total
 
 
-def _indices(values: Sequence[int], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32, device=device)
-
-
-def _head_norms(
-    norm: Norm | tuple[Norm, ...] | None, qkv: Buffer, columns: range, dim: int
-) -> tuple[Norm | None, list[Op]]:
-    """The norm that the rope op can apply, or else ops of its own."""
-    if isinstance(norm, tuple):
-        heads = (range(first, first + dim) for first in columns[::dim])
-        pairs = zip(norm, heads, strict=True)
-        return None, [ops.Normalize(each, qkv, qkv, columns=head) for each, head in pairs]
-    if norm is None or norm.weight is None or norm.weight.shape == (dim,):
-        return norm, []
-    groups = len(norm.weight) if norm.weight.ndim == 2 else 1
-    flat = replace(norm, weight=norm.weight.view(-1))
-    return None, [ops.Normalize(flat, qkv, qkv, columns=columns, groups=groups)]
-
-
-def _attention(
-    spec: AttentionSpec,
-    norm: Norm | None,
-    hidden: Buffer,
-    angles: Buffer | None,
-    layer: int,
-    scales_queries: bool,
-) -> _Block:
-    heads, device = spec.heads, segments.linear(spec.output).data.device
-    qkv, attended = Buffer("qkv", heads.qkv_width), Buffer("attended", heads.query_width)
-    keys = range(heads.query_width, heads.query_width + heads.keys * heads.dim)
-    query_norm, query_ops = _head_norms(spec.query_norm, qkv, range(keys.start), heads.dim)
-    key_norm, key_ops = _head_norms(spec.key_norm, qkv, keys, heads.dim)
-    if heads.grouped and (query_ops or key_ops):
-        raise NotFusable("its heads are grouped, and do not share their norms")
-    interleaved = spec.rope is not None and spec.rope.interleaved
-    scales = QUERY_SCALES if scales_queries else None
-    slopes = None if spec.slopes is None else spec.slopes.to(device)
-    modifiers = spec.softcap, spec.sinks, slopes, spec.blocks
-    projected = Buffer("qkv and gates", qkv.width + attended.width) if spec.gated else qkv
-    ungate: list[Op] = []
-    gate: list[Op] = []
-    if spec.gated:
-        dim, width = heads.dim, 2 * attended.width
-        starts = [*range(0, width, 2 * dim), *range(width, projected.width, dim)]
-        gates = _indices(range(dim, width, 2 * dim), device)
-        ungate = [ops.Gather(projected, qkv, _indices(starts, device))]
-        gate = [ops.Gather(projected, attended, gates, "sigmoid", multiplies=True)]
-    first: list[Op] = [
-        *lower_linears(spec.qkv, hidden, projected, norm),
-        *ungate,
-        *query_ops,
-        *key_ops,
-        ops.RopeAppend(qkv, angles, heads, layer, interleaved, query_norm, key_norm, scales),
-        ops.Attention(qkv, attended, heads, layer, spec.scale, spec.window, True, *modifiers),
-        *gate,
-    ]
-    return _block(first, spec.output, attended, hidden)
-
-
-def _starts_by_part(sizes: Sequence[int], groups: int, run: int) -> list[list[int]]:
-    """Where each part has its runs, in a row that has every part of one group after another."""
-    return [
-        [group * sum(sizes) + first + at for group in range(groups) for at in range(0, size, run)]
-        for first, size in zip(accumulate([0, *sizes]), sizes, strict=False)
-    ]
-
-
-def _delta_net(spec: DeltaNetSpec, norm: Norm | None, hidden: Buffer, layer: int) -> _Block:
-    heads, device = spec.heads, spec.a_log.device
-    if any(segments.linear(each).bias is not None for each in (*spec.qkvz, *spec.ba)):
-        # Padding would then reach the state.
-        raise NotFusable("the inputs of its delta net have a bias")
-    qkv = qkvz = Buffer("qkvz", heads.qkv_width + heads.value_width)
-    gates = ba = Buffer("ba", 2 * heads.values)
-    mixed, values = Buffer("convolved", heads.qkv_width), Buffer("delta", heads.value_width)
-    first: list[Op] = [
-        *lower_linears(spec.qkvz, hidden, qkvz, norm),
-        *lower_linears(spec.ba, hidden, ba, norm),
-    ]
-    z = list(range(heads.qkv_width, qkvz.width, heads.value_dim))
-    if spec.grouped:
-        share, run = heads.values // heads.keys, math.gcd(heads.key_dim, heads.value_dim)
-        sizes = [heads.key_dim] * 2 + [share * heads.value_dim] * 2
-        q, k, v, z = _starts_by_part(sizes, heads.keys, run)
-        b, a = _starts_by_part([share] * 2, heads.keys, share)
-        qkv, gates = Buffer("ungrouped qkv", mixed.width), Buffer("ungrouped ba", ba.width)
-        first += [
-            ops.Gather(qkvz, qkv, _indices(q + k + v, device)),
-            ops.Gather(ba, gates, _indices(b + a, device)),
-        ]
-    first += [
-        ops.CausalConv(qkv, mixed, spec.conv_weight, layer, spec.activation),
-        ops.DeltaRule(mixed, gates, values, heads, spec.a_log, spec.dt_bias, layer),
-        ops.Normalize(spec.norm, values, values, groups=heads.values, groups_share_norm=True),
-        ops.Gather(qkvz, values, _indices(z, device), "silu", multiplies=True),
-    ]
-    return _block(first, spec.output, values, hidden)
-
-
-def _call(spec: CallSpec, norm: Norm | None, hidden: Buffer) -> _Block:
-    floats = (each.dtype for each in spec.module.parameters() if each.is_floating_point())
-    dtype, result = next(floats, torch.float32), Buffer("called", hidden.width)
-
-    def call(rows: Tensor) -> Tensor:
-        return spec.module(rows[None].to(dtype, copy=True))[0]
-
-    first: list[Op] = [] if norm is None else [ops.Normalize(norm, hidden, result)]
-    first.append(ops.Call(call, hidden if norm is None else result, result))
-    return first, [ops.Call(Tensor.detach, result, hidden)]
-
-
-def _gate(gating: Gating, both: Buffer, output: Buffer, groups: int = 1) -> ops.Gate:
-    return ops.Gate(both, output, groups=groups, **vars(gating))
-
-
-def _mlp(spec: MlpSpec, norm: Norm | None, source: Buffer, target: Buffer) -> _Block:
-    parts, down = tuple(map(segments.linear, spec.inputs)), segments.linear(spec.output)
-    margins = spec.output.margins if isinstance(spec.output, PartialLinear) else ()
-    inner, activation = Buffer("mlp", down.columns - sum(margins)), spec.activation
-    first: list[Op]
-    if isinstance(activation, Gating) or any(map(adapters.low_rank_terms, spec.inputs)):
-        gating = activation if isinstance(activation, Gating) else Gating(activation)
-        both = Buffer("gate and up", sum(part.rows for part in parts))
-        first = [*lower_linears(spec.inputs, source, both, norm), _gate(gating, both, inner)]
-    elif len({part.format for part in parts}) == 1:
-        first = [ops.Linear(parts, source, inner, norm, activation, gated=len(parts) == 2)]
+def _lower_block(
+    block: Block, context: Context, target: Buffer, adds: bool, scale: float
+) -> tuple[list[Op], list[Op]]:
+    """The ops that read the residual stream, and those that then write `target`."""
+    body: Any = block.body
+    scale *= block.scale
+    last: list[Last]
+    if isinstance(body, SumSpec) and block.norm is None:
+        first, result = _lower_sum(body, context)
+        last = [ops.Mix(result, None, target)]
+    elif type(body) in _BODIES:
+        first, last = _BODIES[type(body)](body, block.norm, context)
     else:
-        first = [
-            ops.Linear(parts[:1], source, inner, norm, activation),
-            ops.Linear(parts[1:], source, inner, norm, combine="multiply"),
-        ]
-    return _block(first, spec.output, inner, target)
-
-
-def _experts(spec: ExpertsSpec, norm: Norm | None, hidden: Buffer) -> _Block:
-    routing, router = spec.routing, segments.weights_of(spec.router)
-    up, down = (segments.experts(spec.experts, name) for name in ("gate_up_proj", "down_proj"))
-    if router.rows != len(up.data):
-        raise NotFusable(
-            f"its router chooses among {router.rows} experts, of which it has {len(up.data)}"
-        )
-    source = hidden if norm is None else Buffer("normed", hidden.width)
-    scores, routes = Buffer("router", router.rows), Buffer("routes", 2 * routing.chosen)
-    both, inner, results = (
-        Buffer(f"experts' {name}", routing.chosen * width)
-        for name, width in (("gate and up", up.rows), ("mlp", down.columns), ("results", down.rows))
-    )
-    first: list[Op] = [
-        *([] if norm is None else [ops.Normalize(norm, hidden, source)]),
-        ops.Linear((router,), source, scores),
-        ops.Route(scores, routes, routing),
-        ops.ExpertLinear(up, source, routes, both),
-        _gate(spec.gating, both, inner, routing.chosen),
-        ops.ExpertLinear(down, inner, routes, results),
+        raise NotFusable(f"a block's body is a {type(body).__name__}")
+    if block.output_norm is None:
+        return first, _into(last, target, adds, scale)
+    result = Buffer("block", target.width)
+    return first, [
+        *_into(last, result, False),
+        ops.Normalize(block.output_norm, result, target, adds, scale),
     ]
-    last: list[_Last] = [ops.Mix(results, routes, hidden)]
-    if spec.shared is None:
-        return first, last
-    shared, weight = Buffer("shared expert", hidden.width), Buffer("shared weight", 1)
-    shared_first, shared_last = _mlp(spec.shared, None, source, shared)
-    if spec.shared_gate is None:
-        return first + shared_first, last + shared_last
-    gate = ops.Linear(
-        (segments.plain_linear(spec.shared_gate),), source, weight, activation="sigmoid"
-    )
-    return [*first, *shared_first, *shared_last, gate], [*last, ops.Mix(shared, weight, hidden)]
 
 
-def _join(last: list[_Last], norm: Norm | None, spec: BlockList, hidden: Buffer) -> list[Op]:
-    """Add a block's result to the residual stream."""
-
-    def into(op: _Last, output: Buffer, adds: bool, scale: float = 1) -> Op:
-        if not isinstance(op, ops.Linear):
-            return replace(op, output=output, adds=adds, scale=scale)
-        if op.output.name in (_LOW_RANK, _PARTIAL):
-            return op
-        return replace(
-            op, output=output, combine="add" if adds else "store", scale=op.scale * scale
-        )
-
-    if norm is None or spec.norms_follow_sums:
-        added = [into(op, hidden, True, spec.residual_scale) for op in last]
-        return added if norm is None else [*added, ops.Normalize(norm, hidden, hidden)]
-    result = Buffer("block", hidden.width)
-    first = next(op for op in last if op.output.name != _PARTIAL)
-    summed = [into(op, result, adds=op is not first) for op in last]
-    return [*summed, ops.Normalize(norm, result, hidden, True, spec.residual_scale)]
-
-
-def lower_layer(
-    spec: BlockList, hidden: Buffer, angles: Buffer | None, layer: int, scales_queries: bool
-) -> list[Op]:
-    """Ops that update `hidden` in place."""
+def lower_layer(spec: BlockList, context: Context) -> list[Op]:
+    """Ops that update `context.hidden` in place."""
+    hidden = context.hidden
 
     def lower(block: Block) -> tuple[list[Op], list[Op]]:
-        match block.body:
-            case AttentionSpec() as body:
-                first, last = _attention(body, block.norm, hidden, angles, layer, scales_queries)
-            case DeltaNetSpec() as body:
-                first, last = _delta_net(body, block.norm, hidden, layer)
-            case MlpSpec() as body:
-                first, last = _mlp(body, block.norm, hidden, hidden)
-            case ExpertsSpec() as body:
-                first, last = _experts(body, block.norm, hidden)
-            case CallSpec() as body:
-                first, last = _call(body, block.norm, hidden)
-            case other:
-                raise NotFusable(f"a block's body is a {type(other).__name__}")
-        return first, _join(last, block.output_norm, spec, hidden)
+        if not spec.norms_follow_sums or block.output_norm is None:
+            return _lower_block(block, context, hidden, True, spec.residual_scale)
+        first, last = lower(replace(block, output_norm=None))
+        return first, [*last, ops.Normalize(block.output_norm, hidden, hidden)]
 
     reads, adds = zip(*map(lower, spec.blocks), strict=True)
-    if not spec.parallel:
-        return [op for pair in zip(reads, adds, strict=True) for part in pair for op in part]
-    if len({type(block.body) for block in spec.blocks}) < len(spec.blocks) or len(reads) > 2:
-        raise NotFusable("its parallel blocks would share their buffers")
-    return [op for part in (*reads, *adds) for op in part]
+    parts = [part for pair in zip(reads, adds, strict=True) for part in pair]
+    if spec.parallel:
+        kinds = {isinstance(block.body, specs.Mixer) for block in spec.blocks}
+        if len(kinds) < len(spec.blocks):
+            raise NotFusable("its parallel blocks would share their buffers")
+        parts = [*reads, *adds]
+    if spec.output_scale is not None:
+        parts.append([ops.Scale(hidden, spec.output_scale)])
+    return [op for part in parts for op in part]

@@ -1,7 +1,8 @@
 """A whole decoder as one flat list of ops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -9,11 +10,28 @@ from torch import nn
 
 from ..backends import ops
 from ..families.reading import norm_of
-from ..families.spec import AttentionSpec, BlockList, Family, Rope, mixer_of, rope_in
-from ..kv.specs import KvSpec, RecurrentSpec, StateSpec
+from ..families.spec import (
+    AttentionSpec,
+    BlockList,
+    DeltaNetSpec,
+    Family,
+    LatentAttentionSpec,
+    LayerInputSpec,
+    MambaSpec,
+    Mixer,
+    NotFusable,
+    Recurrent,
+    Rope,
+    attention_in,
+    bodies_of,
+    rope_in,
+)
+from ..kv.specs import KvSpec, LayerState, RecurrentSpec
 from . import rotary, segments
 from .exchanges import GatheredLinear, peers_of, with_borders
-from .lowering import QUERY_SCALES, lower_layer, lower_linears
+from .feed_forward import layer_inputs_of
+from .linears import QUERY_SCALES, Context, lower_linears
+from .lowering import lower_layer
 
 
 @dataclass(frozen=True)
@@ -35,13 +53,19 @@ class Program:
     """Where each layer starts, and where the last one ends."""
     head_start: int
     """The head is all the ops from here on."""
+    layer_inputs: ops.Buffer | None
+    """What the family's `layer_inputs` fill."""
 
 
 def program_of(
-    decoder: Any, family: Family, layers: list[BlockList], head: nn.Module | None
+    decoder: Any,
+    family: Family,
+    layers: list[BlockList],
+    head: nn.Module | None,
+    rounds_inputs: Callable[[torch.device], bool],
 ) -> Program:
-    device = device_of(layers[0])
-    hidden = ops.Buffer("hidden", segments.linear(mixer_of(layers[0]).output).rows)
+    modules = getattr(decoder, family.layers)
+    device, hidden = device_of(modules[0]), hidden_of(layers)
     op_list: list[ops.Op] = []
     devices: list[torch.device] = []
 
@@ -49,7 +73,8 @@ def program_of(
         op_list.extend(more)
         devices.extend([device] * len(more))
 
-    table = None if family.first_states else segments.table(decoder.get_input_embeddings())
+    is_plain = not (family.first_states or family.scale_embeddings or family.layer_inputs)
+    table = segments.table(decoder.get_input_embeddings()) if is_plain else None
     if table is not None and table.data.device == device:
         add([ops.Embed(table, hidden)], device)
     embeds = bool(op_list)
@@ -62,14 +87,27 @@ def program_of(
             add([op], device)
         else:
             called[rope] = angles[rope]
-    carried = [hidden, QUERY_SCALES, *angles.values()]
+    inputs = [
+        layer_inputs_of(each) for layer in layers for each in bodies_of(layer, LayerInputSpec)
+    ]
+    carried = [hidden, QUERY_SCALES, *angles.values(), *inputs[:1]]
 
     bounds = [len(op_list)]
-    modules = getattr(decoder, family.layers)
+    starts = [*accumulate([0, *(len(state_of(layer)) for layer in layers)])]
     for index, (module, layer) in enumerate(zip(modules, layers, strict=True)):
-        own = angles.get(rope_in(layer))
-        lowered = lower_layer(layer, hidden, own, index, family.query_scales is not None)
-        add(with_borders(module, lowered, hidden), device_of(layer))
+        place, source = device_of(module), getattr(attention_in(layer), "shared_from", None)
+        if source is not None and device_of(modules[source]) != place:
+            raise NotFusable("layers that share keys and values are on different devices")
+        context = Context(
+            hidden,
+            place,
+            angles.get(rope_in(layer)),
+            QUERY_SCALES if family.query_scales else None,
+            keys=starts[index if source is None else source],
+            recurrent=starts[index + 1] - 1,
+            rounds_inputs=rounds_inputs(place),
+        )
+        add(with_borders(module, lower_layer(layer, context), hidden), place)
         bounds.append(len(op_list))
 
     def project(linear: nn.Module, source: ops.Buffer, name: str) -> ops.Buffer:
@@ -94,16 +132,45 @@ def program_of(
         own, logits = logits, ops.Buffer("all logits", head.whole_rows)
         add([ops.Call(head.gathered, own, logits)], devices[-1])
     return Program(
-        op_list, devices, carried, hidden, output, logits, embeds, called, bounds, head_start
+        op_list,
+        devices,
+        carried,
+        hidden,
+        output,
+        logits,
+        embeds,
+        called,
+        bounds,
+        head_start,
+        next(iter(inputs), None),
     )
 
 
-def device_of(layer: BlockList) -> torch.device:
-    return segments.linear(mixer_of(layer).output).data.device
+def device_of(layer: nn.Module) -> torch.device:
+    devices = {parameter.device for parameter in layer.parameters()}
+    if len(devices) != 1:
+        raise NotFusable(f"a layer's weights are on {' and '.join(sorted(map(str, devices)))}")
+    return devices.pop()
 
 
-def state_of(layer: BlockList) -> StateSpec:
-    mixer = mixer_of(layer)
-    if isinstance(mixer, AttentionSpec):
-        return KvSpec(mixer.heads, mixer.window)
-    return RecurrentSpec(mixer.heads, mixer.conv_weight.shape[1])
+def hidden_of(layers: list[BlockList]) -> ops.Buffer:
+    mixers = [mixer for layer in layers for mixer in bodies_of(layer, Mixer)]
+    if not mixers:
+        raise NotFusable("none of its blocks has state")
+    return ops.Buffer("hidden", segments.linear(mixers[0].output).rows)
+
+
+def _recurrent_state(spec: Recurrent) -> RecurrentSpec:
+    matrices = spec.heads.state_shape if isinstance(spec, DeltaNetSpec | MambaSpec) else None
+    channels, taps = spec.conv_weight.shape
+    return RecurrentSpec(channels, taps, matrices)
+
+
+def state_of(layer: BlockList) -> LayerState:
+    attentions = bodies_of(layer, AttentionSpec | LatentAttentionSpec)
+    recurrent = bodies_of(layer, Recurrent)
+    if len(attentions) > 1 or len(recurrent) > 1:
+        raise NotFusable("a layer has 2 blocks with state of one kind, and the cache has one")
+    owners = (each for each in attentions if getattr(each, "shared_from", None) is None)
+    keyed = (KvSpec(each.heads, getattr(each, "window", None)) for each in owners)
+    return *keyed, *map(_recurrent_state, recurrent)

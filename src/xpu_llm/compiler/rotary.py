@@ -37,7 +37,11 @@ def _axes(rope: Rope) -> Tensor:
     return call(rope, positions, None)[0].chunk(2, 1)[1].abs().cpu().argmax(0).int()
 
 
-def as_angles(rope: Rope, cos: Tensor, sin: Tensor) -> Tensor:
+def as_angles(rope: Rope, given: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+    """From what a rotary module gives: cosines and sines, or complex numbers."""
+    if isinstance(given, Tensor):
+        return torch.cat([given.real, given.imag], -1)
+    cos, sin = given
     once = slice(None, None, 2) if rope.repeats_each_angle else slice(width_of(rope) // 2)
     return torch.cat([cos[..., once], sin[..., once]], -1)
 
@@ -47,4 +51,4 @@ def call(rope: Rope, positions: Tensor, cache: Any) -> Tensor:
     positions = positions.movedim(2, 0) if positions.ndim == 3 else positions
     extras = [rope.layer_type] if rope.layer_type else [cache] if rope.takes_cache else []
     like = torch.empty(0, dtype=torch.float32, device=positions.device)
-    return as_angles(rope, *rope.module(like, positions, *extras))
+    return as_angles(rope, rope.module(like, positions, *extras))

@@ -11,6 +11,7 @@ from ..families.spec import NotFusable
 from ..mixins import original_class
 from ..quant import LowBitEmbedding, LowBitLinear, PackedWeight
 from ..quant.formats import PLAIN_FORMATS
+from ..quant.mixtures import stacks_of
 from . import adapters
 
 
@@ -54,8 +55,6 @@ def table(module: Any) -> Segment | None:
 
 def experts(module: Any, name: str) -> Segment:
     adapters.refuse(module)
-    bias, transposed = (
-        getattr(module, f"{name}_bias", None),
-        getattr(module, "is_transposed", False),
-    )
-    return _segment(getattr(module, name), bias, transposed)
+    stacking = stacks_of(module).get(name)
+    transposed = stacking.transposed if stacking else getattr(module, "is_transposed", False)
+    return _segment(getattr(module, name), getattr(module, f"{name}_bias", None), transposed)

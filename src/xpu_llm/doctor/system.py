@@ -17,7 +17,11 @@ _XPU_TORCH = (
     "Install its XPU build: pip install --force-reinstall torch --index-url "
     "https://download.pytorch.org/whl/xpu"
 )
-_DRIVER = "Install Intel's GPU driver: https://dgpu-docs.intel.com/driver/client/overview.html"
+_DRIVER = "Install Intel's GPU driver: " + (
+    "https://www.intel.com/content/www/us/en/download/785597/intel-arc-graphics-windows.html"
+    if sys.platform == "win32"
+    else "https://dgpu-docs.intel.com/driver/client/overview.html"
+)
 
 
 def _version(package: str) -> str | None:

@@ -1,6 +1,6 @@
 """What `register_family` takes, and the readers that fill it. docs/models.md has an example."""
 
-from ..backends.ops import BlockPattern, DeltaHeads, Heads, Norm, Routing
+from ..backends.ops import BlockPattern, DeltaHeads, Heads, LatentHeads, Norm, Routing, ScanHeads
 from .llama import LlamaLayer
 from .reading import (
     activation_of,
@@ -21,10 +21,15 @@ from .spec import (
     ExpertsSpec,
     Family,
     Gating,
+    LatentAttentionSpec,
+    LayerInputSpec,
     LayerSpec,
+    MambaSpec,
     MlpSpec,
     NotFusable,
     Rope,
+    ShortConvSpec,
+    SumSpec,
 )
 
 __all__ = [
@@ -39,13 +44,20 @@ __all__ = [
     "Family",
     "Gating",
     "Heads",
+    "LatentAttentionSpec",
+    "LatentHeads",
+    "LayerInputSpec",
     "LayerSpec",
     "LlamaLayer",
+    "MambaSpec",
     "MlpSpec",
     "Norm",
     "NotFusable",
     "Rope",
     "Routing",
+    "ScanHeads",
+    "ShortConvSpec",
+    "SumSpec",
     "activation_of",
     "attention_of",
     "experts_of",

@@ -1,43 +1,48 @@
-"""Families that mix attention layers, which fuse, with recurrent or convolutional ones."""
+"""Other families that mix attention with delta nets, or with Mamba-1, which stays eager."""
 
-from dataclasses import replace
 from typing import Any
 
 from ..backends.ops import Routing
-from .llama import GRANITE, NORMS_AFTER, LlamaLayer
-from .mixtures import granite_mlp
-from .reading import experts_of, first_of, mlp_of
-from .spec import ExpertsSpec, Family, Gating, LayerSpec, MlpSpec
+from .llama import NORMS_AFTER, LlamaLayer, with_attention
+from .mixtures import either_mlp, softmax_experts
+from .reading import experts_of, first_of, window_of
+from .recurrent import delta_net_of
+from .spec import ExpertsSpec, Family, LayerSpec, Mixer
 
 
-class _AttentionLayer(LlamaLayer):
-    def read(self, layer: Any, decoder: Any, index: int) -> LayerSpec | None:
-        return None if first_of(layer, "self_attn") is None else self(layer, decoder, index)
+def _delta_net(layer: Any, decoder: Any, index: int) -> Mixer | None:
+    return delta_net_of(layer.linear_attn) if hasattr(layer, "linear_attn") else None
 
 
-def _jamba_mlp(layer: Any) -> MlpSpec | ExpertsSpec:
-    block = layer.feed_forward
-    if not hasattr(block, "experts"):
-        return mlp_of(block)
+def _olmo_layer(layer: Any, decoder: Any, index: int) -> LayerSpec:
+    norms = LlamaLayer.norms if hasattr(layer, "linear_attn") else NORMS_AFTER
+    return LlamaLayer(norms, read_mixer=_delta_net)(layer, decoder, index)
+
+
+def _lara_layer(layer: Any, decoder: Any, index: int) -> LayerSpec:
+    read = LlamaLayer(
+        windows="by_type", read_mlp=either_mlp(softmax_experts), read_mixer=_delta_net
+    )
+    spec, is_global = read(layer, decoder, index), window_of(decoder, index) is None
+    return with_attention(spec, rope=None) if is_global and hasattr(layer, "self_attn") else spec
+
+
+def _jamba_experts(block: Any) -> ExpertsSpec:
     top_k = first_of(block.router, "top_k") or block.top_k
     return experts_of(block, Routing(top_k, normalizes=False))
 
 
-def _lfm2_mlp(layer: Any) -> MlpSpec | ExpertsSpec:
-    block = layer.feed_forward
-    if not hasattr(block, "experts"):
-        return MlpSpec((block.w1, block.w3), "silu", block.w2)
-    router, bias = block.gate, block.expert_bias.detach() if block.use_expert_bias else None
-    rule = bool(router.norm_topk_prob), router.routed_scaling_factor, bias
-    return experts_of(block, Routing(router.top_k, "sigmoid", *rule), gating=Gating("silu"))
+def _jamba_layer(layer: Any, decoder: Any, index: int) -> LayerSpec | None:
+    norms, read_mlp = (
+        ("input_layernorm", "pre_ff_layernorm"),
+        either_mlp(_jamba_experts, "feed_forward"),
+    )
+    read = LlamaLayer(norms, read_mlp=read_mlp)
+    return read(layer, decoder, index) if hasattr(layer, "self_attn") else None
 
-
-_JAMBA = _AttentionLayer(("input_layernorm", "pre_ff_layernorm"), read_mlp=_jamba_mlp)
-_LFM2 = _AttentionLayer(("operator_norm", "ffn_norm"), read_mlp=_lfm2_mlp)
 
 FAMILIES = {
-    **dict.fromkeys(["jamba", "bamba"], Family(_JAMBA.read, final_norm="final_layernorm")),
-    "granitemoehybrid": replace(GRANITE, read_layer=_AttentionLayer(read_mlp=granite_mlp).read),
-    **dict.fromkeys(["lfm2", "lfm2_moe"], Family(_LFM2.read, final_norm="embedding_norm")),
-    "olmo_hybrid": Family(_AttentionLayer(NORMS_AFTER).read),
+    "jamba": Family(_jamba_layer, final_norm="final_layernorm"),
+    "lara_mini": Family(_lara_layer),
+    "olmo_hybrid": Family(_olmo_layer),
 }

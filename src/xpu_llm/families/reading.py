@@ -55,7 +55,8 @@ def rope_of(decoder: Any, index: int, **options: bool) -> Rope | None:
     if module is None:
         return None
     layer_type = decoder.config.layer_types[index] if isinstance(module.rope_type, dict) else None
-    return Rope(module, layer_type, **options)
+    has_none = layer_type is not None and layer_type not in module.rope_type
+    return None if has_none else Rope(module, layer_type, **options)
 
 
 def window_of(decoder: Any, index: int) -> int | None:
@@ -79,10 +80,10 @@ def attention_of(
     """`fields` are those that the module does not show, such as `rope` and `window`."""
     if getattr(getattr(module, "config", None), "clip_qkv", None) is not None:
         raise NotFusable("the kernels have no clip_qkv")
-    if hasattr(module, "q_proj"):
-        qkv = module.q_proj, module.k_proj, module.v_proj
-    else:
-        qkv = (first_of(module, "qkv_proj", "query_key_value", "c_attn"),)  # type: ignore[assignment]
+    qkv: tuple[Any, ...] = fields.pop("qkv", ())
+    if not qkv and (queries := first_of(module, "q_proj", "q_gate_proj")) is not None:
+        qkv = queries, module.k_proj, module.v_proj
+    qkv = qkv or (first_of(module, "qkv_proj", "query_key_value", "c_attn"),)
     output = first_of(module, "o_proj", "out_proj", "dense", "c_proj")
 
     def head_norm(*names: str) -> Any:
@@ -95,16 +96,23 @@ def attention_of(
         "scale": first_of(module, "scaling", "inv_norm_factor"),
         "query_norm": head_norm("q_norm", "q_layernorm", "query_layernorm"),
         "key_norm": head_norm("k_norm", "k_layernorm", "key_layernorm"),
+        "value_norm": norm_of(first_of(module, "v_norm"), weight_offset),
+        "gate": first_of(module, "g_proj", "gate_proj"),
         "causal": getattr(module, "is_causal", True),
         "softcap": getattr(module, "attn_logit_softcapping", None),
         "sinks": None if sinks is None else sinks.detach(),
     }
     dim = first_of(module, "head_dim", "head_size")
-    heads = heads_of(qkv, output, dim, grouped, fields.get("gated", False))
-    return AttentionSpec(qkv, output, heads, **found | fields)
+    found["heads"] = heads_of(qkv, output, dim, grouped, fields.get("gated", False))
+    return AttentionSpec(qkv, output, **found | fields)
 
 
 def mlp_of(module: Any) -> MlpSpec:
+    if all(hasattr(module, name) for name in ("w1", "w2", "w3")):
+        function = first_of(module, "act_fn")
+        return MlpSpec(
+            (module.w1, module.w3), activation_of(function) if function else "silu", module.w2
+        )
     function = first_of(module, "act_fn", "activation_fn", "act", "activation", "gelu_impl")
     activation = activation_of(function)
     output = first_of(module, "down_proj", "c_proj", "fc2", "dense_4h_to_h", "output_linear")
@@ -120,8 +128,8 @@ def mlp_of(module: Any) -> MlpSpec:
 def experts_of(block: Any, routing: Routing, **fields: Any) -> ExpertsSpec:
     """`fields` replace what the usual names give."""
     experts = block.experts
-    if not getattr(experts, "has_gate", True) or getattr(experts, "has_post_expert_norm", False):
-        raise NotFusable("its experts are not gated MLPs")
+    if getattr(experts, "has_post_expert_norm", False):
+        raise NotFusable("each of its experts ends in a norm")
     shared = first_of(block, "shared_expert", "shared_experts", "shared_mlp")
     found = {
         "router": first_of(block, "gate", "router"),

@@ -5,13 +5,40 @@ from transformers import PreTrainedModel
 
 from .. import internals
 from ..errors import choose
-from . import bundled, gemma, gpt, hybrids, llama, mixtures, opt, qwen3_5
+from . import (
+    bundled,
+    deepseek,
+    gemma,
+    gemma4,
+    gpt,
+    hybrids,
+    lfm,
+    llama,
+    llama4,
+    mamba,
+    mixtures,
+    opt,
+    qwen3_5,
+)
 from .spec import Family
 
+_FILES = (
+    bundled,
+    deepseek,
+    gemma,
+    gemma4,
+    gpt,
+    hybrids,
+    lfm,
+    llama,
+    llama4,
+    mamba,
+    mixtures,
+    opt,
+    qwen3_5,
+)
 FAMILIES: dict[str, Family] = {
-    name: family
-    for module in (llama, gemma, mixtures, gpt, opt, bundled, hybrids, qwen3_5)
-    for name, family in module.FAMILIES.items()
+    name: family for module in _FILES for name, family in module.FAMILIES.items()
 }
 _from_users: set[str] = set()
 _MODEL_PACKAGES = ("transformers.models.", "xpu_llm.models.")

@@ -1,12 +1,21 @@
 """How a family describes its decoder, in terms that the plan builder knows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..backends.ops import Activation, BlockPattern, DeltaHeads, Heads, Norm, Routing
+from ..backends.ops import (
+    Activation,
+    BlockPattern,
+    DeltaHeads,
+    Heads,
+    LatentHeads,
+    Norm,
+    Routing,
+    ScanHeads,
+)
 
 
 class NotFusable(Exception):
@@ -51,15 +60,49 @@ class AttentionSpec:
     causal: bool = True
     gated: bool = False
     """Each query head is followed by as many gates, whose sigmoid multiplies its output."""
+    gate: nn.Module | None = None
+    """A linear of its own for such gates, with a row for each channel or for each head."""
+    value_norm: Norm | None = None
+    """Over each head."""
+    norms_follow_rope: bool = False
+    qkv_scales: tuple[float, float, float] = (1, 1, 1)
+    scales_queries: bool = True
+    """Whether the family's `query_scales` apply here."""
+    shared_from: int | None = None
+    """The earlier layer whose keys and values it reads. `qkv` then gives only queries."""
+
+
+@dataclass(frozen=True)
+class LatentAttentionSpec:
+    """MLA. The cache holds the latent, and `expansion` is absorbed into queries and outputs."""
+
+    queries: nn.Module
+    """Each head has the channels that meet the latent, and then its rotary ones."""
+    compression: nn.Module
+    """Gives the latent, and then the rotary part of the key."""
+    latent_norm: Norm
+    expansion: nn.Module
+    """From the latent to each head's key and then its value."""
+    output: nn.Module
+    heads: LatentHeads
+    scale: float
+    rope: Rope | None = None
+    separates_pairs: bool = False
+    """An interleaved rope leaves its pairs half the rotary width apart."""
+    query_compression: nn.Module | None = None
+    """A linear before `queries`, with `query_norm` between them."""
+    query_norm: Norm | None = None
+    gate: nn.Module | None = None
 
 
 @dataclass(frozen=True)
 class DeltaNetSpec:
     """A gated delta net. `ops.CausalConv` and `ops.DeltaRule` say what the fields do."""
 
-    qkvz: tuple[nn.Module, ...]
+    qkvz: tuple[nn.Module | tuple[nn.Module, nn.Module], ...]
     """Linears that give the queries, keys, values and output gates."""
-    ba: tuple[nn.Module, ...]
+    ba: tuple[nn.Module | tuple[nn.Module, nn.Module], ...]
+    """A pair is two linears, one after the other."""
     output: nn.Module
     heads: DeltaHeads
     conv_weight: Tensor
@@ -67,9 +110,44 @@ class DeltaNetSpec:
     a_log: Tensor
     dt_bias: Tensor
     norm: Norm
-    """Of each head's output, which the SiLU of its gates then multiplies."""
+    """Of each head's output, which the `gate_activation` of its gates then multiplies."""
     grouped: bool = False
     """The linears give all that belongs to each key head in turn."""
+    gate_activation: Activation = "silu"
+    beta_scale: float = 1
+    lowest_decay: float | None = None
+
+
+@dataclass(frozen=True)
+class MambaSpec:
+    """Mamba-2. `ops.CausalConv` and `ops.SelectiveScan` say what the fields do."""
+
+    input: nn.Module
+    """Gives the output gates, x, B, C and dt."""
+    output: nn.Module
+    heads: ScanHeads
+    conv_weight: Tensor
+    conv_bias: Tensor | None
+    activation: Activation
+    a_log: Tensor
+    dt_bias: Tensor
+    skip: Tensor
+    norm: Norm | None = None
+    """Over each of `norm_groups` runs of the output, after the SiLU of its gates multiplies it."""
+    norm_groups: int = 1
+    norm_precedes_gate: bool = False
+    input_scale: float = 1
+    input_scales: Tensor | None = None
+    """For each row of `input`."""
+
+
+@dataclass(frozen=True)
+class ShortConvSpec:
+    """`output(C * conv(B * x))`, where `input` gives B, C and x."""
+
+    input: nn.Module
+    output: nn.Module
+    conv_weight: Tensor
 
 
 @dataclass(frozen=True)
@@ -88,6 +166,20 @@ class MlpSpec:
     """Gate and up, up alone, or with a `Gating` one linear that holds both."""
     activation: Activation | Gating
     output: nn.Module
+    gate_scale: float = 1
+    """Before the activation."""
+
+
+@dataclass(frozen=True)
+class LayerInputSpec:
+    """`output(activation(gate(x)) * p)`, where p is this layer's run of `Family.layer_inputs`."""
+
+    gate: nn.Module
+    activation: Activation
+    output: nn.Module
+    runs: int
+    """How many there are, one for each layer."""
+    index: int
 
 
 @dataclass(frozen=True)
@@ -95,12 +187,19 @@ class ExpertsSpec:
     router: nn.Module
     """Its `weight`, and its `bias` if it has one, give the logits."""
     routing: Routing
-    experts: nn.Module
-    """With `gate_up_proj` and `down_proj` stacks, as Transformers' experts have."""
+    experts: Any
+    """With the stacks of Transformers' experts: `gate_up_proj` or `up_proj`, and `down_proj`."""
     gating: Gating
     shared: MlpSpec | None = None
     shared_gate: nn.Module | None = None
     """A linear of one row, whose sigmoid multiplies the shared expert's output."""
+    latent: tuple[nn.Module, nn.Module] | None = None
+    """Linears before and after the routed experts."""
+    router_norm: Norm | None = None
+    """The router reads the residual stream through this, instead of through the block's norm."""
+    router_scale: float = 1
+    weighs_inputs: bool = False
+    """The router's weights multiply each expert's input, instead of its output."""
 
 
 @dataclass(frozen=True)
@@ -110,19 +209,28 @@ class CallSpec:
     module: nn.Module
 
 
-Mixer = AttentionSpec | DeltaNetSpec
+@dataclass(frozen=True)
+class SumSpec:
+    """The sum of blocks that each read the residual stream. The block around it has no `norm`."""
+
+    blocks: tuple["Block", ...]
+
+
+Recurrent = DeltaNetSpec | MambaSpec | ShortConvSpec
+Mixer = AttentionSpec | LatentAttentionSpec | Recurrent
 
 
 @dataclass(frozen=True)
 class Block:
-    body: Mixer | MlpSpec | ExpertsSpec | CallSpec
+    body: Mixer | MlpSpec | ExpertsSpec | LayerInputSpec | SumSpec | CallSpec
     norm: Norm | None = None
     output_norm: Norm | None = None
+    scale: float = 1
 
 
 @dataclass(frozen=True)
 class BlockList:
-    """A layer. For each block in turn: x += residual_scale * output_norm(body(norm(x)))"""
+    """A layer. For each block in turn: x += residual_scale * scale * output_norm(body(norm(x)))"""
 
     blocks: tuple[Block, ...]
     residual_scale: float = 1
@@ -130,29 +238,32 @@ class BlockList:
     """All blocks read the layer's input."""
     norms_follow_sums: bool = False
     """x = output_norm(x + body(norm(x)))"""
+    output_scale: Tensor | None = None
+    """One value, which multiplies x in the end."""
+
+
+def _bodies(blocks: tuple[Block, ...]) -> Iterator[Any]:
+    for block in blocks:
+        yield from _bodies(block.body.blocks) if isinstance(block.body, SumSpec) else [block.body]
 
 
 def bodies_of(layer: BlockList, kind: Any) -> list[Any]:
-    return [block.body for block in layer.blocks if isinstance(block.body, kind)]
+    return [body for body in _bodies(layer.blocks) if isinstance(body, kind)]
 
 
-def mixer_of(layer: BlockList) -> Mixer:
-    """The block that has the layer's state."""
-    mixers = bodies_of(layer, Mixer)
-    if len(mixers) != 1:
-        raise NotFusable(f"a layer has {len(mixers)} blocks with state, and the cache has one")
-    return mixers[0]
+def attention_in(layer: BlockList) -> AttentionSpec | LatentAttentionSpec | None:
+    return next(iter(bodies_of(layer, AttentionSpec | LatentAttentionSpec)), None)
 
 
 def rope_in(layer: BlockList) -> Rope | None:
-    return getattr(mixer_of(layer), "rope", None)
+    return getattr(attention_in(layer), "rope", None)
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """The usual `BlockList`: attention, and then the MLP."""
+    """The usual `BlockList`: attention or a recurrent block, and then the MLP."""
 
-    attention: AttentionSpec
+    attention: Mixer
     mlp: MlpSpec | ExpertsSpec | CallSpec
     attention_norm: Norm | None = None
     mlp_norm: Norm | None = None
@@ -199,3 +310,16 @@ class Family:
     """The decoder's own forward always runs, and calls the fused layers one at a time."""
     owner_adds_nothing: bool = False
     """For text tokens, a vision-language model around this decoder only applies its head."""
+    layer_inputs: Callable[[Any, Tensor | None, Tensor, Tensor | None], Tensor] | None = None
+    """What `LayerInputSpec`s read, given the decoder, the ids, the embeddings and the call's
+    `per_layer_inputs`."""
+    places_are_cache_indices: bool = False
+    """`query_scales` get each token's index in the cache, whatever its position is."""
+    keeps_last_states: bool = False
+    """The decoder may return only the states of the last `logits_to_keep` tokens."""
+    owner_ids: Callable[[Any, Tensor], Tensor] | None = None
+    """The ids that the model around this decoder embeds, given that model and its own."""
+    owner_masks_are_causal: Callable[[Any, dict[str, Any]], bool] | None = None
+    """Given a vision-language model and its call, whether its masks are the decoder's own."""
+    scale_embeddings: Callable[[Any, Tensor], Tensor] | None = None
+    """Like `first_states`, for what is not done to `inputs_embeds`. It gets no positions."""

@@ -8,17 +8,20 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import (
     Cache,
+    DummyLayer,
     DynamicCache,
     DynamicLayer,
     DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
     LinearAttentionLayer,
 )
 
 from ..backends.step import Batch, KvTable
 from . import beams, ntk
+from .hybrid import HybridLayer, parts_of
 from .layer import E5m2Layer, Fp8Layer, Int8Layer, NormalLayer
 from .recurrent import RecurrentLayer, with_own_state
-from .specs import KvSpec, StateSpec
+from .specs import KvSpec, LayerState, StateSpec
 
 C = TypeVar("C", bound="SteppedCache")
 LegacyCache = Iterable[Sequence[Tensor | None]]
@@ -61,9 +64,16 @@ class SteppedCache(DynamicCache):
         """Our counterpart of an attention layer, or a copy of recurrent state. Other kinds stay."""
         if type(layer) in (LinearAttentionLayer, RecurrentLayer):
             return with_own_state(layer)
+        if type(layer) is HybridLayer:
+            return HybridLayer(*map(cls._adopt, layer.parts))
+        if type(layer) is LinearAttentionAndFullAttentionLayer and layer.number_of_states == 1:
+            return HybridLayer(cls._with_keys_of(layer), HybridLayer.recurrent_part_of(layer))
+        is_plain = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
+        return cls._with_keys_of(layer) if is_plain or isinstance(layer, NormalLayer) else layer
+
+    @classmethod
+    def _with_keys_of(cls, layer: Any) -> NormalLayer:
         is_ours = isinstance(layer, NormalLayer)
-        if not is_ours and type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            return layer
         ours = cls.layer_class(getattr(layer, "sliding_window", None))
         ours.record_past = getattr(layer, "record_past", False)
         if length := layer.get_seq_length():
@@ -109,9 +119,14 @@ class SteppedCache(DynamicCache):
             )
             yield *pair, None if window is None else torch.tensor(window)
 
+    @property
+    def parts(self) -> list[Any]:
+        """The layers, with one for each kind of state that they hold."""
+        return parts_of(self.layers)
+
     def crop(self, tokens_to_remove: int) -> None:
         # Ask every layer first, so that a refusal leaves them all as they were.
-        for layer in self.layers:
+        for layer in self.parts:
             if isinstance(layer, NormalLayer | RecurrentLayer):
                 layer.length_after_crop(tokens_to_remove)
         super().crop(tokens_to_remove)
@@ -125,8 +140,8 @@ class SteppedCache(DynamicCache):
             raise
 
     def _reorder(self, beam_idx: Tensor) -> None:
-        recurrent = [layer for layer in self.layers if isinstance(layer, RecurrentLayer)]
-        layers = [layer for layer in self.layers if layer not in recurrent and _is_in_use(layer)]
+        recurrent = [layer for layer in self.parts if isinstance(layer, RecurrentLayer)]
+        layers = [layer for layer in self.parts if layer not in recurrent and _is_in_use(layer)]
         if (parents := _parents_in_place(layers, beam_idx)) is None:
             return super().reorder_cache(beam_idx)
         moves = [(row, parent) for row, parent in enumerate(parents) if row != parent]
@@ -141,37 +156,44 @@ class SteppedCache(DynamicCache):
     @property
     def nbytes(self) -> int:
         """The memory that keys, values, scales and recurrent state take, room to spare included."""
-        pages = [layer.pages for layer in self.layers if isinstance(layer, NormalLayer)]
+        pages = [layer.pages for layer in self.parts if isinstance(layer, NormalLayer)]
         parts = (part for each in filter(None, pages) for part in each.parts)
-        states = (layer.nbytes for layer in self.layers if isinstance(layer, RecurrentLayer))
+        states = (layer.nbytes for layer in self.parts if isinstance(layer, RecurrentLayer))
         return sum(part.nbytes for part in parts if part is not None) + sum(states)
 
-    def _serves(self, layer: Any, spec: StateSpec) -> bool:
+    def _serves(self, part: Any, spec: StateSpec) -> bool:
         if isinstance(spec, KvSpec):
-            return type(layer) is self.layer_class and layer.sliding_window in (None, spec.window)
-        return RecurrentLayer.take_over(layer)
+            return type(part) is self.layer_class and part.sliding_window in (None, spec.window)
+        return RecurrentLayer.take_over(part)
 
-    def fits(self, specs: Sequence[StateSpec]) -> bool:
-        """Whether the kernels can use these layers for a model with such state."""
+    def _new_layer(self, state: LayerState) -> Any:
+        parts: list[Any] = [
+            self.layer_class(spec.window) if isinstance(spec, KvSpec) else RecurrentLayer()
+            for spec in state
+        ]
+        return HybridLayer(*parts) if len(parts) == 2 else parts[0] if parts else DummyLayer()
+
+    def fits(self, layout: Sequence[LayerState]) -> bool:
+        """Whether the kernels can use these layers for a model whose layers have such state."""
         if self.layer_class_to_replicate is not None:
-            self.layers += [
-                self.layer_class(spec.window) if isinstance(spec, KvSpec) else RecurrentLayer()
-                for spec in specs[len(self.layers) :]
-            ]
+            self.layers += map(self._new_layer, layout[len(self.layers) :])
+        layers = self.layers[: len(layout)]
+        parts, specs = parts_of(layers), [spec for state in layout for spec in state]
         return (
-            len(self.layers) >= len(specs)
-            and all(map(self._serves, self.layers, specs))
-            and len({layer.length for layer in self.layers[: len(specs)]}) == 1
+            [type(layer) is DummyLayer for layer in layers] == [not state for state in layout]
+            and len(parts) == len(specs)
+            and all(map(self._serves, parts, specs))
+            and len({part.length for part in parts}) == 1
         )
 
     def reserve(
         self, specs: Sequence[StateSpec], sequences: int, tokens: int, likes: Sequence[Tensor]
     ) -> KvTable:
-        """Make room for `tokens` in every layer, and give the kernels' view of the cache.
+        """Make room for `tokens` in each of its `parts`, and give the kernels' view of the cache.
 
         A new layer gets the dtype and the device of its entry in `likes`.
         """
-        used = self.layers[: len(specs)]
+        used = self.parts[: len(specs)]
         keyed = [layer for layer in used if isinstance(layer, NormalLayer)]
         ancestry = keyed[0].ancestry if keyed else None
         is_paged = ancestry is not None and all(layer.ancestry is ancestry for layer in keyed)
@@ -197,12 +219,12 @@ class SteppedCache(DynamicCache):
         length, (_, is_paged) = self.get_seq_length() + tokens, self._shown
         if not is_paged:
             return Batch.dense(sequences, tokens, length)
-        layer = next(each for each in self.layers if each.ancestry)
+        layer = next(each for each in self.parts if each.ancestry)
         table = layer.ancestry.block_table(layer.pages, length)
         return Batch.packed([tokens] * sequences, [length] * sequences, table, layer.device)
 
     def advance(self, layers: int, tokens: int) -> None:
-        for layer in self.layers[:layers]:
+        for layer in self.parts[:layers]:
             layer.advance(tokens)
         # The table must not keep storage alive that a sliding layer has just given back.
         if tokens > 1:
@@ -230,11 +252,13 @@ class SteppedCache(DynamicCache):
 
 
 def _forgets(layer: Any) -> bool:
-    return isinstance(layer, LinearAttentionLayer) or getattr(layer, "is_sliding", False)
+    return isinstance(layer, LinearAttentionLayer | HybridLayer) or getattr(
+        layer, "is_sliding", False
+    )
 
 
 def _copied(layer: Any) -> Any:
-    return copy(layer) if isinstance(layer, NormalLayer) else with_own_state(layer)
+    return copy(layer) if isinstance(layer, NormalLayer | HybridLayer) else with_own_state(layer)
 
 
 def _is_in_use(layer: Any) -> bool:

@@ -25,6 +25,8 @@ def free_bytes(device: torch.device) -> int:
 
 def layer_width(config: Any) -> int:
     """The keys and values of one token in one attention layer."""
+    if latent := getattr(config, "kv_lora_rank", None):
+        return latent + config.qk_rope_head_dim
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return 2 * heads * dim
@@ -37,8 +39,10 @@ def normal_bytes(model: Any, tokens: int) -> int:
     if model.device.type == "cpu" or is_spread or not hasattr(config, "num_attention_heads"):
         return 0
     kept = (
-        min(tokens, getattr(layer, "sliding_window", tokens))
-        for layer in DynamicCache(config=config).layers
+        min(tokens, getattr(layer, "sliding_window", tokens)) * layer_width(own)
+        for layer, own in zip(
+            DynamicCache(config=config).layers, config.per_layer_config, strict=False
+        )
         if isinstance(layer, DynamicLayer)
     )
-    return sum(kept) * layer_width(config) * model.dtype.itemsize
+    return sum(kept) * model.dtype.itemsize

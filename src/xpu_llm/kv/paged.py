@@ -27,7 +27,8 @@ def _mapped(layer: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(layer, KvPages):
         return map_pages(layer, change, first=0)
     with torch.inference_mode(False):
-        return RecurrentState(change(layer.inputs), change(layer.matrices))
+        matrices = None if layer.matrices is None else change(layer.matrices)
+        return RecurrentState(change(layer.inputs), matrices)
 
 
 class PagePool:

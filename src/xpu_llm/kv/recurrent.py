@@ -1,4 +1,4 @@
-"""A cache layer for a gated delta net, whose tensors both the kernels and Transformers update."""
+"""A cache layer for a recurrent block, whose tensors both the kernels and Transformers update."""
 
 import operator
 import sys
@@ -53,10 +53,20 @@ class RecurrentLayer(LinearAttentionLayer):
         LinearAttentionLayer.__init__(self)
         self.length, self.pages = 0, None
 
+    @property
+    def _recorded(self) -> int:
+        """How many tokens it can go back."""
+        inputs = self.conv_states[0]
+        if not self.record_past or inputs is None:
+            return 0
+        if self.recurrent_states[0] is not None:
+            return len(self.recurrent_states_history[0])
+        held = inputs.shape[2]
+        return self.length if held >= self.length else max(held - self.conv_kernel_size[0], 0)
+
     def length_after_crop(self, tokens: int) -> int:
         length = min(int(tokens), self.length) if tokens > 0 else max(0, self.length + int(tokens))
-        recorded = len(self.recurrent_states_history[0]) if self.record_past else 0
-        if length and self.length - length > recorded:
+        if length and self.length - length > self._recorded:
             raise RuntimeError(
                 f"Cannot crop to {length} tokens: recurrent state cannot go back that far. Call "
                 "activate_past_recording(recurrent_states_to_keep=n) before running them."
@@ -76,8 +86,8 @@ class RecurrentLayer(LinearAttentionLayer):
 
     def _change_batch(self, change: Callable[[Tensor], Tensor]) -> None:
         if self.length:
-            self.conv_states[0] = change(self.conv_states[0])
-            self.recurrent_states[0] = change(self.recurrent_states[0])
+            for states in (self.conv_states, self.recurrent_states):
+                states[0] = None if states[0] is None else change(states[0])
             if self.record_past:
                 history = self.recurrent_states_history[0]
                 history[:] = map(change, history)
@@ -103,7 +113,8 @@ class RecurrentLayer(LinearAttentionLayer):
         if not self.length:
             self.conv_states[0], self.recurrent_states[0] = spec.zeros(sequences, like).parts
             self.dtype, self.device, self.conv_kernel_size[0] = like.dtype, like.device, spec.taps
-            self.is_conv_states_initialized[0] = self.is_recurrent_states_initialized[0] = True
+            self.is_conv_states_initialized[0] = True
+            self.is_recurrent_states_initialized[0] = spec.matrices is not None
 
     @property
     def room(self) -> int:
@@ -122,7 +133,9 @@ class RecurrentLayer(LinearAttentionLayer):
         inputs, matrices, history = self.conv_states[0], self.recurrent_states[0], None
         with torch.inference_mode(False), torch.no_grad():
             width = self._taps
-            if self.record_past:
+            if self.record_past and matrices is None:
+                width += self._recorded + new_tokens
+            elif self.record_past:
                 kept = min(new_tokens, max(self.recurrent_states_to_keep, 1))
                 history = matrices.new_empty(kept, *matrices.shape, dtype=torch.float32)
                 if kept < new_tokens:
@@ -130,9 +143,10 @@ class RecurrentLayer(LinearAttentionLayer):
                 # The kernel shifts the inputs along, so those to go back to need room.
                 width += len(self.recurrent_states_history[0]) + kept
             inputs = F.pad(inputs, (width - inputs.shape[2], 0)).contiguous()
-            matrices = matrices.detach().float().contiguous()
-            # A tensor from inference mode could not be updated outside it.
-            matrices = matrices.clone() if matrices.is_inference() else matrices
+            if matrices is not None:
+                matrices = matrices.detach().float().contiguous()
+                # A tensor from inference mode could not be updated outside it.
+                matrices = matrices.clone() if matrices.is_inference() else matrices
         self.conv_states[0], self.recurrent_states[0] = inputs, matrices
         self.pages = RecurrentState(inputs, matrices, history)
         return self.pages

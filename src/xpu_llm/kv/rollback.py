@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
+from .hybrid import parts_of
 from .layer import NormalLayer
 from .recurrent import RecurrentLayer
 
@@ -17,6 +18,8 @@ def _length(layer: Any) -> int | None:
     """None for a layer that cannot be cropped back, such as recurrent state."""
     if isinstance(layer, NormalLayer):
         return layer.length
+    if type(layer) is DummyLayer:
+        return 0
     is_plain = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
     return layer.get_seq_length() if is_plain else None
 
@@ -37,7 +40,7 @@ def _undo(layers: list[Any], before: list[int | None], error: BaseException) -> 
 
 def refuse_torn(layers: list[Any]) -> None:
     """Layers may differ in length only if somebody has assigned their keys, as pruning does."""
-    ours = [layer for layer in layers if isinstance(layer, NormalLayer | RecurrentLayer)]
+    ours = [layer for layer in parts_of(layers) if isinstance(layer, NormalLayer | RecurrentLayer)]
     if len({layer.length for layer in ours}) > 1 and not any(layer.is_edited for layer in ours):
         raise _unusable_cache_error()
 
@@ -56,7 +59,7 @@ def undone_on_failure(cache: Any) -> Iterator[None]:
         yield
         return
     if vars(cache).get("is_out_of_step"):
-        if any(layer.get_seq_length() for layer in cache.layers):
+        if any(layer.get_seq_length() for layer in parts_of(cache.layers)):
             raise _unusable_cache_error()
         # It has been reset, or holds only what a reset removes.
         cache.reset()

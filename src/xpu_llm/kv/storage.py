@@ -185,8 +185,8 @@ class LayerStorage:
     def initialize_for(self, spec: KvSpec, sequences: int, like: Tensor) -> None:
         """For kernels, which append without any keys to take the shape from."""
         if self.pages is None:
-            empty = like.new_empty(sequences, spec.heads.keys, 0, spec.heads.dim)
-            self.lazy_initialization(empty, empty)
+            heads, *dims = spec.heads.cache_shape
+            self.lazy_initialization(*(like.new_empty(sequences, heads, 0, dim) for dim in dims))
 
     def check_batch(self, sequences: int) -> None:
         if self.pages is not None and (held := self.pages.keys.shape[0]) != sequences:

@@ -12,10 +12,10 @@ from ..families.spec import (
     BlockList,
     CallSpec,
     Family,
+    LayerInputSpec,
     NotFusable,
     as_blocks,
     bodies_of,
-    mixer_of,
 )
 
 
@@ -60,15 +60,14 @@ class Outline:
         return getattr(self.decoder, self.family.layers)
 
 
-def attention_in(layer: BlockList) -> AttentionSpec:
-    if not isinstance(mixer := mixer_of(layer), AttentionSpec):
-        raise NotFusable("it has recurrent layers")
-    return mixer
-
-
 def _check_blocks(layer: BlockList) -> None:
-    if not attention_in(layer).causal:
+    attentions = bodies_of(layer, AttentionSpec)
+    if not all(each.causal for each in attentions):
         raise NotFusable("it is only partly fused")
+    if any(each.shared_from is not None for each in attentions):
+        raise NotFusable("its layers share keys and values")
+    if bodies_of(layer, LayerInputSpec):
+        raise NotFusable("each of its layers has an input of its own")
     called = (each for spec in bodies_of(layer, CallSpec) for each in spec.module.modules())
     if any(hasattr(each, "layer_idx") for each in called):
         # A stage numbers its layers from 0, and the self-check would see the same wrong index.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compiler.exchanges import BorderLayer, GatheredLinear, PartialLinear
-from ..families.spec import MlpSpec, bodies_of
+from ..families.spec import AttentionSpec, MlpSpec, bodies_of
 from ..mixins import Mixin, extend
 from ..quant.convert import Target
 from ..quant.cutting import column_unit
@@ -18,7 +18,7 @@ from ..quant.weight import PackedWeight, parameter_like
 from . import weights
 from .cuts import Columns, Cuts, HeadShare, Rows, attention_cuts, mlp_cuts, vocabulary_cut
 from .mixins import SplitDecoder, SplitEmbedding, SplitModel
-from .outline import Outline, attention_in, width_of
+from .outline import Outline, width_of
 from .ranks import Ranks
 from .resizing import renumber_layers, resize_attention, resize_linear
 
@@ -43,7 +43,7 @@ class Share:
         self._heads: dict[nn.Module, HeadShare] = {}
         self._cuts: Cuts = {}
         for index in self._layers if ranks.sizes.tensor > 1 else ():
-            attention = attention_in(layer := outline.layers[index])
+            (attention,) = bodies_of(layer := outline.layers[index], AttentionSpec)
             parent = model.get_submodule(paths[attention.output].rpartition(".")[0])
             place = ranks.part, ranks.sizes.tensor
             self._heads[parent] = HeadShare.of(attention.heads, *place)

@@ -8,8 +8,17 @@ from typing import Any
 import torch.distributed as dist
 from transformers.distributed import DistributedConfig
 
-from ..families.spec import BlockList, CallSpec, ExpertsSpec, MlpSpec, bodies_of
-from .outline import Outline, attention_in, width_of
+from ..families.spec import (
+    AttentionSpec,
+    BlockList,
+    CallSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    MlpSpec,
+    Recurrent,
+    bodies_of,
+)
+from .outline import Outline, width_of
 
 # Arguments of `from_pretrained` that stand for fields of the config. The last is ipex-llm's.
 _LOOSE = {"tp_size": "tp_size", "tp_plan": "tp_plan", "pipeline_parallel_stages": "pp_size"}
@@ -70,7 +79,8 @@ class Sizes:
         """This needs no other process, so that a mistake cannot leave one waiting."""
         layers, name = outline.layers, outline.model_type
         obstacle = next(filter(None, map(_obstacle, layers)), None)
-        heads = attention_in(layers[0]).heads.queries
+        attentions = [each for layer in layers for each in bodies_of(layer, AttentionSpec)]
+        heads = attentions[0].heads.queries if attentions else 1
         widths = [n for n in range(1, 2 if obstacle else heads + 1) if _divides(n, layers)]
         if self.tensor > 1 and obstacle:
             raise ValueError(f"tp_size cannot split a {name}, because {obstacle}. Use pp_size.")
@@ -110,7 +120,7 @@ def _listed(values: Iterable[object]) -> str:
 
 def _divides(size: int, layers: list[BlockList]) -> bool:
     return all(
-        attention_in(layer).heads.queries % size == 0
+        all(each.heads.queries % size == 0 for each in bodies_of(layer, AttentionSpec))
         and all(width_of(mlp.output) >= size for mlp in bodies_of(layer, MlpSpec))
         for layer in layers
     )
@@ -118,12 +128,21 @@ def _divides(size: int, layers: list[BlockList]) -> bool:
 
 def _obstacle(layer: BlockList) -> str | None:
     """Why the layer cannot be split by heads and columns."""
-    attention = attention_in(layer)
+    if bodies_of(layer, Recurrent):
+        return "it has recurrent layers"
+    if bodies_of(layer, LatentAttentionSpec):
+        return "its heads share a latent (MLA)"
     if bodies_of(layer, ExpertsSpec):
         return "it has experts"
     if calls := bodies_of(layer, CallSpec):
         return f"its {type(calls[0].module).__name__} runs outside the kernels"
-    if attention.gated:
+    attentions = bodies_of(layer, AttentionSpec)
+    if not attentions:
+        return "some of its layers have no attention"
+    attention = attentions[0]
+    if len(set(attention.qkv)) < len(attention.qkv):
+        return "one linear gives both its keys and its values"
+    if attention.gated or attention.gate is not None:
         return "its heads have output gates"
     if attention.slopes is not None or attention.sinks is not None:
         return "its heads have slopes or sinks"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import internals
 from ..kv import SteppedCache
+from ..runtime.runner import Runner
 
 # Transformers renamed the first to the second, and takes both for now.
 CACHE_ARGUMENTS = ("past_key_values", "cache")
@@ -20,6 +21,7 @@ _SERVED = {
     "position_ids",
     "use_cache",
     "return_dict",
+    "output_hidden_states",
 }
 # `generate` hands these on to the forward, which ignores them.
 GENERATION_EXTRAS = ("tokenizer", "assistant_tokenizer")
@@ -72,7 +74,7 @@ def tokens_of(call: dict[str, Any]) -> Tensor | None:
 def obstacle(call: dict[str, Any], tokens: Tensor, config: Any) -> str | None:
     """Why the fused tier cannot serve these arguments, if it can't."""
     for name in RECORDED_OUTPUTS:
-        if setting(call, config, name):
+        if name != "output_hidden_states" and setting(call, config, name):
             return f"{name} is set"
     if not getattr(config, "is_causal", True):
         return "attention is not causal"
@@ -94,16 +96,31 @@ def unknown_argument(call: dict[str, Any], served: set[str]) -> str | None:
     return None
 
 
+class UnbuiltMasks(dict):
+    """A vision-language model takes this for built masks, and so hands its decoder the padding."""
+
+    def __init__(self, padding: Tensor | None) -> None:
+        self.padding = padding
+
+
 def has_built_mask(call: dict[str, Any]) -> bool:
     """Whether the mask is the one that attention gets, or one for each type of layer."""
     mask = call.get("attention_mask")
     return isinstance(mask, dict) or getattr(mask, "ndim", None) == 4
 
 
-def whole_obstacle(call: dict[str, Any], tokens: Tensor, is_multimodal: bool) -> str | None:
+def whole_obstacle(call: dict[str, Any], tokens: Tensor, runner: Runner, config: Any) -> str | None:
     """What else keeps a plan from standing in for all of the decoder's forward."""
-    if reason := unknown_argument(call, _SERVED):
+    own = {"per_layer_inputs"} if runner.family.layer_inputs else set()
+    if reason := unknown_argument(call, _SERVED | own):
         return reason
+    if states := setting(call, config, "output_hidden_states"):
+        is_usual = states is True and getattr(config, "tie_last_hidden_states", None) in (
+            None,
+            True,
+        )
+        if not is_usual or runner.is_split:
+            return "output_hidden_states is set"
     cache, (sequences, count) = cache_of(call), tokens.shape[:2]
     length = count + (0 if cache is None else cache.get_seq_length())
     mask, positions = call.get("attention_mask"), call.get("position_ids")
@@ -111,7 +128,7 @@ def whole_obstacle(call: dict[str, Any], tokens: Tensor, is_multimodal: bool) ->
         return "attention_mask is not [batch, cached and new tokens]"
     may_pack = mask is None and cache is None
     if positions is not None:
-        if is_multimodal and positions.ndim == 3 and len(positions) in (1, 3, 4):
+        if runner.is_multimodal and positions.ndim == 3 and len(positions) in (1, 3, 4):
             # Only the first of four counts a text's tokens.
             may_pack, positions = may_pack and len(positions) == 4, positions[0]
         if positions.shape not in ((sequences, count), (1, count)) or positions.is_floating_point():

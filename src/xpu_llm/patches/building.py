@@ -12,6 +12,7 @@ from .. import internals
 from ..backends import get_backend
 from ..compiler import adapters
 from ..compiler.exchanges import rehearsal
+from ..compiler.program import device_of
 from ..errors import BackendUnavailableError
 from ..families.registry import family_of, is_users
 from ..families.spec import AttentionSpec, BlockList, Family, NotFusable, as_blocks, bodies_of
@@ -81,7 +82,7 @@ def whole(decoder: Any, owner: Any, backend: str) -> Whole:
     _check_attention(decoder, "flash", "flex_attention")
     _check_modules(root.named_modules(), root, decoder)
     for layer in getattr(decoder, family.layers):
-        _device_of(layer)
+        device_of(layer)
     with _building(root):
         layers = enumerate(getattr(decoder, family.layers))
         specs = [_read(family, decoder, layer, index) for index, layer in layers]
@@ -114,7 +115,7 @@ def by_layer(decoder: Any, backend: str) -> ByLayer:
             _check_modules(layer.named_modules(prefix=f"{family.layers}.{index}"), decoder, decoder)
             with _building(decoder):
                 spec = _read(family, decoder, layer, index)
-                own = get_backend(backend, _device_of(layer))
+                own = get_backend(backend, device_of(layer))
                 runners[layer] = LayerRunner(decoder, family, spec, index, own)
         except ByDesign:
             continue
@@ -172,10 +173,3 @@ def _check_modules(modules: Iterable[tuple[str, nn.Module]], root: Any, decoder:
             raise NotFusable(f"the forward of {name} has been replaced")
         if is_inner and module.training and not decoder.training and module not in adapted:
             raise NotFusable(f"{name} is in training mode")
-
-
-def _device_of(layer: nn.Module) -> torch.device:
-    devices = {parameter.device for parameter in layer.parameters()}
-    if len(devices) != 1:
-        raise NotFusable(f"a layer's weights are on {' and '.join(sorted(map(str, devices)))}")
-    return devices.pop()

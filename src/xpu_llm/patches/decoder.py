@@ -17,6 +17,7 @@ from ..kv.rollback import refuse_torn, undone_on_failure
 from ..mixins import Mixin
 from ..runtime.runner import Inputs
 from .arguments import (
+    UnbuiltMasks,
     by_name,
     cache_argument,
     cache_of,
@@ -53,6 +54,8 @@ class FusedDecoder(Mixin, nn.Module):
         if torch.compiler.is_compiling():
             warn_of_compiling()
             return super().forward(*args, **kwargs)
+        if isinstance(mask := kwargs.get("attention_mask"), UnbuiltMasks):
+            kwargs["attention_mask"] = mask.padding
         call = by_name(type(self), args, kwargs)
         tokens = None if call is None else tokens_of(call)
         if call is None or tokens is None or self.fusion.is_bypassed:
@@ -114,10 +117,10 @@ class FusedDecoder(Mixin, nn.Module):
     def _whole_for(self, built: Built, call: dict[str, Any], tokens: Tensor) -> Whole | None:
         assert built.whole is not None
         runner, cache, reason = built.whole.runner, cache_of(call), None
-        if cache is not None and not cache.fits(runner.states):
-            refuse_torn(cache.layers[: len(runner.states)])
+        if cache is not None and not cache.fits(runner.layout):
+            refuse_torn(cache.layers[: len(runner.layout)])
             reason = "the cache's layers differ from the model's, or in length"
-        reason = whole_obstacle(call, tokens, runner.is_multimodal) or reason
+        reason = whole_obstacle(call, tokens, runner, self.config) or reason
         self.fusion.fall_back(reason or "")
         return None if reason else built.whole
 
@@ -137,16 +140,27 @@ class FusedDecoder(Mixin, nn.Module):
         cache = cache_of(call)
         if cache is None:
             cache = DynamicNormalCache()
-            cache.fits(whole.runner.states)
+            cache.fits(whole.runner.layout)
         inputs = Inputs(tokens, cache, call.get("attention_mask"), call.get("position_ids"))
-        result = whole.runner(inputs, logits=owner is not None)
+        inputs.skips_owner = owner is None
+        inputs.layer_inputs, keep = call.get("per_layer_inputs"), call.get("logits_to_keep")
+        states: list[Tensor] | None = (
+            [] if setting(call, self.config, "output_hidden_states") else None
+        )
+        if whole.runner.family.keeps_last_states and type(keep) is int and states is None:
+            inputs.keep = max(keep, 0)
+        result = whole.runner(inputs, owner is not None, states)
         model, kind, name = (
             (self, whole.decoder_output, "last_hidden_state")
             if owner is None
             else (owner, whole.owner_output, "logits")
         )
         kind = kind if issubclass(kind, ModelOutput) else BaseModelOutputWithPast
-        output = kind(**{name: result, cache_argument(type(model)): cache_of(call)})
+        fields = {name: result, cache_argument(type(model)): cache_of(call)}
+        if states is not None:
+            # The last hidden states stand in for the last layer's output.
+            fields["hidden_states"] = *states[:-2], states[-1]
+        output = kind(**fields)
         return output if setting(call, model.config, "return_dict", True) else output.to_tuple()
 
 

@@ -19,10 +19,20 @@ from .. import internals
 from ..backends import Backend, Plan, ops
 from ..backends.split import plan_of
 from ..backends.step import Batch, KvTable, Step
-from ..compiler import rotary, segments
+from ..compiler import rotary
 from ..compiler.exchanges import with_borders
-from ..compiler.lowering import QUERY_SCALES, lower_layer
-from ..families.spec import AttentionSpec, BlockList, Family, NotFusable, mixer_of
+from ..compiler.linears import QUERY_SCALES, Context
+from ..compiler.lowering import lower_layer
+from ..compiler.program import hidden_of
+from ..families.spec import (
+    AttentionSpec,
+    BlockList,
+    Family,
+    LayerInputSpec,
+    Mixer,
+    NotFusable,
+    bodies_of,
+)
 from ..kv.layer import NormalLayer
 from ..kv.specs import KvSpec
 from ..mixins import Mixin
@@ -37,6 +47,8 @@ _SERVED = {
     "position_embeddings",
     "use_cache",
     "return_dict",
+    "output_hidden_states",
+    "shared_kv_states",
 }
 
 
@@ -49,15 +61,20 @@ class LayerRunner:
         self.dtype = decoder.get_input_embeddings().weight.dtype
         self.returns_pair = False
         """Whether the stock layer also returns a place for attention weights."""
-        attention = mixer_of(spec)
-        if not isinstance(attention, AttentionSpec):
-            raise NotFusable("recurrent blocks need the whole decoder to be fused")
+        attention, *others = bodies_of(spec, Mixer | LayerInputSpec) or [None]
+        if others or not isinstance(attention, AttentionSpec):
+            raise NotFusable(
+                "blocks other than attention and MLPs need the whole decoder to be fused"
+            )
+        if "reuse" in (getattr(decoder.config, "kv_sharing_modes", None) or ()):
+            raise NotFusable("shared keys and values need the whole decoder to be fused")
         self.attention, rope = attention, attention.rope
-        if attention.slopes is not None or attention.blocks is not None:
+        if attention.slopes is not None or attention.blocks or family.places_are_cache_indices:
             raise NotFusable("ALiBi and block patterns need the whole decoder to be fused")
-        self.hidden = ops.Buffer("hidden", segments.linear(attention.output).rows)
+        self.hidden = hidden_of([spec])
         self._angles = None if rope is None else ops.Buffer("angles", rotary.width_of(rope))
-        op_list = lower_layer(spec, self.hidden, self._angles, 0, family.query_scales is not None)
+        scales = QUERY_SCALES if family.query_scales else None
+        op_list = lower_layer(spec, Context(self.hidden, backend.device, self._angles, scales))
         op_list = with_borders(getattr(decoder, family.layers)[index], op_list, self.hidden)
         plan = partial(plan_of, backends=[backend] * len(op_list), carried=())
         # A mask says all that there is to say about which keys a query sees.
@@ -80,7 +97,7 @@ class LayerRunner:
         length = kv.length + count
         given = {self.hidden: as_rows(states.detach(), sequences).clone()}
         if attention.rope and self._angles:
-            angles = rotary.as_angles(attention.rope, *call["position_embeddings"])
+            angles = rotary.as_angles(attention.rope, call["position_embeddings"])
             given[self._angles] = as_rows(angles, sequences)
         if self._query_scales:
             scales = self._query_scales(self._decoder(), call["position_ids"])

@@ -9,6 +9,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderD
 
 from .. import internals
 from ..errors import warn_slow_path
+from ..families.registry import family_of
 from ..kv import CACHES, cache_name, needs_stock_cache
 from ..kv.layer import NormalLayer
 from ..kv.memory import normal_bytes
@@ -16,7 +17,7 @@ from ..kv.rollback import undone_on_failure
 from ..mixins import Mixin, is_our_forward
 from ..runtime.runner import Runner
 from ..settings import settings_of
-from .arguments import by_name, cache_of, takes_cache, tokens_of
+from .arguments import UnbuiltMasks, by_name, cache_of, has_built_mask, takes_cache, tokens_of
 from .decoder import FusedDecoder, own_decoder, stepped_decoder
 from .guards import Guards, stamps_of
 
@@ -67,6 +68,8 @@ class PatchedModel(Mixin, nn.Module):
             # Some vision-language models would make a stock cache, and hand it to their decoder.
             decoder.add_cache(call, tokens, type(self))
             args, kwargs = (), call
+        if self._leaves_masks_to_decoder(call):
+            args, kwargs = (), call | {"attention_mask": UnbuiltMasks(call.get("attention_mask"))}
         with undone_on_failure(cache_of(call)):
             output = super().forward(*args, **kwargs)
         return self._with_our_cache(output, list(call.values()))
@@ -74,6 +77,17 @@ class PatchedModel(Mixin, nn.Module):
     def _text_decoder(self) -> FusedDecoder | None:
         decoder = None if self.config.is_encoder_decoder else self.get_decoder()
         return decoder if isinstance(decoder, FusedDecoder) else None
+
+    def _leaves_masks_to_decoder(self, call: dict[str, Any]) -> bool:
+        """One plan serves a mask of padding, but built masks only one layer at a time."""
+        decoder = self._text_decoder()
+        if decoder is None or has_built_mask(call):
+            return False
+        if (family := family_of(decoder)) is None or family.owner_masks_are_causal is None:
+            return False
+        # The loss reads the mask, and a hook would see it.
+        is_seen = call.get("labels") is not None or _is_wrapped(decoder)
+        return not is_seen and family.owner_masks_are_causal(self, call)
 
     def _decode(self, decoder: FusedDecoder, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run from ids to logits in one call, if that is all that the stock forward would do."""

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..backends.ops import Heads
-from ..families.spec import AttentionSpec, BlockList, bodies_of
+from ..families.spec import AttentionSpec, BlockList, LatentAttentionSpec, Mixer, bodies_of
 from ..kv import DynamicNormalCache
 from ..kv.layer import NormalLayer
-from ..kv.specs import KvSpec, RecurrentSpec, StateSpec
+from ..kv.specs import KvSpec, LayerState, RecurrentSpec, StateSpec
 
 # Room for the self-check's own tokens, at their uneven positions.
 _MARGIN = 16
@@ -36,19 +36,23 @@ class Probe:
             layer.__dict__.update(vars(self.pasts[index]))
         return layer
 
-    def cache(self, states: Sequence[StateSpec], config: Any = None) -> DynamicNormalCache:
+    def cache(self, layout: Sequence[LayerState], config: Any = None) -> DynamicNormalCache:
         """With a `config`, it has that model's kinds of layer. None of ours keeps only a window."""
         made = DynamicNormalCache(config=config)
-        made.fits([KvSpec(each.heads) if isinstance(each, KvSpec) else each for each in states])
+        made.fits([tuple(map(_without_window, state)) for state in layout])
         for index in self.pasts:
             made.layers += [NormalLayer() for _ in range(len(made.layers), index + 1)]
             made.layers[index] = self.layer(index)
-        for layer, state in zip(made.layers, states, strict=False):
-            if self.pasts and isinstance(state, RecurrentSpec):
+        for layer, state in zip(made.layers, layout, strict=False):
+            if self.pasts and state and isinstance(state[0], RecurrentSpec):
                 past = next(iter(self.pasts.values()))
-                layer.initialize_for(state, 1, past.keys)
+                layer.initialize_for(state[0], 1, past.keys)
                 layer.advance(past.length)
         return made
+
+
+def _without_window(spec: StateSpec) -> StateSpec:
+    return KvSpec(spec.heads) if isinstance(spec, KvSpec) else spec
 
 
 PLAIN = Probe()
@@ -69,6 +73,7 @@ def _pasts(
     return {
         index: filled(specs[index].heads, weight.dtype, weight.device)
         for index, weight in weights.items()
+        if specs[index].shared_from is None
     }
 
 
@@ -102,6 +107,10 @@ def probes_for(layers: Mapping[int, BlockList], config: Any) -> Iterator[Probe]:
     if longest and longest > 2 * _MARGIN:
         yield Probe(" far into a text", longest - _MARGIN)
 
+    mixers = [bodies_of(layer, Mixer) for layer in layers.values()]
+    if not specs or any(len(each) > 1 or LatentAttentionSpec in map(type, each) for each in mixers):
+        # A past is made only of plain keys and values.
+        return
     named = (size for name, size in vars(config).items() if any(w in name for w in _SPAN_WORDS))
     sizes = [*named, *(spec.window for spec in specs.values())]
     limit = min(_LONGEST_WINDOW, longest - _MARGIN if longest else _LONGEST_WINDOW)

@@ -17,7 +17,8 @@ from ..backends import Plan, ops
 from ..backends.step import Step
 from ..compiler.program import state_of
 from ..families.spec import BlockList, ExpertsSpec, NotFusable, bodies_of, rope_in
-from ..kv.specs import RecurrentSpec
+from ..kv.hybrid import parts_of
+from ..kv.specs import KvSpec, StateSpec
 from ..quant.convert import packed_weights
 from ..runtime.runner import Inputs, Runner
 from .arguments import CACHE_ARGUMENTS, RECORDED_OUTPUTS, cache_argument
@@ -62,6 +63,20 @@ class _Call:
         return self.args[0] if self.args else self.kwargs["hidden_states"]
 
 
+def _chooser_of(mixture: ExpertsSpec) -> nn.Module:
+    """The module whose call shows the choice of experts."""
+    return mixture.router if mixture.weighs_inputs else mixture.experts
+
+
+def _choice_in(call: _Call, mixture: ExpertsSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """The states, the chosen experts, and their weights."""
+    if mixture.weighs_inputs:
+        weights, chosen = call.output[0].topk(mixture.routing.chosen)
+        return call.states, chosen, weights
+    states, chosen, weights = (*call.args, *call.kwargs.values())
+    return states, chosen, weights
+
+
 class _EagerPath:
     """One forward on the eager path, with what went into and came out of some modules."""
 
@@ -86,14 +101,14 @@ class _EagerPath:
         self._routing_errors: list[Tensor] = []
 
         experts = [
-            each.experts for spec in layers.values() for each in bodies_of(spec, ExpertsSpec)
+            _chooser_of(each) for spec in layers.values() for each in bodies_of(spec, ExpertsSpec)
         ]
         if any(rope.multimodal for rope in filter(None, map(rope_in, layers.values()))):
             # The text's, and then one for each axis.
             self.positions = torch.stack(
                 [self.positions] * 2 + [self.positions // n for n in (2, 3)]
             )
-        states = [] if config is not None else list(map(state_of, layers.values()))
+        layout = [] if config is not None else list(map(state_of, layers.values()))
         self._thread = threading.get_ident()
         arguments = {"position_ids": self.positions, "use_cache": True, "return_dict": True}
         arguments |= {name: False for name in RECORDED_OUTPUTS if getattr(root.config, name, 0)}
@@ -101,7 +116,7 @@ class _EagerPath:
         for is_wide in (False, True) if table.dtype == torch.float16 else (False,):
             self.calls: dict[nn.Module, _Call] = {}
             self._order: list[nn.Module] = []
-            self.cache = probe.cache(states, config)
+            self.cache = probe.cache(layout, config)
             with evaluating(root), ExitStack() as stack:
                 if is_wide:
                     stack.enter_context(in_float32(layers))
@@ -153,8 +168,8 @@ class _EagerPath:
         for index, op in enumerate(plan.ops[start:stop], start + 1):
             if isinstance(op, ops.Route):
                 plan.run(step, start, index)
-                call, routes = self.calls[next(mixtures).experts], step.buffers[op.output]
-                states, chosen, weights = (*call.args, *call.kwargs.values())
+                routes, mixture = step.buffers[op.output], next(mixtures)
+                states, chosen, weights = _choice_in(self.calls[_chooser_of(mixture)], mixture)
                 ours, stock = (
                     routes.new_zeros(len(routes), op.logits.width).scatter(
                         1, where.long(), what.float()
@@ -187,6 +202,16 @@ def _copy(value: Any) -> Any:
     return value.clone() if type(value) is Tensor else value
 
 
+def _compare_state(stock: _EagerPath, spec: StateSpec, ours: Any, own: Any, layer: int) -> None:
+    if not isinstance(spec, KvSpec):
+        for name in ("conv_states", "recurrent_states")[: 1 + bool(spec.matrices)]:
+            pair = (getattr(each, name)[0].flatten(1) for each in (ours, own))
+            stock.compare(f"the {name} of layer {layer}", *pair)
+    elif not stock.probe.pasts:
+        stock.compare(f"the keys of layer {layer}", ours.keys, own.keys)
+        stock.compare(f"the values of layer {layer}", ours.values, own.values)
+
+
 def check_decoder(
     runner: Runner, root: nn.Module, decoder: Any, probe: Probe = PLAIN
 ) -> tuple[type, type]:
@@ -194,9 +219,9 @@ def check_decoder(
     program, plan = runner.program, runner.plan
     layers = dict(zip(getattr(decoder, runner.family.layers), runner.layers, strict=True))
     stock = _EagerPath(root, decoder, layers, probe)
-    stock_cache, cache = stock.cache, probe.cache(runner.states)
-    lengths = [layer.get_seq_length() - cache.get_seq_length() for layer in stock_cache.layers]
-    if lengths != [len(_POSITIONS)] * len(layers):
+    stock_cache, cache = stock.cache, probe.cache(runner.layout)
+    lengths = [layer.get_seq_length() - cache.get_seq_length() for layer in stock_cache.parts]
+    if lengths != [len(_POSITIONS)] * len(runner.states):
         raise TiersDisagree("its layers do not each have a layer of the cache")
     if extra := set(list(stock.output)[1:]) - {*CACHE_ARGUMENTS}:
         raise NotFusable(f"its forward also returns {min(extra)}")
@@ -212,14 +237,10 @@ def check_decoder(
     for i, spec in enumerate(runner.layers):
         buffers[hidden].copy_(states[i][0])
         stock.run_layer(plan, step, spec, *program.bounds[i : i + 2])
-        cache.layers[i].advance(len(_POSITIONS))
-        if isinstance(runner.states[i], RecurrentSpec):
-            for name in ("conv_states", "recurrent_states"):
-                ours, own = (getattr(each.layers[i], name)[0] for each in (cache, stock_cache))
-                stock.compare(f"the state of layer {i}", ours.flatten(1), own.flatten(1))
-        elif not probe.pasts:
-            keys = cache.layers[i].keys, stock_cache.layers[i].keys
-            stock.compare(f"the keys of layer {i}", *keys)
+        parts = (parts_of([each.layers[i]]) for each in (cache, stock_cache))
+        for state, ours, own in zip(runner.layout[i], *parts, strict=True):
+            ours.advance(len(_POSITIONS))
+            _compare_state(stock, state, ours, own, i)
         stock.compare(f"layer {i}", buffers[hidden], states[i + 1], states[i].float())
     buffers[hidden].copy_(states[-1][0])
     plan.run(step, program.bounds[-1])

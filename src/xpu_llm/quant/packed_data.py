@@ -30,6 +30,9 @@ class PackedData(ABC):
     is_expert = False
     """Whether `data` is a part of an `ExpertStack`'s, and so must stay where it is."""
 
+    is_copied = False
+    """Whether a plan holds values that were computed from `data`."""
+
     def __init__(self, data: Tensor, format: Format, rows: int, columns: int, backend: str) -> None:
         self.format = format
         self.rows = rows
@@ -89,6 +92,8 @@ class PackedData(ABC):
         """Copy another of the same format and size."""
         if self.is_expert or (other.extras == self.extras and "permutation" not in self.extras):
             self.data.copy_(other.data)
+            if self.is_copied:
+                self.identity = PackedData.last_move = object()
         else:
             # New plans, which also check a new permutation.
             with torch.inference_mode(False):

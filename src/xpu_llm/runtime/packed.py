@@ -44,9 +44,9 @@ def sample_pages(
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(vocabulary, (1, count), generator=generator, device="cpu")
     cache: Any = CACHES[kv_cache]()
-    cache.fits(runner.states)
+    cache.fits(runner.layout)
     runner(Inputs(ids, cache))
-    return [layer.pages for layer in cache.layers]
+    return [layer.pages for layer in cache.parts]
 
 
 def run_packed(runner: Runner, ids: list[int], pieces: Sequence[Piece], table: KvTable) -> Tensor:

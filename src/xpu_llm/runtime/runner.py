@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ..backends.split import plan_of
 from ..backends.step import Batch, KvTable, Step
 from ..compiler import rotary
 from ..compiler.exchanges import peers_of, vocabulary_size
-from ..compiler.lowering import QUERY_SCALES
+from ..compiler.linears import QUERY_SCALES
 from ..compiler.program import device_of, program_of, state_of
 from ..families.spec import BlockList, Family, rope_in
 from ..kv import SteppedCache
@@ -39,6 +40,12 @@ class Inputs:
     """[batch or 1, length]. For a multimodal rope, axes may come first: the last three count."""
     prompt_lengths: list[int] | None = None
     """If the tokens are those of many requests, the length of each one's prompt."""
+    layer_inputs: Tensor | None = None
+    """The call's `per_layer_inputs`."""
+    skips_owner: bool = False
+    """Whether the decoder got the tokens, and not the model around it."""
+    keep: int = 0
+    """If positive, the result is only of this many last tokens."""
 
 
 @dataclass(slots=True)
@@ -86,16 +93,28 @@ class Runner:
         # Strong references would be cycles, which keep weights alive after `del model`.
         self._decoder, self._owner = weakref.ref(decoder), weakref.ref(owner or decoder)
         self.family, self.layers, self._peers = family, layers, peers_of(decoder)
-        self.program = program = program_of(decoder, family, layers, head)
+        self.program = program = program_of(
+            decoder,
+            family,
+            layers,
+            head,
+            lambda device: get_backend(backend, device).name != "torch",
+        )
         backends = [get_backend(backend, device) for device in program.devices]
         self.plan = plan_of(program.op_list, backends, program.carried)
-        self.backend, self.states = backend, list(map(state_of, layers))
+        self.backend, self.layout = backend, list(map(state_of, layers))
+        self.states = [spec for state in self.layout for spec in state]
+        """In the order in which ops count them."""
+        # Earlier tokens need only the layers up to the last that has state.
+        stateful = max(index for index, state in enumerate(self.layout) if state) + 1
+        self._state_end = program.bounds[stateful] if len(layers) - stateful > 1 else None
         self.is_multimodal = any(rope.multimodal for rope in filter(None, map(rope_in, layers)))
         self._only_grows = all(isinstance(each, KvSpec) and not each.window for each in self.states)
         self.embedding = decoder.get_input_embeddings()
         self.like = torch.empty(0, dtype=self.embedding.weight.dtype, device=self.plan.device)
-        self.likes = [self.like.to(device_of(layer)) for layer in layers]
-        """The dtype and device of each layer's cache."""
+        modules = zip(getattr(decoder, family.layers), self.layout, strict=True)
+        self.likes = [self.like.to(device_of(module)) for module, state in modules for _ in state]
+        """The dtype and device of each state."""
         self._counts_keys = any(
             isinstance(op, Attention) and op.uses_positions for op in self.plan.ops
         )
@@ -103,17 +122,22 @@ class Runner:
             self.program.called_ropes or family.first_states or family.query_scales
         )
 
-    def __call__(self, inputs: Inputs, logits: bool = False) -> Tensor:
-        """The last hidden states, or the logits, as [batch, length, width]."""
+    def __call__(
+        self, inputs: Inputs, logits: bool = False, states: list[Tensor] | None = None
+    ) -> Tensor:
+        """The last hidden states, or the logits, as [batch, length, width].
+
+        `states` gets the first layer's input, each layer's output, and the last hidden states.
+        """
         peers = self._peers
         if peers is not None:
             peers.agree(inputs.tokens, inputs.cache, inputs.mask, inputs.positions, 1 + logits)
         with undone_on_failure(inputs.cache):
-            result = self._run(inputs, logits)
+            result = self._run(inputs, logits, states)
             # Only now, so that the stages of a pipeline work on a prompt's chunks at the same time.
             return result if peers is None or logits else peers.take_last_stages(result)
 
-    def _run(self, inputs: Inputs, logits: bool) -> Tensor:
+    def _run(self, inputs: Inputs, logits: bool, states: list[Tensor] | None) -> Tensor:
         program, cache, prepared = self.program, inputs.cache, self.prepare(inputs)
         sequences, length = prepared.sequences, prepared.length
         start = int(program.embeds and prepared.ids is None)
@@ -125,14 +149,43 @@ class Runner:
             # At once: growing chunk by chunk would leave the heap full of holes.
             cache.reserve(self.states, sequences, length, self.likes)
 
-        outputs = []
-        for first in range(0, length, columns):
-            step = self.step(prepared.part(first, columns), cache, start, stop)
-            run_with_pauses(self.plan, step, cache.layers, start, stop)
-            cache.advance(len(self.states), step.batch.query_counts[0])
-            rows = step.buffers[result].view(sequences, -1, result.width)
-            outputs.append((self.finish(rows) if logits else rows).to(self.like))
+        unkept = max(length - inputs.keep, 0) if inputs.keep else 0
+        skips = self._state_end is not None and states is None and not self.is_split
+        skipped = unkept if skips else 0
+        starts = [*range(0, skipped, columns), *range(skipped, length, columns)]
+        outputs, recorded = [], []
+        for first, end in pairwise([*starts, length]):
+            own_stop = self._state_end if end <= skipped else stop
+            step = self.step(prepared.part(first, end - first), cache, start, own_stop)
+            if states is None:
+                run_with_pauses(self.plan, step, cache.parts, start, own_stop)
+            else:
+                recorded.append(self._run_recording(step, cache, start, own_stop))
+            cache.advance(len(self.states), end - first)
+            if end > unkept:
+                rows = step.buffers[result].view(sequences, -1, result.width)
+                rows = rows[:, unkept - first :] if unkept > first else rows
+                outputs.append((self.finish(rows) if logits else rows).to(self.like))
+        if states is not None:
+            states += (torch.cat(chunks, 1) for chunks in zip(*recorded, strict=True))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+    def _run_recording(
+        self, step: Step, cache: SteppedCache, start: int, stop: int | None
+    ) -> list[Tensor]:
+        program, states = self.program, list[Tensor]()
+        for first, end in pairwise([start, *program.bounds, stop or len(self.plan.ops)]):
+            run_with_pauses(self.plan, step, cache.parts, first, end)
+            rows = step.buffers[
+                program.output if len(states) == len(program.bounds) else program.hidden
+            ]
+            states.append(rows.unflatten(0, (step.batch.sequences, -1)).to(self.like, copy=True))
+        return states
+
+    @property
+    def is_split(self) -> bool:
+        """Over processes."""
+        return self._peers is not None
 
     @property
     def has_static_step(self) -> bool:
@@ -158,6 +211,8 @@ class Runner:
         if positions is not None and positions.ndim == 3:
             positions = positions[-POSITION_AXES:].expand(POSITION_AXES, -1, -1).movedim(0, 2)
         sequences, length = tokens.shape[:2]
+        if family.owner_ids and tokens.ndim == 2 and not inputs.skips_owner:
+            tokens = family.owner_ids(self._owner(), tokens)
         if tokens.ndim == 2 and length > 1:
             # A prompt can afford the wait for the device.
             check_ids(tokens, vocabulary_size(self.embedding))
@@ -165,7 +220,9 @@ class Runner:
         counted = None
         follows_mask = positions is None and family.positions_follow_mask
         if mask is not None and (follows_mask or self._counts_keys):
-            counted = (mask.cumsum(1) - 1).clamp_(min=0)
+            # Where they follow the cache, only the padding before a sequence does not count.
+            shown = mask.cumsum(1) > 0 if family.places_are_cache_indices else mask
+            counted = (shown.cumsum(1) - 1).clamp_(min=0)
             positions = counted[:, -length:] if follows_mask else positions
             if positions is not None and follows_mask and family.padding_position is not None:
                 positions = positions.where(mask[:, -length:], family.padding_position)
@@ -180,14 +237,24 @@ class Runner:
                 else:
                     given[buffer] = RopeByRequest(rope).angles(positions, inputs.prompt_lengths)
             if family.query_scales:
-                given[QUERY_SCALES] = family.query_scales(self._decoder(), positions)[..., None]
+                places = positions
+                if family.places_are_cache_indices and inputs.prompt_lengths is None:
+                    past = inputs.cache.get_seq_length()
+                    places = torch.arange(past, past + length, device=device)[None]
+                given[QUERY_SCALES] = family.query_scales(self._decoder(), places)[..., None]
 
-        ids = tokens if tokens.ndim == 2 and program.embeds else None
+        all_ids = tokens if tokens.ndim == 2 else None
+        ids = all_ids if program.embeds else None
         if ids is None:
-            states = self.embedding(tokens) if tokens.ndim == 2 else tokens.detach()
+            states = tokens.detach() if all_ids is None else self.embedding(tokens)
+            if all_ids is not None and family.scale_embeddings:
+                states = family.scale_embeddings(self._decoder(), states)
             if family.first_states and positions is not None:
                 states = family.first_states(self._decoder(), states, positions)
             given[program.hidden] = states
+            if family.layer_inputs and program.layer_inputs:
+                values = family.layer_inputs(self._decoder(), all_ids, states, inputs.layer_inputs)
+                given[program.layer_inputs] = values.flatten(2)
         key_positions = counted if self._counts_keys else None
         return Prepared(sequences, length, ids, positions, given, mask, key_positions)
 

@@ -36,7 +36,8 @@ def slot_count(samples: Sequence[KvPages | RecurrentState], config: Any) -> int:
     """A slot of recurrent state takes tens of megabytes, however short its sequence is."""
     sizes: Counter[torch.device] = Counter()
     for part in (p for each in samples if isinstance(each, RecurrentState) for p in each.parts):
-        sizes[part.device] += part.nbytes
+        if part is not None:
+            sizes[part.device] += part.nbytes
     fitting = (int(free_bytes(device) * _SLOT_SHARE / size) for device, size in sizes.items())
     return config.max_requests_per_batch or max(min([_MOST_SLOTS, *fitting]), 1)
 

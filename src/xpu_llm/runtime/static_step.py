@@ -32,7 +32,7 @@ class StaticStep:
         self._runner, self._cache, self._ids = runner, cache, ids[:, None]
         self._mask = None if mask is None else mask.to(ids.device, torch.bool)
         self._positions = None if positions is None else positions.to(ids.device, copy=True)
-        self._layers = cache.layers[: len(runner.states)]
+        self._layers = cache.parts[: len(runner.states)]
         self.is_undoable = not any(isinstance(layer, RecurrentLayer) for layer in self._layers)
         for layer in self._layers:
             if layer.ancestry is not None:
@@ -51,7 +51,7 @@ class StaticStep:
             and layer.length == length
             and layer.room >= room
             and not layer.ancestry
-            for layer, pages in zip(self._cache.layers, self._pages, strict=False)
+            for layer, pages in zip(self._cache.parts, self._pages, strict=False)
         )
 
     def _inputs(self, length: int) -> Inputs:

@@ -15,6 +15,8 @@ from . import checks
 from .checks import FLOAT_DTYPES, INT32_MAX, Addresses, require
 from .op_encoder import OpEncoder
 
+_RecurrentOp = ops.CausalConv | ops.DeltaRule | ops.SelectiveScan
+
 
 @dataclass(frozen=True)
 class _EncodedKv:
@@ -32,21 +34,25 @@ class Encoder(OpEncoder):
     def __init__(self, plan_ops: Sequence[ops.Op], device: torch.device) -> None:
         super().__init__(plan_ops, device)
         self._identity = object()
-        self._heads: dict[int, ops.Heads] = {}
+        self._heads: dict[int, ops.Heads | ops.LatentHeads] = {}
         self._queries_are_keys = False
-        self._recurrent = [op for op in plan_ops if isinstance(op, ops.CausalConv | ops.DeltaRule)]
+        self._recurrent = [op for op in plan_ops if isinstance(op, _RecurrentOp)]
         for op in plan_ops:
-            if isinstance(op, ops.RopeAppend | ops.Attention):
+            if isinstance(
+                op, ops.RopeAppend | ops.Attention | ops.LatentAppend | ops.LatentAttention
+            ):
                 known = self._heads.setdefault(op.layer, op.heads)
                 require(known == op.heads, f"layer {op.layer} has two shapes")
-                self._queries_are_keys |= isinstance(op, ops.RopeAppend) or bool(
+                self._queries_are_keys |= not isinstance(op, ops.Attention) or bool(
                     op.causal or op.window or op.uses_positions
                 )
 
-    def _pages(self, data: Tensor, scales: Tensor | None, like: Tensor, heads: ops.Heads) -> Any:
-        shape = (like.shape[0], heads.keys, like.shape[2], heads.dim)
+    def _pages(
+        self, data: Tensor, scales: Tensor | None, like: Tensor, heads: int, dim: int
+    ) -> Any:
+        shape = (like.shape[0], heads, like.shape[2], dim)
         self._check("a cache tensor", data, [like.dtype], shape)
-        require(data.stride(3) == 1 or heads.dim == 1, "a cache's channels are not adjacent")
+        require(data.stride(3) == 1 or dim == 1, "a cache's channels are not adjacent")
         require((scales is None) == (data.dtype in FLOAT_DTYPES), "only 8-bit codes have scales")
         pages = structs.Pages(checks.address_of(data), None, data.stride()[:3])
         if scales is not None:
@@ -54,10 +60,10 @@ class Encoder(OpEncoder):
             pages.scales, pages.scale_strides = checks.address_of(scales), scales.stride()
         return pages
 
-    def _add_recurrent(self, out: Any, state: Any, op: ops.CausalConv | ops.DeltaRule) -> None:
+    def _add_recurrent(self, out: Any, state: Any, op: _RecurrentOp) -> None:
         require(isinstance(state, RecurrentState), f"layer {op.layer} has no recurrent state")
         inputs, history = state.inputs, state.history
-        out.slots = slots = len(state.matrices)
+        out.slots = slots = len(inputs)
         if isinstance(op, ops.CausalConv):
             out.input_count = count = inputs.shape[-1]
             require(count >= op.taps - 1, "a convolution's state is too short")
@@ -65,26 +71,26 @@ class Encoder(OpEncoder):
             out.inputs = self._dense("a convolution's state", inputs, FLOAT_DTYPES, *shape)
             out.dtype = structs.DTYPES.index(inputs.dtype)
             return
-        shape = slots, op.heads.values, op.heads.key_dim, op.heads.value_dim
-        out.matrices = self._dense(
-            "the delta rule's state", state.matrices, [torch.float32], *shape
-        )
+        shape = slots, *op.heads.state_shape
+        require(state.matrices is not None, f"layer {op.layer} has only a convolution's state")
+        out.matrices = self._dense("a recurrent state", state.matrices, [torch.float32], *shape)
         if history is not None:
             out.history_length = len(history)
             out.history = self._dense("its history", history, [torch.float32], len(history), *shape)
 
-    def _kv_layer(self, pages: Any, heads: ops.Heads) -> Any:
+    def _kv_layer(self, pages: Any, heads: ops.Heads | ops.LatentHeads) -> Any:
         require(isinstance(pages, KvPages), "an attention layer's cache has no keys")
         keys = pages.keys
         require(keys.ndim == 4 and keys.dtype in structs.DTYPES, f"a cache is {keys.dtype}")
         require(0 <= pages.first <= INT32_MAX - keys.shape[2], "a cache is too long")
         centers, spreads = (None, None) if pages.key_profile is None else pages.key_profile
         require(spreads is None or pages.key_scales is not None, "float keys have a profile")
+        count, key_dim, value_dim = heads.cache_shape
         return structs.KvLayer(
-            self._pages(keys, pages.key_scales, keys, heads),
-            self._pages(pages.values, pages.value_scales, keys, heads),
-            self._dense("the keys' centers", centers, [torch.float32], heads.keys, heads.dim),
-            self._dense("the keys' spreads", spreads, [torch.float32], heads.keys, heads.dim),
+            self._pages(keys, pages.key_scales, keys, count, key_dim),
+            self._pages(pages.values, pages.value_scales, keys, count, value_dim),
+            self._dense("the keys' centers", centers, [torch.float32], count, key_dim),
+            self._dense("the keys' spreads", spreads, [torch.float32], count, key_dim),
             structs.Recurrent(),
             structs.DTYPES.index(keys.dtype),
             keys.shape[0],

@@ -9,7 +9,7 @@ import torch
 from ...errors import BackendUnavailableError, warn_slow_path
 from .. import profiler
 from ..base import Backend, Plan
-from ..ops import DeltaRule, Op
+from ..ops import DeltaRule, LatentAttention, Op, SelectiveScan
 from ..step import Step
 from ..torch_backend import TorchPlan
 from . import prefill, xmx
@@ -22,8 +22,6 @@ from .tuning import Tuning
 
 _WORK_GROUP_SIZE = 256
 _LOCAL_MEMORY = 32 * 1024
-# A work-group keeps that many rows of the state in its registers.
-_WIDEST_DELTA_KEY = 128
 
 
 def _queue_of(device: torch.device) -> Callable[[], int]:
@@ -36,6 +34,19 @@ def _queue_of(device: torch.device) -> Callable[[], int]:
         f'The sycl backend cannot run tensors on {device}. Use backend="auto", or move the model '
         'to "xpu".'
     )
+
+
+def _fits_kernel(op: Op) -> bool:
+    """These sizes follow csrc/sycl/arguments.h."""
+    match op:
+        case DeltaRule():
+            return op.heads.key_dim <= 128
+        case SelectiveScan():
+            return op.heads.state_dim <= 256
+        case LatentAttention():
+            _, latent, rope = op.heads.cache_shape
+            return latent <= 512 and rope <= 128 and latent % 8 == rope % 8 == 0
+    return True
 
 
 class SyclBackend(Backend):
@@ -86,8 +97,7 @@ class SyclBackend(Backend):
             self.kernels.adopt(name, self.self_test.kernels)
 
     def supports(self, op: Op) -> bool:
-        is_too_wide = isinstance(op, DeltaRule) and op.heads.key_dim > _WIDEST_DELTA_KEY
-        return type(op) in self.kernels.launcher.ops and not is_too_wide
+        return type(op) in self.kernels.launcher.ops and _fits_kernel(op)
 
     def plan(self, ops: Sequence[Op]) -> "SyclPlan":
         return SyclPlan(ops, self)

@@ -13,7 +13,7 @@ from .. import boundary
 from ..base import bad_id_error
 from ..boundary import checks
 from ..native import NativePlan
-from ..ops import Attention, Op, Segment, WeightFormat, segments_of
+from ..ops import Attention, LatentAttention, Op, Segment, WeightFormat, segments_of
 from ..structs import OP_SIZE
 from .launcher import Launcher
 from .xmx import Staging
@@ -143,7 +143,7 @@ class KernelPlan(NativePlan):
     def __init__(self, ops: Sequence[Op], kernels: KernelSet) -> None:
         super().__init__(ops, kernels.device)
         self.kernels = kernels
-        self._attends = any(isinstance(op, Attention) for op in ops)
+        self._attends = any(isinstance(op, Attention | LatentAttention) for op in ops)
         segments = (segment for op in ops for segment in segments_of(op))
         kernels.formats.update({segment.format.name: segment.format for segment in segments})
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import ops, torch_attention, torch_backend
+from .. import ops, torch_attention, torch_backend, torch_latent
 from ..step import Step
 from ..torch_norm import normalize
 from .kernels import KernelSet
@@ -26,10 +26,11 @@ def is_better_for(op: ops.Op, step: Step) -> bool:
     if isinstance(op, ops.Linear):
         return step.batch.tokens > MOST_GEMV_TOKENS
     if isinstance(op, ops.ExpertLinear):
-        choices = step.batch.tokens * op.routes.width // 2
+        choices = step.batch.tokens * op.chosen
         is_crowded = choices > MOST_GEMV_CHOICES * len(op.experts.data)
         return is_crowded and step.batch.tokens > MOST_GEMV_TOKENS
-    return isinstance(op, ops.Attention) and max(step.batch.query_counts) > MOST_KERNEL_QUERIES
+    attends = isinstance(op, ops.Attention | ops.LatentAttention)
+    return attends and max(step.batch.query_counts) > MOST_KERNEL_QUERIES
 
 
 def run(op: ops.Op, step: Step, kernels: KernelSet) -> None:
@@ -41,6 +42,8 @@ def run(op: ops.Op, step: Step, kernels: KernelSet) -> None:
             torch_backend.linear(op, x, step.buffers[op.output], multiply)
         elif isinstance(op, ops.ExpertLinear):
             torch_backend.expert_linear(op, step.buffers, multiply)
+        elif isinstance(op, ops.LatentAttention):
+            torch_latent.attend(op, step, dtype)
         else:
             assert isinstance(op, ops.Attention)
             is_plain = op.softcap is op.sinks is op.slopes is None

@@ -40,15 +40,19 @@ def _results(trial: Trial, device: torch.device, make_plan: Callable[[Any], Plan
     plan = make_plan(trial.op_list)
     plan.run(step := trial.step(plan))
     buffers = step.buffers
-    if not any(isinstance(each, ops.RopeAppend) for each in trial.op_list):
-        states = kv.parts if isinstance(kv, RecurrentState) else ()
+    if not any(isinstance(each, ops.RopeAppend | ops.LatentAppend) for each in trial.op_list):
+        states: Any = kv.parts if isinstance(kv, RecurrentState) else ()
         return [each.flatten(1).cpu() for each in (buffers[op.output], *states)]
     kv, held = copied_to(kv, torch.device("cpu")), (slice(None), slice(None), slice(trial.length))
-    return [
-        buffers[op.output if trial.before else op.qkv][:, : op.heads.query_width].cpu(),
+    results = [
         pages.read(kv.keys, kv.key_scales, held, torch.float32),
         pages.read(kv.values, kv.value_scales, held, torch.float32),
     ]
+    if not isinstance(op, ops.LatentAppend):
+        results.append(
+            buffers[op.output if trial.before else op.qkv][:, : op.heads.query_width].cpu()
+        )
+    return results
 
 
 class _StrictlyReplayingPlan(ReplayingPlan):

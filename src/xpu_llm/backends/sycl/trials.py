@@ -165,6 +165,7 @@ class Trials:
             )
             inputs = self._inputs(op, 2 * queries)
             yield Trial(op, inputs, 2, queries, length, tolerance, kv, mask=mask)
+        yield from self._rope_attention(dtype, 4)
 
     def _xmx(self, kernel: str) -> Iterator[Trial]:
         family, _, variant = kernel.partition("_")
@@ -173,18 +174,18 @@ class Trials:
         # The staging and the sorting show only in a GEMM's results, and any format's will do.
         return self._gemm(variant or next(iter(self._formats)))
 
-    def _cache(self, dtype: torch.dtype, heads: Heads, length: int) -> KvPages:
+    def _cache(self, dtype: torch.dtype, heads: Heads | ops.LatentHeads, length: int) -> KvPages:
         """Two sequences. The slots past `length` hold NaN."""
-        parts = []
-        for _ in range(2):
-            states = self._random(2, heads.keys, length + 8, heads.dim)
+        parts, (count, *dims) = [], heads.cache_shape
+        for dim in dims:
+            states = self._random(2, count, length + 8, dim)
             states[:, :, length:] = torch.nan
             data = torch.empty(states.shape, dtype=dtype)
             scales = torch.empty_like(states[..., 0]) if dtype in pages.LARGEST_CODE else None
             pages.write(data, scales, ..., states)
             parts.append((data, scales))
         (keys, key_scales), (values, value_scales) = parts
-        profile = None if key_scales is None else (self._random(2, heads.keys, heads.dim) / 4).exp()
+        profile = None if key_scales is None else (self._random(2, count, dims[0]) / 4).exp()
         return KvPages(keys, values, key_scales, value_scales, key_profile=profile)
 
     def _attention(self, dtype: str, rows: str) -> Iterator[Trial]:
@@ -226,19 +227,47 @@ class Trials:
             inputs, kv = self._inputs(first, 2), self._cache(CACHE_DTYPES[dtype], heads, length - 1)
             yield Trial(op, inputs, 2, 1, length, tolerance, kv, before=(first,))
 
-    def _recurrent(self, name: str, heads: ops.DeltaHeads, sequences: int, queries: int) -> Trial:
-        qkv, gates = Buffer("qkv", heads.qkv_width), Buffer("gates", 2 * heads.values)
+    def _recurrent(
+        self, name: str, heads: ops.DeltaHeads, sequences: int, queries: int, decays: int = 1
+    ) -> Trial:
+        """`decays` are for each head."""
+        qkv, gates = Buffer("qkv", heads.qkv_width), Buffer("gates", (1 + decays) * heads.values)
+        rates = self._random(heads.values) - 2, self._random(heads.values * decays)
         op: ops.Op
         shapes: Any
         if name == "causal_conv":
-            op = ops.CausalConv(qkv, Buffer("y", qkv.width), self._random(qkv.width, 4), 0, "silu")
+            weight, bias = self._random(qkv.width, 4), self._random(qkv.width)
+            op = ops.CausalConv(qkv, Buffer("y", qkv.width), weight, 0, "silu", bias)
             shapes = (qkv.width, 4), (1, 1)
-        else:
-            rates = self._random(heads.values) - 2, self._random(heads.values)
+        elif name == "delta_rule":
             op = ops.DeltaRule(qkv, gates, Buffer("y", heads.value_width), heads, *rates, 0)
-            shapes = (1, 1), (heads.values, heads.key_dim, heads.value_dim)
+            shapes = (1, 1), heads.state_shape
+        else:
+            scan = ops.ScanHeads(heads.values, heads.keys, heads.value_dim, heads.key_dim)
+            skip = self._random(scan.count)
+            op = ops.SelectiveScan(qkv, gates, Buffer("y", scan.width), scan, *rates, skip, 0)
+            shapes = (1, 1), scan.state_shape
         state = RecurrentState(*(self._random(sequences, *shape) for shape in shapes))
         return Trial(op, self._inputs(op, sequences * queries), sequences, queries, 20, kv=state)
+
+    def _latent_append(self) -> Iterator[Trial]:
+        heads = ops.LatentHeads(1, 96, 16)
+        for dtype in CACHE_DTYPES.values():
+            op, kv = ops.LatentAppend(Buffer("x", 112), heads, 0), self._cache(dtype, heads, 30)
+            tolerance = _ROUNDED_E5M2 if dtype == torch.float8_e5m2 else _ROUNDED
+            yield Trial(op, self._inputs(op, 2 * 20), 2, 20, 35, tolerance, kv)
+
+    def _mla(self, dtype: str, heads: ops.LatentHeads, queries: int, length: int) -> Trial:
+        absorbed, out = (Buffer(name, heads.queries * heads.latent_dim) for name in "xy")
+        q = Buffer("q", heads.queries * (8 + heads.rope_dim))
+        op = ops.LatentAttention(absorbed, q, out, heads, 0, heads.latent_dim**-0.5, Buffer("s", 1))
+        kv = self._cache(CACHE_DTYPES[dtype], heads, length)
+        return Trial(op, self._inputs(op, 2 * queries), 2, queries, length, kv=kv)
+
+    def _latent_attention(self, dtype: str) -> Iterator[Trial]:
+        for sizes, queries, length in ((6, 512, 64), 1, 600), ((3, 40, 8), 4, 150):
+            trial = self._mla(dtype, ops.LatentHeads(*sizes), queries, length)
+            yield replace(trial, mask=self._random(2, 1, length) < 1)
 
     def _sample(self) -> Trial:
         """Few tokens are in play, so a weight's last bit is unlikely to change a draw."""
@@ -285,17 +314,32 @@ class Trials:
             yield self._over_rows(ops.Gate(x, y, "gelu"), 30)
         elif name == "gather":
             starts = torch.arange(20, dtype=torch.int32).flip(0) * 47
-            gather = ops.Gather(x, y, starts, "silu", multiplies=True)
+            gather = ops.Gather(x, y, starts, "silu", "multiply")
             yield self._over_rows(gather, 30, updates=True)
-        elif name in ("causal_conv", "delta_rule"):
-            trial = self._recurrent(name, ops.DeltaHeads(2, 4, 128, 72), 2, 9)
-            yield replace(trial, mask=self._random(2, 1, trial.length) < 1)
+            yield self._over_rows(replace(gather, combine="add", broadcasts=True), 30, updates=True)
+        elif name == "scale_columns":
+            yield self._over_rows(ops.Scale(y, self._random(250).half(), 0.5), 30, updates=True)
+        elif name == "rotate_heads":
+            angles = Buffer("angles", 64)
+            for options in (24, True, True, self._norm(96, False)), (0, False, False, None):
+                yield self._over_rows(ops.Rotate(y, angles, 8, 120, *options), 30, updates=True)
+        elif name == "latent_append":
+            yield from self._latent_append()
+        elif family == "latent":
+            yield from self._latent_attention(size)
+        elif name in ("causal_conv", "delta_rule", "selective_scan"):
+            for decays in (1, 128)[: 1 + (name == "delta_rule")]:
+                trial = self._recurrent(name, ops.DeltaHeads(2, 4, 128, 72), 2, 9, decays)
+                mask = self._random(2, 1, trial.length) < 1
+                # Its results for a hidden token are all zeros, which no error is relative to.
+                yield trial if name == "selective_scan" else replace(trial, mask=mask)
         elif name == "sample":
             yield self._sample()
         elif name == "route":
             logits, routes = Buffer("logits", 70), Buffer("routes", 12)
             biased = ops.Routing(6, "sigmoid", False, 2.5, self._random(70), 7, 3)
-            for rule in (ops.Routing(6), biased):
+            scaled = ops.Routing(6, "softmax", True, 1, None, 7, 3, True, False, self._random(70))
+            for rule in (ops.Routing(6), biased, scaled):
                 yield self._over_rows(ops.Route(logits, routes, rule), 50, tolerance=1e-5)
         elif name == "mix":
             weights, total = Buffer("weights", 8), Buffer("total", 250)

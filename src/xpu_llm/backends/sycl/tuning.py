@@ -59,7 +59,7 @@ class Problem:
         if batch.tokens == 1:
             return None
         if isinstance(op, ops.ExpertLinear):
-            choices = batch.tokens * (op.routes.width // 2) / len(op.experts.data)
+            choices = batch.tokens * op.chosen / len(op.experts.data)
             return cls(kernel, "experts", _timed_size(choices, _TIMED_CHOICES), step.dtype)
         return cls(kernel, "linear", _timed_size(batch.tokens, _TIMED_TOKENS), step.dtype)
 

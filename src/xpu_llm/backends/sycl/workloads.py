@@ -92,12 +92,20 @@ class Workloads(Trials):
             table = self._weights(rest.removeprefix("rows_"), self._size // 8)
             ids = torch.arange(table.rows)
             return Trial(ops.Embed(table, y), {}, 1, table.rows, table.rows, ids=ids)
-        if name in ("causal_conv", "delta_rule"):
+        if name in ("causal_conv", "delta_rule", "selective_scan"):
             # One token for each of many sequences, whose state is read and written.
             delta = ops.DeltaHeads(16, 32, 128, 128)
             is_conv = name == "causal_conv"
             state = 4 * delta.qkv_width if is_conv else delta.value_width * delta.key_dim
             return self._recurrent(name, delta, max(1, self._size // (8 * state)), 1)
+        if name == "latent_append":
+            latent, half = ops.LatentHeads(1, 512, 64), self._size // (16 * 576)
+            append = ops.LatentAppend(Buffer("x", 576), latent, 0)
+            kv = self._cache(torch.float32, latent, half)
+            return Trial(append, self._inputs(append, 2 * half), 2, half, half, kv=kv)
+        if family == "latent":
+            length = self._size // (2 * 576 * CACHE_DTYPES[size].itemsize)
+            return self._mla(size, ops.LatentHeads(16, 512, 64), 1, length)
         if name == "sample":
             settings = Buffer("settings", len(ops.SAMPLING_SETTINGS))
             greedy = self._over_rows(ops.Sample(x, settings, Buffer("y", 1)), tokens)
@@ -114,10 +122,12 @@ class Workloads(Trials):
             "gate": ops.Gate(x, half_row, "silu"),
             "mix": ops.Mix(x, few, half_row),
             "gather": ops.Gather(x, y, torch.tensor([_WIDTH // 2, 0], dtype=torch.int32)),
+            "scale_columns": ops.Scale(y, scale=-1),
+            "rotate_heads": ops.Rotate(y, None, _WIDTH // 128, 128, norm=self._norm(128, False)),
             "route": ops.Route(x, few, ops.Routing(1)),
             "rope_table": ops.RopeTable(self._random(_WIDTH // 2), 1, y),
         }
-        return self._over_rows(row_ops[name], tokens) if name in row_ops else None
+        return self._over_rows(row_ops[name], tokens, updates=True) if name in row_ops else None
 
 
 def seconds_each(kernels: KernelSet, submit: Callable[[], object]) -> float:

@@ -74,7 +74,7 @@ class Staging:
         if isinstance(op, ops.Linear):
             return cls(op.input.width, len(op.segments), len(op.segments))
         if isinstance(op, ops.ExpertLinear):
-            return cls(op.experts.columns, op.routes.width // 2, len(op.experts.data))
+            return cls(op.experts.columns, op.chosen, len(op.experts.data))
         return None
 
     def floats(self, tokens: int) -> int:

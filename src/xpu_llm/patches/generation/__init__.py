@@ -8,6 +8,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 from ... import internals
 from ...backends import get_backend
 from ...kv import SteppedCache
+from ...kv.hybrid import parts_of
 from ...kv.recurrent import RecurrentLayer
 from ...mixins import Mixin
 from ...settings import settings_of
@@ -32,7 +33,7 @@ def _forget_repeated_prefix(ids: Any, arguments: dict[str, Any]) -> None:
 
 def _stop_recording(cache: Any) -> None:
     """Or a cache that is used again would keep a copy of its recurrent state for every token."""
-    for layer in getattr(cache, "layers", ()):
+    for layer in parts_of(getattr(cache, "layers", [])):
         if isinstance(layer, RecurrentLayer):
             layer.crop(0)
             layer.record_past = False
