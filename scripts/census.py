@@ -3,6 +3,7 @@
 python scripts/census.py                   # and rewrite the table in docs/models.md
 python scripts/census.py --check           # fail on a fault, or on a stale table
 python scripts/census.py mixtral gemma2    # only these; the table is left alone
+python scripts/census.py --hide-families   # as if Transformers had just added each type
 """
 
 import argparse
@@ -14,6 +15,7 @@ import transformers
 
 from census_checks import TIERS, compare
 from census_models import model_types, tiny_model
+from xpu_llm.families.registry import FAMILIES
 
 __all__ = ["compare", "tiny_model"]
 
@@ -44,10 +46,13 @@ def main(arguments=None):
     parser.add_argument("types", nargs="*", help="model types; all of them by default")
     parser.add_argument("--check", action="store_true", help="write nothing, and fail if stale")
     parser.add_argument("--traceback", action="store_true", help="stop at the first error")
+    parser.add_argument("--hide-families", action="store_true", help="leave each to recognition")
     options = parser.parse_args(arguments)
     if unknown := sorted(set(options.types) - set(model_types())):
         parser.error(f"not a causal-LM type of this Transformers: {', '.join(unknown)}")
 
+    if options.hide_families:
+        FAMILIES.clear()
     results = {}
     for name in options.types or model_types():
         result = results[name] = compare(name, raising=options.traceback)
@@ -57,7 +62,7 @@ def main(arguments=None):
     failed = [name for name, result in results.items() if result.faults]
     print(f"{len(results)} types, {len(failed)} with faults", *failed)
 
-    if not options.types:
+    if not options.types and not options.hide_families:
         old = PAGE.read_text(encoding="utf-8")
         new = with_table(old, results)
         if not options.check:

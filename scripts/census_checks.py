@@ -20,6 +20,7 @@ from xpu_llm.backends.torch_backend import TorchPlan
 from xpu_llm.quant.convert import packed_weights
 from xpu_llm.quant.mixtures import unknown_stacks
 from xpu_llm.quant.stack import ExpertStack
+from xpu_llm.runtime import runner
 
 FUSED, PARTLY_FUSED, MODULE, NO_STOCK = TIERS = (
     "Fused",
@@ -36,7 +37,7 @@ TIMES_STOCK, UNRELATED = 2, 0.4
 # The most that a sym_int4 model may keep of its float32 size. XLNet's attention has no linears.
 SHRUNK = 0.7
 
-PROMPT, STEPS = 9, 3
+PROMPT, STEPS, LONG = 9, 3, 210
 PADDING = (3, 0, 1, 0)
 # These let padding reach real tokens, and Transformers' eager and SDPA attention leave different
 # values in the padding. They are compared with stock's default, SDPA.
@@ -201,6 +202,17 @@ def _check_floats(ours, expected, generated):
     _within(token_errors(_generated(ours)[1], generated[1]).max(), FLOAT, "generate's logits")
 
 
+def _check_long(ours, stock):
+    """Past the chunks of Transformers' scans and of our runner, with each layer's output."""
+    ids = torch.randint(8, VOCABULARY // 2, (1, LONG), generator=torch.Generator().manual_seed(1))
+    expected = stock(input_ids=ids, output_hidden_states=True)
+    with _on_its_tier(ours), mock.patch.object(runner, "CHUNK_TOKENS", LONG // STEPS):
+        actual = ours(input_ids=ids, output_hidden_states=True)
+    _within(token_errors(actual.logits[0], expected.logits[0]).max(), FLOAT, "logits")
+    for own, wanted in zip(actual.hidden_states, expected.hidden_states, strict=True):
+        _within(token_errors(own, wanted).max(), FLOAT, "hidden states")
+
+
 def _check_fp8(ours, stock, expected):
     with _on_its_tier(optimize_model(ours, None, kv_cache="fp8")):
         actual = stepped_logits(ours)
@@ -253,6 +265,7 @@ def compare(model_type, *, raising=False, **overrides):
 
     checks = {
         "floats": floats,
+        "a long prompt": lambda: result.tier == FUSED and _check_long(ours, stock),
         "fp8 cache": lambda: _check_fp8(ours, stock, expected),
         "sym_int4": lambda: _check_int4(model, stock),
     }

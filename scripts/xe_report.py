@@ -6,6 +6,7 @@ It prints the tables of docs/intel-gpu.md. Their ceilings are estimates from tho
 """
 
 import argparse
+import math
 import sys
 from collections import Counter
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import xe_driver
 from xe_assembly import innermost_loops
+from xpu_llm.quant.formats import FORMATS
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Hot:
     loops: tuple[str, ...] = ("weights",)
     """A name for each loop that loads and multiplies, in the order of the code."""
 
+    format: str | None = None
+    """Of a GEMM's weights. Its other loads are of the input, which stays in the cache."""
+
     def name_on(self, card):
         return self.kernel.format(lanes=card.lanes)
 
@@ -56,15 +61,19 @@ HOT_KERNELS = (
     _attention("attention_fp16_4"),
     _attention("attention_e4m3_4"),
     _attention("attention_int8_4"),
-    *(Hot(f"xmx{{lanes}}_gemm_{format}", "dpas") for format in (*_FORMATS, "fp8_e4m3", "bf16")),
+    *(
+        Hot(f"xmx{{lanes}}_gemm_{format}", "dpas", format=format)
+        for format in (*_FORMATS, "fp8_e4m3", "bf16")
+    ),
     *(
         _attention(f"xmx{{lanes}}_attention_{cache}_128", "dpas")
         for cache in ("fp16", "e4m3", "int8")
     ),
 )
-LEAST_HEADROOM = {"gemv_sym_int4_1": 2}
+LEAST_HEADROOM = {f"gemv_{format}_1": 2 for format in _FORMATS}
 # A loop with fewer multiplications than this only prepares data, unless they are matrix products.
 _LEAST_PRODUCTS = 7
+_GEMM_WEIGHTS_A_LANE = 4 * 32
 
 
 def hot_loops(hot, card, assembly):
@@ -84,9 +93,13 @@ def cycles(loop, card):
     return sum(each.cycles(card.lanes) for each in loop)
 
 
-def headroom(loop, card):
+def headroom(hot, loop, card):
     """How many times over the card's arithmetic could keep up with its memory."""
     loaded = sum(each.loaded_bytes for each in loop)
+    if hot.format is not None:
+        format, side = FORMATS[hot.format], 4096
+        size = math.prod(format.stored_shape(side, side)) * format.stored_dtype.itemsize / side**2
+        loaded = size * _GEMM_WEIGHTS_A_LANE * card.lanes
     return card.engines * card.hertz / cycles(loop, card) * loaded / card.bytes_per_second
 
 
@@ -94,19 +107,19 @@ def share_of_xmx_peak(loop, card):
     return cycles([each for each in loop if each.is_dpas], card) / cycles(loop, card)
 
 
-def _loads(loop, card):
+def _loads(hot, loop, card):
     sizes = Counter(each.loaded_bytes for each in loop if each.loaded_bytes)
     return " + ".join(f"{count} x {size}" for size, count in sorted(sizes.items(), reverse=True))
 
 
-def _ceiling(loop, card):
+def _ceiling(hot, loop, card):
     share = share_of_xmx_peak(loop, card)
-    return f"{headroom(loop, card):.1f}x" + (f", {share:.0%} of XMX" if share else "")
+    return f"{headroom(hot, loop, card):.1f}x" + (f", {share:.0%} of XMX" if share else "")
 
 
 # Each is printed for each card.
 COLUMNS = {
-    "instructions": lambda loop, card: str(len(loop)),
+    "instructions": lambda hot, loop, card: str(len(loop)),
     "loads, bytes": _loads,
     "estimate": _ceiling,
 }
@@ -133,9 +146,11 @@ def main():
     for hot in HOT_KERNELS:
         for what in hot.loops:
             own = {card: loops[hot, card][what] for card in CARDS}
-            cells = (cell(own[card], card) for card in CARDS for cell in COLUMNS.values())
+            cells = (cell(hot, own[card], card) for card in CARDS for cell in COLUMNS.values())
             print(f"| `{hot.kernel.format(lanes='*')}` | {what} | {' | '.join(cells)} |")
-            if min(headroom(own[card], card) for card in CARDS) < LEAST_HEADROOM.get(hot.kernel, 0):
+            if min(headroom(hot, own[card], card) for card in CARDS) < LEAST_HEADROOM.get(
+                hot.kernel, 0
+            ):
                 faults.append(f"{hot.kernel} has too little arithmetic to spare")
     if faults:
         sys.exit(f"Failed: {'; '.join(faults)}.")

@@ -112,7 +112,7 @@ def _gate(op: ops.Gate, x: Tensor) -> Tensor:
     return (activation(limited(gate, False)) * (limited(up, True) + op.up_offset)).flatten(1)
 
 
-def _route(rule: ops.Routing, logits: Tensor) -> Tensor:
+def route(rule: ops.Routing, logits: Tensor) -> Tensor:
     scores = logits.softmax(1) if rule.scoring == "softmax" else logits.sigmoid()
     has_groups = rule.open_groups < rule.groups
     ranks = logits if rule.biases_logits or (rule.bias is None and not has_groups) else scores
@@ -173,7 +173,7 @@ def _run(op: ops.Op, step: Step) -> None:
             runs = buffers[output].unflatten(1, (-1, op.run))
             runs.mul_(scale if factors is None else factors.float()[:, None] * scale)
         case ops.Route():
-            buffers[op.output].copy_(_route(op.routing, buffers[op.logits]))
+            buffers[op.output].copy_(route(op.routing, buffers[op.logits]))
         case ops.ExpertLinear():
             expert_linear(op, buffers)
         case ops.Mix(source, weights, output, adds, scale):

@@ -8,7 +8,7 @@ from typing import Any
 from ..backends.ops import LatentHeads, Routing
 from .llama import LlamaLayer, mistral_query_scales
 from .mixtures import either_mlp, sigmoid_experts
-from .reading import experts_of, first_of, norm_of, rope_of
+from .reading import experts_of, first_of, norm_of, required_norm, rope_of
 from .recurrent import kda_of
 from .spec import ExpertsSpec, Family, LatentAttentionSpec, LayerSpec, Mixer, NotFusable, Rope
 
@@ -16,12 +16,10 @@ from .spec import ExpertsSpec, Family, LatentAttentionSpec, LayerSpec, Mixer, No
 def latent_attention_of(
     module: Any, rope: Rope | None, separates_pairs: bool = False
 ) -> LatentAttentionSpec:
-    norm = norm_of(module.kv_a_layernorm)
-    assert norm is not None
     return LatentAttentionSpec(
         first_of(module, "q_proj", "q_b_proj"),
         module.kv_a_proj_with_mqa,
-        norm,
+        required_norm(module.kv_a_layernorm),
         module.kv_b_proj,
         module.o_proj,
         LatentHeads(module.num_heads, module.kv_lora_rank, module.qk_rope_head_dim),

@@ -8,7 +8,16 @@ from torch import Tensor
 
 from ..backends.ops import Heads, Routing
 from .gemma import capped
-from .reading import activation_of, attention_of, experts_of, first_of, mlp_of, norm_of, rope_of
+from .reading import (
+    activation_of,
+    attention_of,
+    experts_of,
+    first_of,
+    mlp_of,
+    norm_of,
+    required_norm,
+    rope_of,
+)
 from .spec import AttentionSpec, Block, BlockList, Family, LayerInputSpec, SumSpec
 
 
@@ -31,8 +40,7 @@ def _feed_forward(layer: Any) -> Block:
     after = norm_of(layer.post_feedforward_layernorm)
     if not getattr(layer, "enable_moe_block", False):
         return replace(mlp, output_norm=after)
-    router, norm = layer.router, norm_of(layer.router.norm)
-    assert norm is not None
+    router, norm = layer.router, required_norm(layer.router.norm)
     experts = experts_of(
         layer,
         Routing(router.config.top_k_experts, expert_scales=router.per_expert_scale.detach()),

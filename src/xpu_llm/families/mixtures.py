@@ -63,7 +63,7 @@ def _afmoe(block: Any) -> ExpertsSpec:
     return experts_of(block, routing, router=router.gate)
 
 
-def _plain_sigmoid(block: Any) -> ExpertsSpec:
+def plain_sigmoid_experts(block: Any) -> ExpertsSpec:
     """Kolibri has a bias, which goes on the logits."""
     router, bias = block.gate, first_of(block.gate, "e_score_correction_bias")
     routing = Routing(
@@ -79,7 +79,7 @@ def _hunyuan(block: Any) -> ExpertsSpec:
 def _cohere_layer(layer: Any, decoder: Any, index: int) -> BlockList:
     def read(block: Any) -> ExpertsSpec:
         if block.gate.expert_selection_fn == "sigmoid":
-            return _plain_sigmoid(block)
+            return plain_sigmoid_experts(block)
         return experts_of(block, Routing(block.gate.top_k))
 
     spec = as_blocks(cohere_layer(layer, decoder, index, read_mlp=either_mlp(read)))
@@ -154,12 +154,12 @@ FAMILIES = {
     "ernie4_5_moe": _mixture(_ernie, interleaved_rope=True),
     "exaone_moe": _mixture(sigmoid_experts, windows="by_type", has_rope=exaone_has_rope),
     "flex_olmo": _mixture(softmax_experts, norms=NORMS_AFTER),
-    "flint": _mixture(_plain_sigmoid, windows="by_type", has_rope=_slides),
+    "flint": _mixture(plain_sigmoid_experts, windows="by_type", has_rope=_slides),
     "gpt_oss": _mixture(_gpt_oss, windows="by_type"),
     "granitemoe_swa": replace(GRANITE, read_layer=partial(granite_swa_layer, read_mlp=granite_mlp)),
     "hunyuan_v1_moe": _mixture(_hunyuan, attention_fields=NORMS_FOLLOW_ROPE),
     "kolibri1": _mixture(
-        _plain_sigmoid, norms=GLM4_NORMS, windows="by_type", has_rope=exaone_has_rope
+        plain_sigmoid_experts, norms=GLM4_NORMS, windows="by_type", has_rope=exaone_has_rope
     ),
     "minicpm5_moe": _mixture(sigmoid_experts, attention_fields=(("gated", True),)),
 }

@@ -50,6 +50,13 @@ def norm_of(module: Any, weight_offset: float = 0) -> Norm | None:
     return Norm("rms" if "RMS" in name else "layer", eps, weight, bias, weight_offset)
 
 
+def required_norm(module: Any) -> Norm:
+    norm = norm_of(module)
+    if norm is None:
+        raise NotFusable("a block lacks a norm")
+    return norm
+
+
 def rope_of(decoder: Any, index: int, **options: bool) -> Rope | None:
     module = first_of(decoder, "rotary_emb", "pos_emb")
     if module is None:

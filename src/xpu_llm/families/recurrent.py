@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..backends.ops import Activation, DeltaHeads, Norm, ScanHeads
-from .reading import first_of, norm_of
+from .reading import first_of, norm_of, required_norm
 from .spec import DeltaNetSpec, MambaSpec, NotFusable, ShortConvSpec
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
@@ -25,9 +25,7 @@ def _taps(conv: Any, may_have_bias: bool = False) -> Tensor:
 
 
 def _gated_norm(module: Any) -> tuple[Norm, Activation]:
-    norm = norm_of(module)
-    assert norm is not None
-    return norm, _activation(getattr(module, "activation", "silu"))
+    return required_norm(module), _activation(getattr(module, "activation", "silu"))
 
 
 def delta_net_of(module: Any) -> DeltaNetSpec:

@@ -41,6 +41,7 @@ FAMILIES: dict[str, Family] = {
     name: family for module in _FILES for name, family in module.FAMILIES.items()
 }
 _from_users: set[str] = set()
+_RECOGNIZED = "recognized_family"
 _MODEL_PACKAGES = ("transformers.models.", "xpu_llm.models.")
 
 
@@ -65,8 +66,22 @@ def is_users(model_type: str) -> bool:
     return model_type in _from_users
 
 
+def remember_family(decoder: nn.Module, family: Family | None) -> None:
+    """For one decoder, whose blocks have been recognized."""
+    if family is None:
+        vars(decoder).pop(_RECOGNIZED, None)
+    else:
+        vars(decoder)[_RECOGNIZED] = family
+
+
+def is_recognized(decoder: nn.Module) -> bool:
+    return _RECOGNIZED in vars(decoder)
+
+
 def family_of(module: nn.Module) -> Family | None:
     """The family whose bare decoder `module` is, if any."""
+    if is_recognized(module):
+        return vars(module)[_RECOGNIZED]
     name = module.config.model_type if isinstance(module, PreTrainedModel) else ""
     family = FAMILIES.get(name)
     if family is None or family.layers not in internals.children_of(module):

@@ -16,6 +16,7 @@ from .fusion import Fusion
 from .generation import GeneratingModel
 from .merged import merge_linears
 from .model import PatchedModel
+from .recognition import recognize
 
 attention.register()
 
@@ -45,6 +46,8 @@ def patch(model: Any, settings: Settings) -> list[str]:
         notes.append(f"the eager path keeps this model's own attention{cost}")
     for module in list(model.modules()):
         make_stateless(module)
+    unknown = None if any(map(family_of, model.modules())) else recognize(model, settings.backend)
+    for module in list(model.modules()):
         if family_of(module) is not None:
             merge_linears(module)
             extend(module, FusedDecoder)
@@ -57,7 +60,7 @@ def patch(model: Any, settings: Settings) -> list[str]:
     if not decoders:
         notes.append(
             f"eager path only: {model.config.model_type} is not among the fused families, "
-            "which register_family() adds to"
+            f"which register_family() adds to, and {unknown}"
         )
     for decoder, owner in decoders:
         built = decoder.fusion.current(decoder, owner)

@@ -14,7 +14,7 @@ from ..compiler import adapters
 from ..compiler.exchanges import rehearsal
 from ..compiler.program import device_of
 from ..errors import BackendUnavailableError
-from ..families.registry import family_of, is_users
+from ..families.registry import family_of, is_recognized, is_users
 from ..families.spec import AttentionSpec, BlockList, Family, NotFusable, as_blocks, bodies_of
 from ..mixins import extend, original_class
 from ..runtime.runner import Runner
@@ -93,14 +93,18 @@ def whole(decoder: Any, owner: Any, backend: str) -> Whole:
         outputs = check_decoder(runner, root, decoder)
         for probe in _probes(decoder, dict(enumerate(specs))):
             check_decoder(runner, root, decoder, probe)
-        if owner is not None and is_users(decoder.config.model_type):
+        if owner is not None and _is_untested(decoder):
             check_large_logits(runner, owner)
         return Whole(runner, *outputs)
 
 
+def _is_untested(decoder: Any) -> bool:
+    return is_users(decoder.config.model_type) or is_recognized(decoder)
+
+
 def _probes(decoder: Any, specs: dict[int, BlockList]) -> Iterable[Probe]:
     """They take seconds on a large model, and the tests hold our own families to them."""
-    return probes_for(specs, decoder.config) if is_users(decoder.config.model_type) else ()
+    return probes_for(specs, decoder.config) if _is_untested(decoder) else ()
 
 
 def by_layer(decoder: Any, backend: str) -> ByLayer:
