@@ -44,12 +44,17 @@ class Counted(Ours):
         quant, chosen = self.xpu_llm.quant, getattr(self.model.config, "num_experts_per_tok", 0)
         active = sum(
             each.numel() * (chosen / len(each) if isinstance(each, quant.PackedExperts) else 1)
-            for each in self.model.parameters()
-            if isinstance(each, quant.PackedWeight)
+            for name, each in self.model.named_parameters()
+            if isinstance(each, quant.PackedWeight) and "embed_tokens_per_layer" not in name
         )
         # Only a prompt's last token meets the head.
         head = self.model.get_output_embeddings().weight.numel()
         return active - head + head * work.new / work.tokens
+
+    def hide_families(self):
+        from xpu_llm.families.registry import FAMILIES
+
+        FAMILIES.clear()
 
     def text_of(self, work):
         self.rate(work)
@@ -93,6 +98,8 @@ def report(files, options, stack):
 
     ours, llama = start(Counted), start(Counted)
     llama("load_from", files["llama"][0])
+    if options.hide_families:
+        ours("hide_families")
     if baseline := options.baseline and start(Counted, python=options.baseline):
         check_baseline(ours, baseline)
     flashes = {"peer": False, "peer, flash": True} if options.llama_cpp else {}
@@ -117,6 +124,7 @@ def main():
     parser.add_argument("--families", nargs="+", default=list(SIZES)[1:], choices=SIZES)
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--llama-cpp", action="store_true", help="also time it on Qwen3.5, at Q4_0")
+    parser.add_argument("--hide-families", action="store_true", help="leave each to recognition")
     add_baseline_option(parser)
     parser.add_argument("--build-only", action="store_true", help="make the models, and time none")
     parser.add_argument("--runs", type=int, help="for each row; by default, 3 or 9")

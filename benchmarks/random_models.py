@@ -41,6 +41,79 @@ SIZES = {
             "shared_expert_intermediate_size": 512,
         },
     ),
+    "gemma4_text": (  # E2B, with a quarter of its vocabulary
+        (1536, 6144, 8, 1, 65536),
+        {
+            "head_dim": 256,
+            "vocab_size_per_layer_input": 65536,
+            "hidden_size_per_layer_input": 256,
+            "sliding_window": 512,
+        },
+    ),
+    "glm4_moe_lite": (  # GLM-4.7-Flash, with an eighth of its experts
+        (2048, 10240, 20, 20, 154880),
+        {"n_routed_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 1536},
+    ),
+    "deepseek_v2": (  # Lite, with a quarter of its experts
+        (2048, 10944, 16, 16, 102400),
+        {
+            "q_lora_rank": None,
+            "n_routed_experts": 16,
+            "num_experts_per_tok": 6,
+            "moe_intermediate_size": 1408,
+        },
+    ),
+    "kimi_linear": (  # 48B-A3B, with a sixteenth of its experts
+        (2304, 9216, 32, 32, 163840),
+        {"n_routed_experts": 16, "num_experts_per_tok": 8, "moe_intermediate_size": 1024},
+    ),
+    "nemotron_h": (  # Nemotron 3 Nano, with an eighth of its experts
+        (2688, 1856, 32, 2, 131072),
+        {
+            "mamba_num_heads": 64,
+            "mamba_head_dim": 64,
+            "ssm_state_size": 128,
+            "n_groups": 8,
+            "n_routed_experts": 16,
+            "num_experts_per_tok": 6,
+            "moe_intermediate_size": 1856,
+            "moe_shared_expert_intermediate_size": 3712,
+        },
+    ),
+    "granitemoehybrid": (  # Granite 4.0 H Micro
+        (2048, 8192, 32, 8, 100352),
+        {
+            "shared_intermediate_size": 8192,
+            "num_local_experts": 0,
+            "mamba_n_heads": 64,
+            "mamba_d_state": 128,
+        },
+    ),
+    "falcon_h1": (  # 1.5B
+        (2048, 4608, 8, 2, 65537),
+        {
+            "head_dim": 128,
+            "mamba_d_ssm": 3072,
+            "mamba_n_heads": 48,
+            "mamba_d_state": 256,
+            "mamba_rms_norm": True,
+        },
+    ),
+    "lfm2": ((2048, 12288, 32, 8, 65536), {}),  # 1.2B
+    "llama4_text": (  # Scout, with an eighth of its experts and a quarter of its vocabulary
+        (5120, 8192, 40, 8, 50512),
+        {"num_local_experts": 2, "num_experts_per_tok": 1},
+    ),
+}
+# What depends on the number of layers: the shortest pattern that has each kind in about its share.
+_PATTERNS = {
+    "gemma4_text": ("layer_types", ["sliding_attention"] * 3 + ["full_attention"]),
+    "granitemoehybrid": ("layer_types", ["linear_attention"] * 3 + ["full_attention"]),
+    "lfm2": ("layer_types", ["conv", "conv", "full_attention"]),
+    "nemotron_h": (
+        "layers_block_type",
+        ["linear_attention", "moe", "linear_attention", "full_attention", "moe"],
+    ),
 }
 WITH_GGUF = "qwen3_5_text", "qwen3_5_moe_text"
 
@@ -54,6 +127,9 @@ def random_model(model_type, layers):
     transformers.logging.set_verbosity_error()
     sizes, others = SIZES[model_type]
     entries = dict(zip(_NAMES.split(), sizes, strict=True)) | others
+    if model_type in _PATTERNS:
+        name, kinds = _PATTERNS[model_type]
+        entries[name] = (kinds * layers)[:layers]
     # A head of its own would be no slower, and would take longer to build.
     config = transformers.AutoConfig.for_model(
         model_type, num_hidden_layers=layers, tie_word_embeddings=True, **entries

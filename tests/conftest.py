@@ -17,7 +17,7 @@ from hypothesis import settings
 
 from support import BACKENDS, needs_sycl
 from xpu_llm.backends.cpu import CpuPlan
-from xpu_llm.backends.ops import RopeAppend, Sample
+from xpu_llm.backends.ops import CausalConv, LatentAppend, RopeAppend, Sample
 from xpu_llm.backends.sycl import kernels
 from xpu_llm.backends.sycl.kernels import KernelPlan, KernelSet
 from xpu_llm.backends.sycl.probe import Probe
@@ -107,7 +107,9 @@ def runs(monkeypatch):
 
         def spy(plan, *args):
             kinds = set(map(type, plan.ops))
-            runs.append(Run(backend, RopeAppend in kinds, Sample in kinds))
+            runs.append(
+                Run(backend, bool(kinds & {RopeAppend, LatentAppend, CausalConv}), Sample in kinds)
+            )
             return original(plan, *args)
 
         monkeypatch.setattr(cls, method, spy)

@@ -1,6 +1,7 @@
 """The fused families against stock Transformers, on every backend."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,7 +21,9 @@ NAMED = [
     *("gemma3_text", "glm4", "olmo2", "olmo3", "cohere", "stablelm", "phi", "gpt_neox", "falcon"),
     *("gpt2", "gpt_bigcode", "bloom", "mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "opt"),
     *("qwen", "phi3small", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
-    *("apertus", "granite_swa"),
+    *("apertus", "granite_swa", "afmoe", "hunyuan_v1_moe", "kolibri1", "lfm3", "olmo_hybrid"),
+    *("nemotron_h", "granitemoehybrid", "falcon_h1", "deepseek_v2", "glm4_moe_lite"),
+    *("kimi_linear", "bailing_hybrid", "gemma4_text", "llama4_text"),
 ]
 COMPLETE = ["starcoder2", "opt", "qwen", "phi3small"]
 native = pytest.mark.parametrize("backend", ["cpu", pytest.param("sycl", marks=needs_sycl)])
@@ -33,6 +36,8 @@ STEPS = [21, 1, 1, 4]
 def model_of(family, **config):
     if family in ("qwen", "phi3small"):
         return (tiny_qwen if family == "qwen" else tiny_phi3small)(**config)
+    if family == "mistral4":
+        config["auto"] = SimpleNamespace(from_config=transformers.Mistral4ForCausalLM._from_config)
     # SDPA would leave out a soft cap.
     return tiny_model(family, attn_implementation="eager", **config)
 
@@ -97,6 +102,10 @@ def test_every_cache(family, cache, limit, backend, runs):
 
 
 _GROWING = {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 8}
+_MULTIPLIERS = {"ssm_multipliers": [0.5, 2, 0.7, 1.5, 0.3], "mlp_multipliers": [0.4, 1.7]}
+_MULTIPLIERS |= {
+    f"{name}_multiplier": 0.6 for name in ("ssm_in", "ssm_out", "attention_in", "attention_out")
+}
 VARIANTS = [
     ("starcoder2", {"use_bias": False, "sliding_window": None}),
     ("starcoder2", {"layer_types": ["full_attention"] * 4}),
@@ -123,6 +132,24 @@ VARIANTS = [
     ("granite_swa", {"layer_rope_theta": [0, 1e4, 50.0, 1e4]}),
     ("granite_swa", {"layer_rope_theta": [0] * 4}),
     ("granite_swa", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+    ("deepseek_v2", {"topk_method": "group_limited_greedy", "q_lora_rank": None}),
+    ("deepseek_v3", {"rope_interleave": False, "attention_bias": True, "qk_nope_head_dim": 24}),
+    (
+        "mistral4",
+        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, **_GROWING}},
+    ),
+    ("nemotron_h", {"moe_latent_size": 24, "use_conv_bias": False}),
+    ("falcon_h1", {"mamba_rms_norm": True, "mamba_n_groups": 2, **_MULTIPLIERS}),
+    ("falcon_h1", {"mamba_rms_norm": True, "mamba_norm_before_gate": False}),
+    ("granitemoehybrid", {"position_embedding_type": "rope", "num_local_experts": 0}),
+    ("lfm3", {"use_attention_gate": True, "use_sandwich_norm": True}),
+    ("bailing_hybrid", {"kda_safe_gate": False}),
+    ("cohere2_moe", {"num_shared_experts": 1, "shared_expert_combination_strategy": "average"}),
+    ("cohere2_moe", {"expert_selection_fn": "sigmoid"}),
+    ("afmoe", {"mup_enabled": True}),
+    ("gemma4_text", {"attention_k_eq_v": True, "use_double_wide_mlp": True}),
+    ("gemma4_text", {"hidden_size_per_layer_input": 0, "enable_moe_block": False}),
+    ("llama4_text", {"num_experts_per_tok": 1, "interleave_moe_layer_step": 2}),
     ("ministral3", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, **_GROWING}}),
 ]
 
@@ -166,7 +193,9 @@ def test_every_rope_type(family, kind, runs):
     assert token_errors(*pair(model), runs, "cpu").max() < EXACT
 
 
-@pytest.mark.parametrize("family", ["opt", "qwen", "phi3small", "bloom", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family", ["opt", "qwen", "phi3small", "bloom", "gpt2", "qwen3_moe", "llama4_text"]
+)
 def test_a_mask_with_holes_and_no_positions_in_chunks(family, backend, runs, monkeypatch):
     monkeypatch.setattr(runner, "CHUNK_TOKENS", 16)
     ours, stock = pair(model_of(family), backend=backend)
@@ -206,6 +235,17 @@ def test_opt_matches_at_right_padding_too(runs):
     runs.clear()
     actual, expected = (each(IDS, attention_mask=MASK.flip(1)).logits for each in (ours, stock))
     assert error(actual, expected) < EXACT and runs.fused == ["cpu"]
+
+
+@pytest.mark.parametrize("family", ["llama", "opt", "gpt2", "nemotron_h", "gemma4_text"])
+def test_hidden_states_come_from_the_fused_tier(family, backend, runs, monkeypatch):
+    monkeypatch.setattr(runner, "CHUNK_TOKENS", 32)
+    ours, stock = pair(model_of(family), backend=backend)
+    runs.clear()
+    options = {"output_hidden_states": True, "return_dict_in_generate": True, "eos_token_id": None}
+    actual, expected = (greedy(each, IDS, 3, **options).hidden_states for each in (ours, stock))
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
+    assert set(runs.fused) == {backend} and all(run.is_fused or run.samples for run in runs)
 
 
 def test_a_second_head_keeps_its_output(runs):

@@ -1,4 +1,4 @@
-// The ops with recurrent state. Each keeps it in registers for all of a step's tokens.
+// The ops with recurrent state. Each keeps it on the chip for all of a step's tokens.
 #pragma once
 
 #include "sycl/kernels/gate.h"
@@ -162,7 +162,11 @@ struct DeltaRuleBody {
 // A sub-group has one row of a head's state, and a lane every 16th of its columns.
 struct SelectiveScanBody {
   static constexpr int kSubGroups = SelectiveScan<>::kItems / kSubGroup;
-  static constexpr int kRuns = kMaxScanState / kSubGroup;
+
+  // In registers, the rows would spill on Alchemist.
+  struct Local {
+    float rows[kSubGroups][kMaxScanState];
+  };
 
   static void run(const SelectiveScan<SelectiveScanBody>& args, Item item) {
     const SelectiveScanShape& shape = args.shape;
@@ -176,16 +180,15 @@ struct SelectiveScanBody {
         sequence_at(shape.batch, args.starts, args.lengths, item.group / groups);
     const int slot = args.slots ? args.slots[sequence.index] : sequence.index;
     const auto each_column = [&](auto body) {
-      XPU_LLM_UNROLL
-      for (int i = 0; i < kRuns; ++i)
-        if (i * kSubGroup + item.lane < columns) body(i, i * kSubGroup + item.lane);
+      XPU_LLM_NO_UNROLL
+      for (int i = item.lane; i < columns; i += kSubGroup) body(i);
     };
     const auto row_in = [&](float* matrices, int index) {
       return matrices + row_offset(index * width + channel, heads.state_dim);
     };
-    float state[kRuns] = {};
+    float* state = item.local<Local>().rows[item.sub_index];
     float* stored = row_in(args.matrices, slot);
-    each_column([&](int i, int column) { state[i] = stored[column]; });
+    each_column([&](int i) { state[i] = stored[i]; });
 
     const float rate = sycl::exp(element(args.a_log, shape.a_log_dtype, head));
     const float dt_bias = element(args.dt_bias, shape.dt_bias_dtype, head);
@@ -198,7 +201,7 @@ struct SelectiveScanBody {
                 entry = shape.history_length - sequence.queries + t;
       if (entry >= 0) {
         float* past = row_in(args.history, entry * shape.slot_count + slot);
-        each_column([&](int i, int column) { past[column] = state[i]; });
+        each_column([&](int i) { past[i] = state[i]; });
       }
       const bool is_padding = is_hidden(args.mask, shape.mask_stride, sequence, token);
       const float* xbc = args.xbc + row_offset(token, width + 2 * shared);
@@ -206,17 +209,17 @@ struct SelectiveScanBody {
       const float time = softplus((is_padding ? 0.0f : dt[head]) + dt_bias);
       const float x = is_padding ? 0.0f : xbc[channel], decay = sycl::exp(-rate * time);
       float sum = 0;
-      each_column([&](int i, int column) {
+      each_column([&](int i) {
         state[i] *= decay;
         if (is_padding) return;
-        state[i] = sycl::fma(time * x, xbc[b_at + column], state[i]);
-        sum = sycl::fma(state[i], xbc[b_at + shared + column], sum);
+        state[i] = sycl::fma(time * x, xbc[b_at + i], state[i]);
+        sum = sycl::fma(state[i], xbc[b_at + shared + i], sum);
       });
       sum = item.sum_lanes(sum);
       if (item.lane == 0 && columns)
         args.output[row_offset(token, width) + channel] = sycl::fma(skip, x, sum);
     }
-    each_column([&](int i, int column) { stored[column] = state[i]; });
+    each_column([&](int i) { stored[i] = state[i]; });
   }
 };
 
