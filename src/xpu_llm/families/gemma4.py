@@ -12,7 +12,7 @@ from .reading import activation_of, attention_of, experts_of, first_of, mlp_of, 
 from .spec import AttentionSpec, Block, BlockList, Family, LayerInputSpec, SumSpec
 
 
-def _attention(module: Any, decoder: Any, index: int) -> AttentionSpec:
+def shared_attention(module: Any, decoder: Any, index: int) -> AttentionSpec:
     config = decoder.config
     fields = {"rope": rope_of(decoder, index), "window": module.sliding_window}
     if not module.is_kv_shared_layer:
@@ -53,7 +53,10 @@ def _feed_forward(layer: Any) -> Block:
 
 def _layer(layer: Any, decoder: Any, index: int) -> BlockList:
     norms = norm_of(layer.input_layernorm), norm_of(layer.post_attention_layernorm)
-    blocks = [Block(_attention(layer.self_attn, decoder, index), *norms), _feed_forward(layer)]
+    blocks = [
+        Block(shared_attention(layer.self_attn, decoder, index), *norms),
+        _feed_forward(layer),
+    ]
     if (gate := first_of(layer, "per_layer_input_gate")) is not None:
         place = decoder.config.num_hidden_layers, index
         own = LayerInputSpec(gate, activation_of(layer.act_fn), layer.per_layer_projection, *place)
