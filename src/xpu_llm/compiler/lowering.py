@@ -8,18 +8,25 @@ from ..backends import ops
 from ..backends.ops import Buffer, Op
 from ..families import spec as specs
 from ..families.spec import Block, BlockList, NotFusable, SumSpec
-from . import feed_forward, recurrent
+from . import feed_forward, recurrent, streams
 from .attention import lower_attention
+from .gemma3n_blocks import lower_laurel, lower_sparse_mlp
 from .latent import lower_latent
 from .linears import LOW_RANK, PARTIAL, Context, Last, Lowered
+from .ngrams import lower_ngrams
+from .sparse_attention import lower_sparse_attention
 
 _BODIES: dict[type, Callable[..., Lowered]] = {
     specs.AttentionSpec: lower_attention,
+    specs.SparseAttentionSpec: lower_sparse_attention,
     specs.LatentAttentionSpec: lower_latent,
     specs.DeltaNetSpec: recurrent.lower_delta_net,
     specs.MambaSpec: recurrent.lower_mamba,
     specs.ShortConvSpec: recurrent.lower_short_conv,
     specs.MlpSpec: feed_forward.lower_mlp,
+    specs.SparseMlpSpec: lower_sparse_mlp,
+    specs.LaurelSpec: lower_laurel,
+    specs.NGramSpec: lower_ngrams,
     specs.ExpertsSpec: feed_forward.lower_experts,
     specs.LayerInputSpec: feed_forward.lower_layer_input,
     specs.CallSpec: feed_forward.lower_call,
@@ -50,11 +57,26 @@ def _lower_sum(body: SumSpec, context: Context) -> tuple[list[Op], Buffer]:
     return [op for first, last in parts for op in (*first, *last)], total
 
 
+def _lower_connected(block: Block, context: Context, scale: float) -> tuple[list[Op], list[Op]]:
+    """Its body sees a residual of one vector, as in any other model."""
+    assert block.connection is not None
+    inner = replace(context, hidden=streams.one_of(context.hidden))
+    result = Buffer("connected block", inner.hidden.width)
+    read, write = streams.connect(block.connection, inner.hidden, result, context)
+    if isinstance(block.body, BlockList):
+        first, last = lower_layer(block.body, inner), [ops.Mix(inner.hidden, None, result)]
+        return [*read, *first, *last], write
+    first, rest = _lower_block(replace(block, connection=None), inner, result, False, scale)
+    return [*read, *first, *rest], write
+
+
 def _lower_block(
     block: Block, context: Context, target: Buffer, adds: bool, scale: float
 ) -> tuple[list[Op], list[Op]]:
     """The ops that read the residual stream, and those that then write `target`."""
     body: Any = block.body
+    if block.connection is not None or block.sum_scale != 1:
+        raise NotFusable("a block inside a sum has a connection or a sum_scale")
     scale *= block.scale
     last: list[Last]
     if isinstance(body, SumSpec) and block.norm is None:
@@ -78,6 +100,13 @@ def lower_layer(spec: BlockList, context: Context) -> list[Op]:
     hidden = context.hidden
 
     def lower(block: Block) -> tuple[list[Op], list[Op]]:
+        if block.sum_scale != 1:
+            first, last = lower(replace(block, sum_scale=1))
+            return first, [*last, ops.Scale(hidden, scale=block.sum_scale)]
+        if block.connection is not None:
+            if spec.parallel or spec.norms_follow_sums:
+                raise NotFusable("its connected blocks are parallel, or have norms after sums")
+            return _lower_connected(block, context, spec.residual_scale)
         if not spec.norms_follow_sums or block.output_norm is None:
             return _lower_block(block, context, hidden, True, spec.residual_scale)
         first, last = lower(replace(block, output_norm=None))

@@ -19,24 +19,30 @@ from ..families.spec import (
     LayerInputSpec,
     MambaSpec,
     Mixer,
+    NGramSpec,
     NotFusable,
     Recurrent,
     Rope,
+    SparseAttentionSpec,
+    Streams,
     attention_in,
     bodies_of,
     rope_in,
 )
 from ..kv.specs import KvSpec, LayerState, RecurrentSpec
-from . import rotary, segments
+from . import ngrams, rotary, segments, streams
 from .exchanges import GatheredLinear, peers_of, with_borders
 from .feed_forward import layer_inputs_of
 from .linears import QUERY_SCALES, Context, lower_linears
 from .lowering import lower_layer
+from .pauses import Pause
+from .sparse_attention import SHOWN, index_state
 
 
 @dataclass(frozen=True)
 class Program:
-    """The ops in order: [embed] [rope tables] layers... [final norm] [projection] [head]."""
+    """The ops in order: [embed] [spread] [rope tables] layers... [merge] [final norm] [projection]
+    [head]."""
 
     op_list: list[ops.Op]
     devices: list[torch.device]
@@ -44,6 +50,7 @@ class Program:
     carried: list[ops.Buffer]
     """Those whose values may be needed on the next device."""
     hidden: ops.Buffer
+    """The residual, with all its streams."""
     output: ops.Buffer
     logits: ops.Buffer | None
     embeds: bool
@@ -55,6 +62,11 @@ class Program:
     """The head is all the ops from here on."""
     layer_inputs: ops.Buffer | None
     """What the family's `layer_inputs` fill."""
+    embedded: ops.Buffer
+    """It is `hidden`, unless that has several streams."""
+    streams: Streams | None
+    pauses: dict[int, Pause]
+    """By the index of the op that each takes over."""
 
 
 def program_of(
@@ -65,19 +77,34 @@ def program_of(
     rounds_inputs: Callable[[torch.device], bool],
 ) -> Program:
     modules = getattr(decoder, family.layers)
-    device, hidden = device_of(modules[0]), hidden_of(layers)
+    device, embedded = device_of(modules[0]), hidden_of(layers)
+    wide = family.streams(decoder) if family.streams else None
+    hidden = embedded if wide is None else streams.all_of(embedded, wide.count)
+    pauses: dict[int, Pause] = {}
     op_list: list[ops.Op] = []
     devices: list[torch.device] = []
 
     def add(more: Sequence[ops.Op], device: torch.device) -> None:
-        op_list.extend(more)
-        devices.extend([device] * len(more))
+        for op in more:
+            if isinstance(op, Pause):
+                pauses[len(op_list)] = op
+            else:
+                op_list.append(op)
+                devices.append(device)
 
-    is_plain = not (family.first_states or family.scale_embeddings or family.layer_inputs)
+    inputs = [
+        layer_inputs_of(each) for layer in layers for each in bodies_of(layer, LayerInputSpec)
+    ]
+    inputs += [ngrams.IDS for layer in layers if bodies_of(layer, NGramSpec)]
+    is_plain = not (
+        family.first_states or family.scale_embeddings or family.owner_embeddings or inputs
+    )
     table = segments.table(decoder.get_input_embeddings()) if is_plain else None
     if table is not None and table.data.device == device:
-        add([ops.Embed(table, hidden)], device)
+        add([ops.Embed(table, embedded)], device)
     embeds = bool(op_list)
+    if wide is not None:
+        add(*streams.spread(wide, embedded, device))
 
     angles: dict[Rope | None, ops.Buffer] = {}
     called = {}
@@ -87,10 +114,7 @@ def program_of(
             add([op], device)
         else:
             called[rope] = angles[rope]
-    inputs = [
-        layer_inputs_of(each) for layer in layers for each in bodies_of(layer, LayerInputSpec)
-    ]
-    carried = [hidden, QUERY_SCALES, *angles.values(), *inputs[:1]]
+    carried = [hidden, embedded, QUERY_SCALES, SHOWN, *angles.values(), *inputs[:1]]
 
     bounds = [len(op_list)]
     starts = [*accumulate([0, *(len(state_of(layer)) for layer in layers)])]
@@ -117,11 +141,14 @@ def program_of(
         carried.append(source)
         return result
 
-    output = hidden
-    if norm := norm_of(getattr(decoder, family.final_norm), family.norm_weight_offset):
-        output = ops.Buffer("output", hidden.width)
+    output = embedded
+    if wide is not None:
+        add(*streams.merge(wide, embedded, devices[-1]))
+    final_norm = getattr(decoder, family.final_norm) if family.final_norm else None
+    if norm := norm_of(final_norm, family.norm_weight_offset):
+        output = ops.Buffer("output", embedded.width)
         place = devices[-1] if norm.weight is None else norm.weight.device
-        add([ops.Normalize(norm, hidden, output)], place)
+        add([ops.Normalize(norm, embedded, output)], place)
     if family.output_projection and (linear := getattr(decoder, family.output_projection)):
         output = project(linear, output, "projected")
     head_start = len(op_list)
@@ -143,6 +170,9 @@ def program_of(
         bounds,
         head_start,
         next(iter(inputs), None),
+        embedded,
+        wide,
+        pauses,
     )
 
 
@@ -173,4 +203,8 @@ def state_of(layer: BlockList) -> LayerState:
         raise NotFusable("a layer has 2 blocks with state of one kind, and the cache has one")
     owners = (each for each in attentions if getattr(each, "shared_from", None) is None)
     keyed = (KvSpec(each.heads, getattr(each, "window", None)) for each in owners)
-    return *keyed, *map(_recurrent_state, recurrent)
+    indexes = map(index_state, bodies_of(layer, SparseAttentionSpec))
+    lookups = [state for each in bodies_of(layer, NGramSpec) for state in ngrams.states_of(each)]
+    if lookups and (attentions or len(lookups) > 2 or not recurrent):
+        raise NotFusable("the cache has n-gram state only beside one recurrent block")
+    return *keyed, *indexes, *lookups, *map(_recurrent_state, recurrent)

@@ -9,6 +9,7 @@ from . import (
     bundled,
     deepseek,
     gemma,
+    gemma3n,
     gemma4,
     gpt,
     hybrids,
@@ -19,6 +20,7 @@ from . import (
     mixtures,
     opt,
     qwen3_5,
+    qwen4,
 )
 from .spec import Family
 
@@ -26,6 +28,7 @@ _FILES = (
     bundled,
     deepseek,
     gemma,
+    gemma3n,
     gemma4,
     gpt,
     hybrids,
@@ -36,6 +39,7 @@ _FILES = (
     mixtures,
     opt,
     qwen3_5,
+    qwen4,
 )
 FAMILIES: dict[str, Family] = {
     name: family for module in _FILES for name, family in module.FAMILIES.items()

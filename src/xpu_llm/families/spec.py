@@ -73,6 +73,25 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
+class SparseAttentionSpec:
+    """A query sees the best groups of neighbouring keys, and its own unfinished group.
+
+    A group's score is the sum of `relu(query @ key)` over the indexer's heads. Its key is the norm
+    of its tokens' mean, rotated as its first token is.
+    """
+
+    attention: AttentionSpec
+    indexer: nn.Module
+    """Gives each head's query, and then one key."""
+    dim: int
+    query_norm: Norm
+    key_norm: Norm
+    group_size: int
+    chosen: int
+    """How many groups."""
+
+
+@dataclass(frozen=True)
 class LatentAttentionSpec:
     """MLA. The cache holds the latent, and `expansion` is absorbed into queries and outputs."""
 
@@ -171,6 +190,45 @@ class MlpSpec:
 
 
 @dataclass(frozen=True)
+class SparseMlpSpec:
+    """Each gate keeps only its excess over the row's mean plus this many standard `deviations`."""
+
+    mlp: MlpSpec
+    deviations: float
+
+
+@dataclass(frozen=True)
+class LaurelSpec:
+    """`x + norm(right(left(x)))`"""
+
+    left: nn.Module
+    right: nn.Module
+    norm: Norm
+
+
+@dataclass(frozen=True)
+class NGramSpec:
+    """`y + silu(conv(conv_norm(y)))`, where y is an embedding's value, gated for each stream.
+
+    The gate is the sigmoid of the signed root of the score between that stream and its key.
+    """
+
+    embedding: nn.Module
+    """Given a row of ids and no cache. `Family.layer_inputs` gives it the ids."""
+    context: int
+    """How many earlier ids it reads."""
+    padding_id: int
+    """Stands in for ids before the start, and for those that the mask hides."""
+    keys: nn.Module
+    value: nn.Module
+    key_norm: Norm
+    query_norm: Norm
+    conv_norm: Norm
+    conv_weight: Tensor
+    dilation: int
+
+
+@dataclass(frozen=True)
 class LayerInputSpec:
     """`output(activation(gate(x)) * p)`, where p is this layer's run of `Family.layer_inputs`."""
 
@@ -216,16 +274,83 @@ class SumSpec:
     blocks: tuple["Block", ...]
 
 
+@dataclass(frozen=True)
+class HyperConnection:
+    """With y the norm of each stream, a block reads the mean of `y * sigmoid(up(silu(down(y))))`.
+
+    Each stream gains its result, times `2 * sigmoid(injection(y))`. What `down` and `injection`
+    give is first divided by the number of streams.
+    """
+
+    norm: Norm
+    down: nn.Module
+    up: nn.Module
+    injection: nn.Module | None
+
+
+@dataclass(frozen=True)
+class AltUp:
+    """Each stream gains a mix of them all, and a block reads the `active` one.
+
+    Each then gains what the block changed, times `1 + correction(r)`, where r is the tanh of
+    `router_scale * router(norm(result))`. The mix is `prediction(r)`, of the active stream's r.
+    """
+
+    active: int
+    norm: Norm
+    router: nn.Module
+    router_scale: float
+    prediction: nn.Module
+    correction: nn.Module
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A block reads one stream, times `scales` for its channels, and adds to the `targets`."""
+
+    source: int
+    scales: Tensor | None
+    targets: range
+
+
+Connection = HyperConnection | AltUp | Tap
+
+
+@dataclass(frozen=True)
+class Streams:
+    """A residual of several vectors side by side, which blocks meet through their `connection`.
+
+    They start as copies of the embedding. A `mixer` reads them in the end, or else their mean does.
+    """
+
+    count: int
+    mixer: HyperConnection | None = None
+    projections: tuple[nn.Module, ...] = ()
+    """For all streams but the first, whose magnitude they then take."""
+    final_projections: tuple[nn.Module, ...] = ()
+    """The same, before the mean."""
+    least_magnitude: float = 0
+    """A smaller projection is scaled as if it had this one."""
+    stacked: bool = False
+    """The model's layers pass them as [stream, batch, token, channel]."""
+
+
 Recurrent = DeltaNetSpec | MambaSpec | ShortConvSpec
-Mixer = AttentionSpec | LatentAttentionSpec | Recurrent
+Mixer = AttentionSpec | SparseAttentionSpec | LatentAttentionSpec | Recurrent
+FeedForward = MlpSpec | SparseMlpSpec | ExpertsSpec | LaurelSpec | LayerInputSpec | CallSpec
 
 
 @dataclass(frozen=True)
 class Block:
-    body: Mixer | MlpSpec | ExpertsSpec | LayerInputSpec | SumSpec | CallSpec
+    body: "Mixer | FeedForward | NGramSpec | SumSpec | BlockList"
+    """A `BlockList` needs a `connection`, and its result is its last x."""
     norm: Norm | None = None
     output_norm: Norm | None = None
     scale: float = 1
+    connection: Connection | None = None
+    """What it reads of the family's `streams`, and how its result goes back into them."""
+    sum_scale: float = 1
+    """Multiplies x, once the result has been added."""
 
 
 @dataclass(frozen=True)
@@ -243,8 +368,10 @@ class BlockList:
 
 
 def _bodies(blocks: tuple[Block, ...]) -> Iterator[Any]:
-    for block in blocks:
-        yield from _bodies(block.body.blocks) if isinstance(block.body, SumSpec) else [block.body]
+    for body in (block.body for block in blocks):
+        if isinstance(body, SparseAttentionSpec):
+            yield body.attention
+        yield from _bodies(body.blocks) if isinstance(body, SumSpec | BlockList) else [body]
 
 
 def bodies_of(layer: BlockList, kind: Any) -> list[Any]:
@@ -292,6 +419,7 @@ class Family:
     """Given a layer, the decoder and the layer's index. None leaves the layer to Transformers."""
     layers: str = "layers"
     final_norm: str = "norm"
+    """Empty if there is none."""
     norm_weight_offset: float = 0
     """Of the final norm."""
     output_projection: str | None = None
@@ -311,8 +439,8 @@ class Family:
     owner_adds_nothing: bool = False
     """For text tokens, a vision-language model around this decoder only applies its head."""
     layer_inputs: Callable[[Any, Tensor | None, Tensor, Tensor | None], Tensor] | None = None
-    """What `LayerInputSpec`s read, given the decoder, the ids, the embeddings and the call's
-    `per_layer_inputs`."""
+    """What `LayerInputSpec`s or `NGramSpec`s read, given the decoder, the ids, the embeddings and
+    the call's `layer_inputs_argument`."""
     places_are_cache_indices: bool = False
     """`query_scales` get each token's index in the cache, whatever its position is."""
     keeps_last_states: bool = False
@@ -323,3 +451,10 @@ class Family:
     """Given a vision-language model and its call, whether its masks are the decoder's own."""
     scale_embeddings: Callable[[Any, Tensor], Tensor] | None = None
     """Like `first_states`, for what is not done to `inputs_embeds`. It gets no positions."""
+    layer_inputs_argument: str = "per_layer_inputs"
+    streams: Callable[[Any], Streams] | None = None
+    """Given the decoder."""
+    owner_embeddings: Callable[[Any, Tensor, Tensor], Tensor] | None = None
+    """What the model around this decoder makes of them, given that model, the ids and them."""
+    ties_last_states: bool = True
+    """Unless the config says otherwise, `hidden_states` end in the decoder's output."""

@@ -1,7 +1,6 @@
 """The caches: Transformers' `DynamicCache`, with our layers for its attention layers."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from copy import copy
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +9,7 @@ from transformers.cache_utils import (
     Cache,
     DummyLayer,
     DynamicCache,
+    DynamicCompressedLayer,
     DynamicLayer,
     DynamicSlidingWindowLayer,
     LinearAttentionAndFullAttentionLayer,
@@ -18,10 +18,11 @@ from transformers.cache_utils import (
 
 from ..backends.step import Batch, KvTable
 from . import beams, ntk
-from .hybrid import HybridLayer, parts_of
+from .hybrid import HybridLayer, IndexedLayer, JointLayer, NGramLayer, copied, parts_of
+from .index import IndexLayer
 from .layer import E5m2Layer, Fp8Layer, Int8Layer, NormalLayer
 from .recurrent import RecurrentLayer, with_own_state
-from .specs import KvSpec, LayerState, StateSpec
+from .specs import IndexSpec, KvSpec, LayerState, StateSpec
 
 C = TypeVar("C", bound="SteppedCache")
 LegacyCache = Iterable[Sequence[Tensor | None]]
@@ -64,8 +65,10 @@ class SteppedCache(DynamicCache):
         """Our counterpart of an attention layer, or a copy of recurrent state. Other kinds stay."""
         if type(layer) in (LinearAttentionLayer, RecurrentLayer):
             return with_own_state(layer)
-        if type(layer) is HybridLayer:
-            return HybridLayer(*map(cls._adopt, layer.parts))
+        if type(layer) is IndexLayer:
+            return copied(layer)
+        if isinstance(layer, JointLayer):
+            return type(layer)(*map(cls._adopt, layer.parts))
         if type(layer) is LinearAttentionAndFullAttentionLayer and layer.number_of_states == 1:
             return HybridLayer(cls._with_keys_of(layer), HybridLayer.recurrent_part_of(layer))
         is_plain = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
@@ -124,6 +127,18 @@ class SteppedCache(DynamicCache):
         """The layers, with one for each kind of state that they hold."""
         return parts_of(self.layers)
 
+    def get_compression_tail(self, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(layer := self.layers[layer_idx], IndexedLayer):
+            return layer.parts[1].unfinished_group()
+        return super().get_compression_tail(layer_idx, *args, **kwargs)
+
+    def update_compressed_states(
+        self, states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if isinstance(layer := self.layers[layer_idx], IndexedLayer):
+            return layer.parts[1].update_groups(states, *args, **kwargs)
+        return super().update_compressed_states(states, layer_idx, *args, **kwargs)
+
     def crop(self, tokens_to_remove: int) -> None:
         # Ask every layer first, so that a refusal leaves them all as they were.
         for layer in self.parts:
@@ -164,19 +179,39 @@ class SteppedCache(DynamicCache):
     def _serves(self, part: Any, spec: StateSpec) -> bool:
         if isinstance(spec, KvSpec):
             return type(part) is self.layer_class and part.sliding_window in (None, spec.window)
+        if isinstance(spec, IndexSpec):
+            return type(part) is IndexLayer and part.take_on(spec)
         return RecurrentLayer.take_over(part)
 
+    def _new_part(self, spec: StateSpec) -> Any:
+        if isinstance(spec, KvSpec):
+            return self.layer_class(spec.window)
+        return IndexLayer(spec) if isinstance(spec, IndexSpec) else RecurrentLayer()
+
     def _new_layer(self, state: LayerState) -> Any:
-        parts: list[Any] = [
-            self.layer_class(spec.window) if isinstance(spec, KvSpec) else RecurrentLayer()
-            for spec in state
-        ]
-        return HybridLayer(*parts) if len(parts) == 2 else parts[0] if parts else DummyLayer()
+        parts = list(map(self._new_part, state))
+        if len(parts) < 2:
+            return parts[0] if parts else DummyLayer()
+        if isinstance(state[1], IndexSpec):
+            return IndexedLayer(*parts)
+        return HybridLayer(*parts) if isinstance(state[0], KvSpec) else NGramLayer(*parts)
+
+    def _replace_unused(self, layout: Sequence[LayerState]) -> None:
+        """What some of Transformers' layers hold depends on the model, which only `layout` says."""
+        for index, (layer, state) in enumerate(zip(self.layers, layout, strict=False)):
+            has_several = type(layer) is LinearAttentionLayer and layer.number_of_states > 1
+            is_indexed = type(layer) is DynamicCompressedLayer and IndexSpec in map(type, state)
+            if (has_several or is_indexed) and not layer.get_seq_length():
+                ours = self.layers[index] = self._new_layer(state)
+                if layer.record_past:
+                    kept = getattr(layer, "recurrent_states_to_keep", 0)
+                    ours.activate_past_recording(recurrent_states_to_keep=kept)
 
     def fits(self, layout: Sequence[LayerState]) -> bool:
         """Whether the kernels can use these layers for a model whose layers have such state."""
         if self.layer_class_to_replicate is not None:
             self.layers += map(self._new_layer, layout[len(self.layers) :])
+        self._replace_unused(layout)
         layers = self.layers[: len(layout)]
         parts, specs = parts_of(layers), [spec for state in layout for spec in state]
         return (
@@ -233,7 +268,7 @@ class SteppedCache(DynamicCache):
     def snapshot(self) -> Callable[[], None]:
         """Copy what `crop` cannot bring back. The result returns the cache to its present state."""
         length = self.get_seq_length()
-        copies = {index: _copied(each) for index, each in enumerate(self.layers) if _forgets(each)}
+        copies = {index: copied(each) for index, each in enumerate(self.layers) if _forgets(each)}
 
         def restore() -> None:
             if (surplus := self.get_seq_length() - length) < 0:
@@ -244,7 +279,7 @@ class SteppedCache(DynamicCache):
             self._forget_table()
             for index, layer in enumerate(self.layers):
                 if index in copies:
-                    self.layers[index] = _copied(copies[index])
+                    self.layers[index] = copied(copies[index])
                 else:
                     layer.crop(-surplus)
 
@@ -252,13 +287,9 @@ class SteppedCache(DynamicCache):
 
 
 def _forgets(layer: Any) -> bool:
-    return isinstance(layer, LinearAttentionLayer | HybridLayer) or getattr(
-        layer, "is_sliding", False
-    )
-
-
-def _copied(layer: Any) -> Any:
-    return copy(layer) if isinstance(layer, NormalLayer | HybridLayer) else with_own_state(layer)
+    if isinstance(layer, JointLayer):
+        return any(map(_forgets, layer.parts))
+    return isinstance(layer, LinearAttentionLayer) or getattr(layer, "is_sliding", False)
 
 
 def _is_in_use(layer: Any) -> bool:
@@ -271,8 +302,9 @@ def _parents_in_place(layers: Sequence[Any], indices: Any) -> list[int] | None:
         isinstance(layer, NormalLayer) and layer.can_reorder_in_place for layer in layers
     ):
         return None
-    kinds = {(each.length, len(each.pages.keys), id(each.ancestry)) for each in layers}
-    (_, sequences, _), *other_kinds = kinds
+    # A page's number depends on how many heads a row has.
+    kinds = {(each.length, *each.pages.keys.shape[:2], id(each.ancestry)) for each in layers}
+    (_, sequences, _, _), *other_kinds = kinds
     is_index = isinstance(indices, Tensor) and indices.dtype in (torch.int32, torch.int64)
     if other_kinds or not is_index or indices.shape != (sequences,):
         return None

@@ -18,7 +18,7 @@ from ..backends.step import Step
 from ..compiler.program import state_of
 from ..families.spec import BlockList, ExpertsSpec, NotFusable, bodies_of, rope_in
 from ..kv.hybrid import parts_of
-from ..kv.specs import KvSpec, StateSpec
+from ..kv.specs import IndexSpec, KvSpec, StateSpec
 from ..quant.convert import packed_weights
 from ..runtime.runner import Inputs, Runner
 from .arguments import CACHE_ARGUMENTS, RECORDED_OUTPUTS, cache_argument
@@ -203,10 +203,14 @@ def _copy(value: Any) -> Any:
 
 
 def _compare_state(stock: _EagerPath, spec: StateSpec, ours: Any, own: Any, layer: int) -> None:
-    if not isinstance(spec, KvSpec):
+    if isinstance(spec, IndexSpec):
+        keys = (each.group_keys() for each in (ours, own))
+        stock.compare(f"the index of layer {layer}", *(each.flatten(1) for each in keys))
+    elif not isinstance(spec, KvSpec):
         for name in ("conv_states", "recurrent_states")[: 1 + bool(spec.matrices)]:
             pair = (getattr(each, name)[0].flatten(1) for each in (ours, own))
-            stock.compare(f"the {name} of layer {layer}", *pair)
+            floats = (each if each.is_floating_point() else each.float() for each in pair)
+            stock.compare(f"the {name} of layer {layer}", *floats)
     elif not stock.probe.pasts:
         stock.compare(f"the keys of layer {layer}", ours.keys, own.keys)
         stock.compare(f"the values of layer {layer}", ours.values, own.values)
@@ -228,6 +232,8 @@ def check_decoder(
     calls = [stock.calls[layer] for layer in layers]
     last = calls[-1].output
     states = [*(call.states for call in calls), last if isinstance(last, Tensor) else last[0]]
+    if program.streams and program.streams.stacked:
+        states = [each.movedim(0, 2).flatten(2) for each in states]
 
     step = runner.step(runner.prepare(Inputs(stock.ids, cache, None, stock.positions)), cache)
     # A plan over several devices replaces the buffer as it goes.

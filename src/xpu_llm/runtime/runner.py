@@ -17,11 +17,12 @@ from ..compiler import rotary
 from ..compiler.exchanges import peers_of, vocabulary_size
 from ..compiler.linears import QUERY_SCALES
 from ..compiler.program import device_of, program_of, state_of
+from ..compiler.sparse_attention import SHOWN
 from ..families.spec import BlockList, Family, rope_in
 from ..kv import SteppedCache
 from ..kv.rollback import undone_on_failure
-from ..kv.specs import KvSpec
-from .pauses import run_with_pauses
+from ..kv.specs import IndexSpec, KvSpec
+from .pauses import PausedPlan, run_with_pauses
 from .ropes import RopeByRequest
 
 # A long prompt runs this many tokens at a time, which bounds scratch memory.
@@ -41,7 +42,7 @@ class Inputs:
     prompt_lengths: list[int] | None = None
     """If the tokens are those of many requests, the length of each one's prompt."""
     layer_inputs: Tensor | None = None
-    """The call's `per_layer_inputs`."""
+    """The call's value for the family's `layer_inputs_argument`."""
     skips_owner: bool = False
     """Whether the decoder got the tokens, and not the model around it."""
     keep: int = 0
@@ -102,6 +103,8 @@ class Runner:
         )
         backends = [get_backend(backend, device) for device in program.devices]
         self.plan = plan_of(program.op_list, backends, program.carried)
+        if program.pauses:
+            self.plan = PausedPlan(self.plan, program.pauses)
         self.backend, self.layout = backend, list(map(state_of, layers))
         self.states = [spec for state in self.layout for spec in state]
         """In the order in which ops count them."""
@@ -110,6 +113,7 @@ class Runner:
         self._state_end = program.bounds[stateful] if len(layers) - stateful > 1 else None
         self.is_multimodal = any(rope.multimodal for rope in filter(None, map(rope_in, layers)))
         self._only_grows = all(isinstance(each, KvSpec) and not each.window for each in self.states)
+        self._has_index = IndexSpec in map(type, self.states)
         self.embedding = decoder.get_input_embeddings()
         self.like = torch.empty(0, dtype=self.embedding.weight.dtype, device=self.plan.device)
         modules = zip(getattr(decoder, family.layers), self.layout, strict=True)
@@ -167,7 +171,10 @@ class Runner:
                 rows = rows[:, unkept - first :] if unkept > first else rows
                 outputs.append((self.finish(rows) if logits else rows).to(self.like))
         if states is not None:
-            states += (torch.cat(chunks, 1) for chunks in zip(*recorded, strict=True))
+            states += (torch.cat(chunks, -2) for chunks in zip(*recorded, strict=True))
+            tied = getattr(self._decoder().config, "tie_last_hidden_states", None)
+            if not (tied or self.family.ties_last_states):
+                states[-1] = states[-2]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
     def _run_recording(
@@ -176,10 +183,12 @@ class Runner:
         program, states = self.program, list[Tensor]()
         for first, end in pairwise([start, *program.bounds, stop or len(self.plan.ops)]):
             run_with_pauses(self.plan, step, cache.parts, first, end)
-            rows = step.buffers[
-                program.output if len(states) == len(program.bounds) else program.hidden
-            ]
-            states.append(rows.unflatten(0, (step.batch.sequences, -1)).to(self.like, copy=True))
+            is_last = len(states) == len(program.bounds)
+            rows = step.buffers[program.output if is_last else program.hidden]
+            rows = rows.unflatten(0, (step.batch.sequences, -1)).to(self.like, copy=True)
+            if program.streams and program.streams.stacked and not is_last:
+                rows = rows.unflatten(2, (program.streams.count, -1)).movedim(2, 0)
+            states.append(rows)
         return states
 
     @property
@@ -227,6 +236,9 @@ class Runner:
             if positions is not None and follows_mask and family.padding_position is not None:
                 positions = positions.where(mask[:, -length:], family.padding_position)
         given = {}
+        if self._has_index:
+            shown = torch.ones(1, length, device=device) if mask is None else mask[:, -length:]
+            given[SHOWN] = shown[..., None]
         if self._reads_positions:
             if positions is None:
                 past = inputs.cache.get_seq_length()
@@ -249,9 +261,11 @@ class Runner:
             states = tokens.detach() if all_ids is None else self.embedding(tokens)
             if all_ids is not None and family.scale_embeddings:
                 states = family.scale_embeddings(self._decoder(), states)
+            if all_ids is not None and family.owner_embeddings and not inputs.skips_owner:
+                states = family.owner_embeddings(self._owner(), all_ids, states)
             if family.first_states and positions is not None:
                 states = family.first_states(self._decoder(), states, positions)
-            given[program.hidden] = states
+            given[program.embedded] = states
             if family.layer_inputs and program.layer_inputs:
                 values = family.layer_inputs(self._decoder(), all_ids, states, inputs.layer_inputs)
                 given[program.layer_inputs] = values.flatten(2)
@@ -268,7 +282,7 @@ class Runner:
     def step_over(
         self, part: Prepared, batch: Batch, table: KvTable, start: int, stop: int | None
     ) -> Step:
-        sequences, hidden, length = part.sequences, self.program.hidden, batch.key_counts[0]
+        sequences, hidden, length = part.sequences, self.program.embedded, batch.key_counts[0]
         given = {buffer: as_rows(values, sequences) for buffer, values in part.given.items()}
         if hidden in given:
             # The layers add to this buffer, so it must not be the caller's tensor.
