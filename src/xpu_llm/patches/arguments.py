@@ -111,7 +111,7 @@ def has_built_mask(call: dict[str, Any]) -> bool:
 
 def whole_obstacle(call: dict[str, Any], tokens: Tensor, runner: Runner, config: Any) -> str | None:
     """What else keeps a plan from standing in for all of the decoder's forward."""
-    own = {"per_layer_inputs"} if runner.family.layer_inputs else set()
+    own = {runner.family.layer_inputs_argument} if runner.family.layer_inputs else set()
     if reason := unknown_argument(call, _SERVED | own):
         return reason
     if states := setting(call, config, "output_hidden_states"):

@@ -143,7 +143,8 @@ class FusedDecoder(Mixin, nn.Module):
             cache.fits(whole.runner.layout)
         inputs = Inputs(tokens, cache, call.get("attention_mask"), call.get("position_ids"))
         inputs.skips_owner = owner is None
-        inputs.layer_inputs, keep = call.get("per_layer_inputs"), call.get("logits_to_keep")
+        inputs.layer_inputs = call.get(whole.runner.family.layer_inputs_argument)
+        keep = call.get("logits_to_keep")
         states: list[Tensor] | None = (
             [] if setting(call, self.config, "output_hidden_states") else None
         )

@@ -39,7 +39,9 @@ def our_cache(model: Any, cache: Any, device: torch.device, sequences: int, toke
     settings = settings_of(model)
     name = cache_name(settings.kv_cache, device, sequences, normal_bytes(model, tokens))
     ours = CACHES[name].from_legacy_cache(cache)
-    if settings.asks_for_8_bit_cache and (kinds := _special_attention_layers(ours)):
+    # A fused decoder replaces them when it first meets the cache.
+    kinds = [] if stepped_decoder(model) else _special_attention_layers(ours)
+    if settings.asks_for_8_bit_cache and kinds:
         warn_slow_path(f"the {name} cache holds floats in {len(kinds)} layers, such as {kinds[0]}.")
     return ours
 
