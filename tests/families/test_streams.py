@@ -11,9 +11,21 @@ import torch
 import transformers
 
 from census import tiny_model
-from support import BACKENDS, CACHE, EXACT, ROUNDED, cache_of, error, greedy, in_steps, pair
+from support import (
+    BACKENDS,
+    CACHE,
+    EXACT,
+    ROUNDED,
+    cache_of,
+    error,
+    greedy,
+    in_steps,
+    needs_sycl,
+    pair,
+)
 from support.batching import assert_as_alone, batched
-from xpu_llm import SlowPathWarning, explain, optimize_model
+from support.simulated_xpu import SimulatedXpu, needs_simulation
+from xpu_llm import AutoModelForCausalLM, SlowPathWarning, explain, optimize_model
 from xpu_llm.backends.ops import Call
 from xpu_llm.compiler import sparse_attention
 from xpu_llm.kv import CACHES, DynamicNormalCache
@@ -162,6 +174,29 @@ def test_a_16_bit_model(family, runs):
     expected = stock.float()(IDS).logits
     errors = (in_steps(ours, IDS, [28, 1, 1]) - expected).abs().amax(2)
     assert errors.median() / expected.abs().max() < ROUNDED and set(runs.fused) == {"cpu"}
+
+
+@needs_sycl
+@needs_simulation
+@pytest.mark.parametrize("last", ["xpu:0", "xpu:1"])
+@pytest.mark.parametrize("family", ["qwen4_moe_text", "gemma3n_text"])
+def test_on_simulated_sycl_devices(family, last, tmp_path, monkeypatch, runs):
+    SimulatedXpu(monkeypatch)
+    monkeypatch.setattr("accelerate.utils.modeling.is_xpu_available", lambda: True)
+    stock = model_of(family, **{"num_kv_shared_layers": 0} if family == "gemma3n_text" else {})
+    stock.save_pretrained(tmp_path)
+    names = [name for name, _ in stock.model.named_children() if name != "layers"]
+    firsts = "embed_", "per_layer", "altup_unembed"
+    places = {f"model.{name}": "xpu:0" if name.startswith(firsts) else last for name in names}
+    places |= {f"model.layers.{i}": "xpu:0" if i < 2 else last for i in range(4)}
+    # The simulation lacks an op of Transformers' grouped experts.
+    options = {"device_map": places | {"lm_head": "xpu:0"}, "experts_implementation": "eager"}
+    ours = AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    runs.clear()
+    inputs = {"attention_mask": MASK[:, :10].to("xpu"), **ENDLESS}
+    actual = greedy(ours, IDS[:, :10].to("xpu"), 8, **inputs)
+    expected = greedy(stock, IDS[:, :10], 8, attention_mask=MASK[:, :10], **ENDLESS)
+    assert actual.tolist() == expected.tolist() and set(runs.fused) == {"sycl"}
 
 
 def test_both_paths_share_the_state():

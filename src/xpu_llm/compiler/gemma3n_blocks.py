@@ -6,7 +6,7 @@ from ..backends import ops
 from ..backends.ops import Buffer, Norm, Op
 from ..families.spec import Gating, LaurelSpec, NotFusable, SparseMlpSpec
 from .linears import Context, Lowered, ending_in, lower_linears, rows_of
-from .streams import TINY, constant
+from .streams import TINY, means
 
 
 def lower_laurel(spec: LaurelSpec, norm: Norm | None, context: Context) -> Lowered:
@@ -27,13 +27,13 @@ def lower_sparse_mlp(spec: SparseMlpSpec, norm: Norm | None, context: Context) -
         raise NotFusable("sparse activations need a linear for the gate, and one for the ups")
     gates, inner = (Buffer(name, rows_of(mlp.inputs[0])) for name in ("sparse gates", "mlp"))
     ones = torch.ones(gates.width, dtype=torch.float32, device=context.device)
-    cutoff = Buffer("cutoff", 1)
+    cutoff = Buffer("negated cutoff", 1)
     first: list[Op] = [
         *lower_linears(mlp.inputs[:1], hidden, gates, norm),
         # A row's standard deviation is the mean of its product with its own layer norm.
-        ops.Normalize(Norm("layer", TINY, ones * spec.deviations, ones), gates, inner),
+        ops.Normalize(Norm("layer", TINY, -ones * spec.deviations, -ones), gates, inner),
         ops.Gather(gates, inner, start, combine="multiply"),
-        ops.Linear(constant(ones[None]), inner, cutoff, scale=-1 / gates.width),
+        *means(inner, cutoff, context),
         ops.Gather(cutoff, gates, start, combine="add", broadcasts=True),
         ops.Gate(gates, gates, "relu"),
         *lower_linears(mlp.inputs[1:], hidden, inner, norm),

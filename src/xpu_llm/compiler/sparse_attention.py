@@ -12,11 +12,11 @@ from ..backends.torch_attention import Group, groups
 from ..families.spec import NotFusable, SparseAttentionSpec
 from ..kv.index import group_keys
 from ..kv.specs import IndexSpec
+from ..quant.formats import PLAIN_FORMATS
 from . import rotary
 from .attention import lower_attention
 from .linears import Context, Lowered, lower_linears, rows_of
 from .pauses import Pause, RunOp
-from .streams import constant
 
 SHOWN = Buffer("shown", 1)
 """0 for a token that the mask hides, and otherwise 1."""
@@ -34,13 +34,8 @@ def index_state(spec: SparseAttentionSpec) -> IndexSpec:
 
 def _mask(spec: SparseAttentionSpec, queries: Tensor, keys: Tensor, shown: Tensor) -> Tensor:
     """[sequence, query, key], from [sequence, query, head, dim] and the keys of the groups."""
-    scores = torch.cat(
-        [
-            (each.flatten(1, 2) @ keys.mT).relu_().unflatten(1, each.shape[1:3]).sum(2)
-            for each in queries.split(_QUERY_CHUNK, 1)
-        ],
-        1,
-    )
+    by_head = ((keys @ each.flatten(1, 2).mT).relu_() for each in queries.split(_QUERY_CHUNK, 1))
+    scores = torch.cat([each.unflatten(2, (-1, queries.shape[2])).sum(3).mT for each in by_head], 1)
     counts = shown.cumsum(1)
     finished = counts[:, -queries.shape[1] :, None] // spec.group_size
     # Causality hides all of these but the query's own.
@@ -70,7 +65,8 @@ def _attend(
         if group.length >= (spec.chosen + 1) * spec.group_size:
             shown = torch.ones(batch.sequences, group.length, dtype=torch.bool, device=device)
             shown = shown if mask is None else mask[:, -1].to(device)
-            keys = group_keys(index, state, shown.cumsum(1), group.page_list, group.sequences.start)
+            first = group.sequences.start or 0
+            keys = group_keys(index, state, shown.cumsum(1), group.page_list, first)
             queries = step.buffers[indexed][rows, :width].unflatten(1, (-1, spec.dim))
             mask = _mask(spec, queries.unflatten(0, (-1, group.queries)), keys.float(), shown)
         buffers = {each: step.buffers[each][rows] for each in (op.queries, op.output)}
@@ -86,10 +82,12 @@ def lower_sparse_attention(
     assert angles is not None
     indexed = Buffer("indexer's queries, key and angles", end + angles.width)
     row = Buffer("index", spec.dim + angles.width)
-    same = constant(torch.eye(angles.width, dtype=torch.float32, device=context.device))
+    eye = torch.eye(angles.width, dtype=torch.float32, device=context.device)
+    same = ops.Segment(eye, PLAIN_FORMATS[eye.dtype], *eye.shape)
     index: list[Op] = [
         *lower_linears([spec.indexer], context.hidden, indexed, norm, first_column=0),
-        ops.Linear(same, angles, indexed, first_column=end),
+        # No other op copies into some of a row's columns.
+        ops.Linear((same,), angles, indexed, first_column=end),
         ops.Rotate(indexed, angles, end // spec.dim - 1, spec.dim, norm=spec.query_norm),
         ops.Gather(indexed, row, context.indices([end - spec.dim])),
         ops.Gather(SHOWN, row, context.indices([0]), combine="multiply", broadcasts=True),

@@ -1,5 +1,6 @@
 """A residual of several streams, and the connections between it and a block, as ops."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,9 +8,8 @@ import torch
 from torch import nn
 
 from ..backends import ops
-from ..backends.ops import Buffer, Norm, Op, Segment
+from ..backends.ops import Buffer, Norm, Op
 from ..families.spec import AltUp, Connection, HyperConnection, NotFusable, Streams, Tap
-from ..quant.formats import PLAIN_FORMATS
 from . import segments
 from .linears import Context, lower_linears, rows_of
 
@@ -18,6 +18,8 @@ Ends = tuple[list[Op], list[Op]]
 
 # An epsilon that only keeps zeros from becoming NaN.
 TINY = 1e-30
+# A long sum is first made into this many, side by side.
+_LANES = 64
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,23 @@ def _spare(streams: Buffer) -> tuple[Buffer, Buffer]:
     return Buffer("spare streams", streams.width), Buffer("more spare streams", streams.width)
 
 
-def constant(matrix: torch.Tensor) -> tuple[Segment]:
-    return (Segment(matrix, PLAIN_FORMATS[matrix.dtype], *matrix.shape),)
+def means(source: Buffer, target: Buffer, context: Context) -> list[Op]:
+    """Of equal runs. In a `Linear`, a GPU would add them up in 16 bits, which can overflow."""
+    width = source.width // target.width
+    lanes = Buffer("sums by lane", target.width * math.gcd(width, _LANES))
+    op_list: list[Op] = []
+    for whole, sums in ((source, lanes), (lanes, target)):
+        if target.width > 1:
+            # A mix adds up whole vectors, so each needs a part of every run.
+            run, part = whole.width // target.width, sums.width // target.width
+            starts = [
+                at + first for at in range(0, run, part) for first in range(0, whole.width, run)
+            ]
+            turns = Buffer("runs in turns", whole.width)
+            op_list.append(ops.Gather(whole, turns, context.indices(starts)))
+            whole = turns
+        op_list.append(ops.Mix(whole, None, sums, scale=sums.width / whole.width))
+    return op_list
 
 
 def _tile(one: Buffer, every: Buffer, context: Context) -> ops.Gather:
@@ -149,13 +166,11 @@ def _projected(
     for index, linear in enumerate(linears, 1):
         op_list.append(ops.Gather(streams, one, context.indices([index * one.width])))
         op_list += lower_linears([linear], one, spare, first_column=index * one.width)
-    sums = torch.eye(spec.count, dtype=torch.float32, device=context.device)
-    sums = sums.repeat_interleave(one.width, 1)
     op_list += [
         ops.Normalize(Norm("rms", TINY), spare, target, groups=spec.count),
         # A vector's magnitude is the mean of its product with its own norm.
         ops.Gather(target, spare, context.indices([0]), combine="multiply"),
-        ops.Linear(constant(sums), spare, magnitudes, scale=1 / one.width),
+        *means(spare, magnitudes, context),
         _weigh(magnitudes, target, [0], context),
     ]
     if spec.least_magnitude:

@@ -8,6 +8,7 @@ token, so the index can be paged, reordered and cropped like any keys and values
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends.step import KvPages
@@ -17,42 +18,37 @@ from .specs import IndexSpec
 
 
 def group_keys(
-    index: KvPages, spec: IndexSpec, counts: Tensor, pages: Tensor | None = None, first: Any = None
+    index: KvPages, spec: IndexSpec, counts: Tensor, pages: Tensor | None = None, first: int = 0
 ) -> Tensor:
     """[sequence, group, dim], with anything for unfinished groups. It pools those that need it.
 
     `counts` is how many tokens are shown up to each. The sequences have the rows from the `first`
     on, or there is one, which has these `pages`.
     """
-    keys, angles, size = index.keys[:, 0], index.values[:, 0], spec.group_size
-    sequences, length = counts.shape
-
-    def stored(sequence: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
-        if pages is None:
-            return sequence + (first or 0), token
-        return pages.to(token.device)[token // keys.shape[1]], token % keys.shape[1]
-
+    keys, angles = (each.view(-1, each.shape[3]) for each in (index.keys, index.values))
+    size, slots, (sequences, length) = spec.group_size, index.keys.shape[2], counts.shape
     # With an offset for each sequence, one search serves them all.
-    every = torch.arange(sequences, device=counts.device)[:, None]
-    offsets = every * (length + size)
+    offsets = torch.arange(sequences, device=counts.device)[:, None] * (length + size)
     line = (counts + offsets).flatten()
-    ends = torch.arange(size, length + size, size, device=counts.device)
-    last = stored(every, (torch.searchsorted(line, ends + offsets) - every * length) % length)
-    is_raw = (ends <= counts[:, -1:]) & ~angles[..., 0][last].isinf()
-    sequence, group = is_raw.nonzero(as_tuple=True)
-    if len(group):
-        wanted = (ends[group] + offsets[sequence, 0])[:, None] - ends.new_tensor(range(size)).flip(
-            0
-        )
-        page, slot = stored(sequence[:, None], torch.searchsorted(line, wanted) % length)
-        page = page.expand_as(slot)
-        pooled = normalize(spec.norm, keys[page, slot].float().mean(1))
-        cos, sin = angles[page[:, 0], slot[:, 0]].float().chunk(2, 1)
+
+    def rows_at(wanted: Tensor) -> Tensor:
+        found = torch.searchsorted(line, wanted).clamp_(max=len(line) - 1)
+        if pages is None:
+            return (first + found // length) * slots + found % length
+        return pages.to(found)[found // slots] * slots + found % slots
+
+    ends = torch.arange(size, length + size, size, device=counts.device) + offsets
+    last = rows_at(ends)
+    raw = ends[(ends <= counts[:, -1:] + offsets) & ~angles[:, 0][last].isinf()]
+    if len(raw):
+        rows = rows_at(raw[:, None] + torch.arange(1 - size, 1, device=raw.device))
+        pooled = normalize(spec.norm, F.embedding(rows, keys).float().mean(1))
+        cos, sin = angles[rows[:, 0]].float().chunk(2, 1)
         a, b, rest = pooled.tensor_split([cos.shape[1], 2 * cos.shape[1]], 1)
-        rotated = torch.cat([a * cos - b * sin, a * sin + b * cos, rest], 1)
-        keys[page[:, -1], slot[:, -1]] = rotated.to(keys.dtype)
-        angles[page[:, -1], slot[:, -1]] = torch.inf
-    return keys[last]
+        keys[rows[:, -1]] = torch.cat([a * cos - b * sin, a * sin + b * cos, rest], 1).to(keys)
+        angles.index_fill_(0, rows[:, -1], torch.inf)
+    # Five times as fast as indexing.
+    return F.embedding(last, keys)
 
 
 class IndexLayer(NormalLayer):

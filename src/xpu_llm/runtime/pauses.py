@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backends import Plan, torch_attention, torch_latent
-from ..backends.ops import CausalConv, LatentAppend, RopeAppend
+from ..backends.ops import Buffer, CausalConv, LatentAppend, RopeAppend
 from ..backends.step import Step
 from ..compiler.pauses import Pause
 
@@ -26,6 +26,11 @@ class PausedPlan(Plan):
         super().__init__(plan.ops, plan.device)
         self._plan, self._pauses = plan, pauses
         self._fewest_keys = min(pause.fewest_keys for pause in pauses.values())
+
+    def allocate(
+        self, tokens: int, given: dict[Buffer, Tensor], start: int = 0, stop: int | None = None
+    ) -> dict[Buffer, Tensor]:
+        return self._plan.allocate(tokens, given, start, stop)
 
     def run(self, step: Step, start: int = 0, stop: int | None = None) -> None:
         asked, length = range(len(self.ops))[start:stop], max(step.batch.key_counts)

@@ -172,8 +172,9 @@ class Runner:
                 outputs.append((self.finish(rows) if logits else rows).to(self.like))
         if states is not None:
             states += (torch.cat(chunks, -2) for chunks in zip(*recorded, strict=True))
-            tied = getattr(self._decoder().config, "tie_last_hidden_states", None)
-            if not (tied or self.family.ties_last_states):
+            decoder: Any = self._decoder()
+            is_tied = getattr(decoder.config, "tie_last_hidden_states", None)
+            if not (is_tied or self.family.ties_last_states):
                 states[-1] = states[-2]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
