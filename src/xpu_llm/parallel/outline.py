@@ -35,6 +35,8 @@ class Outline:
             if len(found) != 1 or model.config.is_encoder_decoder:
                 raise NotFusable("it is not among the fused families")
             decoder, family = found[0]
+            if family.streams is not None:
+                raise NotFusable("its residual has several streams")
             modules = enumerate(getattr(decoder, family.layers))
             read = [family.read_layer(layer, decoder, index) for index, layer in modules]
             layers = [as_blocks(spec) for spec in read if spec is not None]
