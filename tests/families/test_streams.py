@@ -28,7 +28,8 @@ from support.simulated_xpu import SimulatedXpu, needs_simulation
 from xpu_llm import AutoModelForCausalLM, SlowPathWarning, explain, optimize_model
 from xpu_llm.backends.ops import Call
 from xpu_llm.compiler import sparse_attention
-from xpu_llm.kv import CACHES, DynamicNormalCache
+from xpu_llm.kv import CACHES, DynamicNormalCache, beams
+from xpu_llm.parallel.outline import Outline
 from xpu_llm.runtime.packed import runner_of
 
 IDS = torch.randint(8, 80, (2, 30), generator=torch.Generator().manual_seed(0))
@@ -94,13 +95,21 @@ def test_padding_before_and_between_turns(family, backend, runs):
     assert explain(ours).fused and runs.backends == {backend}
 
 
-@pytest.mark.parametrize(("beams", "length"), [(1, 9), (3, 58)], ids=["greedy", "beams"])
-def test_a_padded_batch_generates_as_stock(beams, length, models, runs):
+@pytest.mark.parametrize(("count", "length"), [(1, 9), (3, 58)], ids=["greedy", "beams"])
+def test_a_padded_batch_generates_as_stock(count, length, models, runs):
     """Greedy steps pass the indexer's budget, and beams the end of their first page."""
     ids, mask = IDS.repeat(1, 2)[:, :length], torch.cat([MASK, MASK.clamp(min=1)], 1)[:, :length]
-    inputs = {"attention_mask": mask, "num_beams": beams, **ENDLESS}
+    inputs = {"attention_mask": mask, "num_beams": count, **ENDLESS}
     actual, expected = (greedy(each, ids, 14, **inputs) for each in models)
     assert torch.equal(actual, expected) and len(runs.fused) >= 14 and runs.backends == {"cpu"}
+
+
+def test_beams_share_the_pages_of_an_index():
+    ours, stock = pair(model_of("qwen4_text", num_key_value_heads=1))
+    ids, options = IDS[:1].repeat(1, 2), {"num_beams": 3, "return_dict_in_generate": True}
+    with mock.patch.object(beams, "as_pages", wraps=beams.as_pages) as paged:
+        actual, expected = (greedy(each, ids, 20, **options | ENDLESS) for each in (ours, stock))
+    assert torch.equal(actual.sequences, expected.sequences) and paged.called
 
 
 def test_a_prompt_of_several_chunks(models):
@@ -256,6 +265,11 @@ def test_python_chooses_keys_only_past_the_budget():
         assert not chosen.called
         greedy(ours, IDS[:, :4], 9, **ENDLESS)
         assert chosen.called
+
+
+def test_they_are_not_split_over_processes(models):
+    with pytest.raises(ValueError, match=r"several streams.*device_map"):
+        Outline.of(models[1])
 
 
 def test_gemma_3n_needs_no_python_in_its_plan():
