@@ -173,6 +173,10 @@ def test_the_loading_report(tmp_path):
     assert [set(each.missing_keys) for each in reports] == [{"lm_head.weight"}]
 
 
+def test_the_keys_that_a_model_ignores():
+    assert any("mtp" in pattern for pattern in internals.ignored_keys(tiny_model("qwen3_5_text")))
+
+
 def test_the_unplaced_arguments():
     assert internals.unplaced_arguments(tiny())
 

@@ -159,6 +159,11 @@ def unsaved_keys(model: nn.Module) -> list[str]:
     return list(getattr(model, "_keys_to_ignore_on_save", None) or ())
 
 
+def ignored_keys(model: nn.Module) -> list[str]:
+    """Patterns of the tensors that the model's checkpoints may have, and that it does not load."""
+    return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
 def unplaced_arguments(model: nn.Module) -> Any:
     """Those that accelerate's hooks must not move, such as the cache."""
     return getattr(model, "_skip_keys_device_placement", None)
