@@ -9,6 +9,7 @@ import transformers
 from census import tiny_model
 from support import CACHE, cache_of, greedy, ids_of, tiny
 from xpu_llm import optimize_model
+from xpu_llm.patches.generation.candidates import Candidates
 from xpu_llm.runtime.speculation import Speculation
 
 IDS = ids_of(1, 5).repeat(1, 3) % 80
@@ -49,7 +50,7 @@ def drafting(way, family, missed):
 def test_the_text_the_logits_and_the_cache_are_those_without_drafts(family, way, checked):
     model = optimize_model(MODELS[family](), None)
     plain = greedy(model, IDS, 30, **KEPT)
-    drafted = greedy(model, IDS, 30, **KEPT, **drafting(way, family, plain.sequences[0, -10]))
+    drafted = greedy(model, IDS, 30, **KEPT, **drafting(way, family, plain.sequences[0, -11]))
     assert checked and torch.equal(drafted.sequences, plain.sequences)
     assert way == "lookup" or (max(checked) == 3 and min(checked) < 3)
     torch.testing.assert_close(drafted.logits, plain.logits, atol=1e-4, rtol=1e-3)
@@ -59,6 +60,23 @@ def test_the_text_the_logits_and_the_cache_are_those_without_drafts(family, way,
         for each in (plain, drafted)
     ]
     assert torch.equal(*more)
+
+
+@pytest.mark.parametrize("longest", [4, 11], ids=["static", "forward"])
+@pytest.mark.parametrize("family", ["lfm2", "nemotron_h", "kimi_linear", "gemma4_text", "opt"])
+def test_any_number_of_drafts_can_be_taken_back(family, longest, checked, monkeypatch):
+    model = optimize_model(tiny_model(family), None)
+    plain = greedy(model, IDS, 45, **KEPT)
+
+    def draft(self, ids, right, made):
+        drafts = plain.sequences[:, ids.shape[1] :][:, : longest - len(checked) % 4].clone()
+        drafts[:, len(checked) % 5 :] = 1
+        return drafts, None
+
+    monkeypatch.setattr(Candidates, "__call__", draft)
+    drafted = greedy(model, IDS, 45, prompt_lookup_num_tokens=1, **KEPT)
+    assert torch.equal(drafted.sequences, plain.sequences) and len(set(checked)) > 3
+    torch.testing.assert_close(drafted.logits, plain.logits, atol=1e-4, rtol=1e-3)
 
 
 def test_prompt_lookup_leaves_a_seed_its_text(checked):
@@ -86,7 +104,7 @@ def test_sampled_drafts_leave_the_distribution():
             speculation = Speculation(
                 Steps(), lambda *_, t=token: (torch.tensor([[t]]), proposed[None])
             )
-            speculation.logits(IDS)
+            speculation.logits(IDS, 0)
             chances = speculation.favouring_draft(wanted)[0].exp()
             average, accepted = average + chance * chances, accepted + chance * chances[token]
     torch.testing.assert_close(average, wanted[0].softmax(0))
@@ -126,7 +144,8 @@ def test_a_streamer_that_raises_leaves_no_draft_in_the_cache(family, checked):
     model = optimize_model(MODELS[family](), None)
     cache = cache_of(model(IDS[:, :2]))
     with pytest.raises(KeyboardInterrupt):
-        greedy(model, IDS, 9, streamer=Stopping(), **{CACHE: cache}, **drafting("model", family))
+        options = drafting("assistant", family, torch.tensor(0))
+        greedy(model, IDS, 9, streamer=Stopping(), **{CACHE: cache}, **options)
     assert checked == [0] and cache.get_seq_length() == IDS.shape[1] + 1
 
 

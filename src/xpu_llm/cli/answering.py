@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..patches.arguments import cache_argument, cache_of
+from ..patches.generation.mtp import has_static_step, head_of
 from ..prompts import ChatEncoder, Message, PromptTooLongError, ending_ids
 from .model import context_of
 from .prefix_cache import PrefixCache
@@ -62,6 +63,10 @@ class Answerer:
         self.interrupted = Event()
         """Set if Ctrl-C has stopped the last answer."""
         _configure(model.generation_config, ending_ids(model, tokenizer), options.temperature)
+        # The length of a draft follows the clock, and can tip the rounding of a seed's text.
+        is_wanted = model.generation_config.use_mtp is not False and options.seed is None
+        self._drafts = is_wanted and head_of(model) is not None and has_static_step(model)
+        model.generation_config.use_mtp = None
         if options.seed is None:
             torch.seed()
         else:
@@ -123,8 +128,9 @@ class Answerer:
 
         with _deferred_interrupt(self.interrupted):
             cache = self._cache.snapshot_at(shared, ids, room, cache)
+            options = {"streamer": printer, "stopping_criteria": [is_stopped]}
             output = self._generate(
-                ids, cache, max_new_tokens=room, streamer=printer, stopping_criteria=[is_stopped]
+                ids, cache, max_new_tokens=room, use_mtp=self._drafts, **options
             )
         sequence = output.sequences[0].tolist()
         self._cache.keep(cache_of(output), sequence)

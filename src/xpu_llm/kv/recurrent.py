@@ -157,3 +157,31 @@ class RecurrentLayer(LinearAttentionLayer):
         if self.pages is not None and self.pages.history is not None:
             self.recurrent_states_history[0] += self.pages.history.unbind()
             self.pages = None
+
+
+class Rewind:
+    """A layer's state for a step that checks drafts, with all that it takes to go back.
+
+    Every tensor keeps its address, so the step can be bound once.
+    """
+
+    def __init__(self, own: RecurrentState, drafts: int, memory: Tensor | None) -> None:
+        """It uses the `memory` of an earlier one for the history, if that is large enough."""
+        if own.matrices is not None and (memory is None or len(memory) < drafts):
+            memory = own.matrices.new_empty(drafts, *own.matrices.shape)
+        self._own, self.memory = own, memory
+        # The kernel shifts the inputs along, so those to go back to need room.
+        inputs, history = F.pad(own.inputs, (drafts, 0)), memory
+        self._windows = inputs.unfold(2, own.inputs.shape[2], 1).unbind(2)[::-1]
+        if history is not None:
+            history = history[:drafts]
+        self.state = RecurrentState(inputs, own.matrices, history)
+
+    def begin(self) -> None:
+        self._windows[0].copy_(self._own.inputs)
+
+    def take_back(self, count: int) -> None:
+        """Give the layer its state as it was before the step's last `count` tokens."""
+        self._own.inputs.copy_(self._windows[count])
+        if count and self.state.matrices is not None and self.state.history is not None:
+            self.state.matrices.copy_(self.state.history[-count])

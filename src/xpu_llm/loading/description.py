@@ -27,6 +27,8 @@ _CHECKED = (
     "segments",
     "tied",
 )
+HEAD_PREFIX = "mtp_head."
+"""From version 3 on, it starts the names of the MTP head's tensors."""
 _IN_VERSION_1 = ("sym_int4", "sym_int8", "fp16", "bf16")
 _REMEDY = f"{CONFIG_REMEDY} For another format, start from the float model."
 
@@ -83,6 +85,8 @@ class Description:
             }
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise self.blame(f"has a damaged quantization_config ({error!r})") from error
+        prefixes = (HEAD_PREFIX,) if version not in (1, 2) else ()
+        self.of_head = {name for name in self.hashes if name.startswith(prefixes)}
         if "checksum" not in entries:
             # The entries can then only be held against one another.
             used = {segment.format.name for segment in self.segments.values()}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
@@ -20,7 +20,7 @@ from ..quant.convert import empty_weight
 from ..quant.formats import Format
 from ..quant.modules import install
 from .config import LowBitConfig
-from .description import Description, attention_heads_of
+from .description import Description, Segment, attention_heads_of
 
 _META = torch.device("meta")
 
@@ -50,7 +50,7 @@ def _names_in(
 class SavedCheckpoint:
     """In this order: `verify`, `match`, `prepare`, and when the tensors are loaded, `finish`.
 
-    Only `verify` reads the weights' files.
+    Only `verify` and `head` read the weights' files.
     """
 
     def __init__(self, config: LowBitConfig, files: list[Path]) -> None:
@@ -58,6 +58,8 @@ class SavedCheckpoint:
         self._described = described = Description(config, files[0].with_name(CONFIG))
         self.settings, self.tied = described.settings, described.tied
         self.is_packed = bool(described.segments)
+        self.of_head = described.of_head
+        """The names of the MTP head's tensors, which are not the model's."""
         self._layouts: dict[str, tuple[torch.dtype, list[int]]] = {}
         self.renames = False
         """Whether the names need Transformers' renamings, as in the text model of a larger one."""
@@ -99,12 +101,12 @@ class SavedCheckpoint:
                 f"weights are those of {saved}. {CONFIG_REMEDY}"
             )
         tensors = tensors_of(model)
-        listed = described.hashes.keys() | described.segments.keys()
+        listed = (described.hashes.keys() | described.segments.keys()) - self.of_head
         # Transformers' renamings are for the original files, and can spoil a name that is right.
         options = {renames: _names_in(model, tensors, listed, renames) for renames in (False, True)}
         self.renames = max(options, key=lambda key: len(tensors.keys() & options[key].values()))
         names = options[self.renames]
-        stored = {names[name] for name in described.hashes}
+        stored = {names[name] for name in described.hashes.keys() - self.of_head}
         covered = with_tied(stored, getattr(model, "all_tied_weights_keys", {}) | self.tied)
         new = expectations.new_among(tensors.keys() - covered)
         expectations.check_unused(stored - model.state_dict().keys(), are_ours=True)
@@ -144,6 +146,13 @@ class SavedCheckpoint:
             install(module, weight, attribute)
             formats[own] = format
         return formats
+
+    def head(self) -> tuple[dict[str, Tensor], dict[str, Segment]]:
+        """The MTP head's tensors, as views of the files, and the segments that describe them."""
+        stored = (each for path in self.files if self.of_head for each in tensors_in(path).items())
+        return {
+            name: each for name, each in stored if name in self.of_head
+        }, self._described.segments
 
     def finish(self, model: nn.Module) -> None:
         """Transformers computes rope frequencies anew, so round those that had been rounded."""

@@ -17,13 +17,14 @@ from ..checkpoints.files import hashes_of
 from ..checkpoints.json_files import read_object
 from ..checkpoints.publishing import CONFIG, OUR_WEIGHTS, WEIGHTS, matching, replacing, write_json
 from ..errors import check_spelling
+from ..patches.generation.mtp import head_of
 from ..quant import PackedWeight
 from ..quant.convert import packed_weights
 from ..quant.matrix import PackedMatrix
 from ..quant.stack import ExpertStack
 from .adapting import settings_to_save
 from .config import FORMAT_VERSION, METHOD
-from .description import attention_heads_of, checksum_of
+from .description import HEAD_PREFIX, attention_heads_of, checksum_of
 
 _ANY_WEIGHTS = (*OUR_WEIGHTS, "pytorch_model*.bin")
 _UNSUPPORTED = ("push_to_hub", "variant", "distributed_checkpoint")
@@ -45,6 +46,8 @@ def _describe(model: nn.Module, hashes: dict[str, str]) -> dict[str, Any]:
     # The machine that loads the checkpoint chooses its own.
     del settings["backend"]
     segments = {name: segment_of(weight.matrix) for name, weight in packed_weights(model)}
+    if (head := head_of(model)) is not None:
+        segments |= {HEAD_PREFIX + n: segment_of(each.matrix) for n, each in packed_weights(head)}
     rounded = {
         name: str(buffer.dtype).removeprefix("torch.")
         for name, buffer in rope_buffers(model).items()
@@ -52,7 +55,8 @@ def _describe(model: nn.Module, hashes: dict[str, str]) -> dict[str, Any]:
     }
     return {
         "quant_method": METHOD,
-        "format_version": FORMAT_VERSION,
+        # Version 3 adds only the head, so earlier releases can open a checkpoint without one.
+        "format_version": 2 if head is None else FORMAT_VERSION,
         **settings,
         "attention_heads": attention_heads_of(model),
         "segments": segments,
@@ -113,6 +117,8 @@ def save(
 
     def write(staging: Path) -> dict[str, Any]:
         state = options.get("state_dict") or _with_offloaded(model)
+        if (head := head_of(model)) is not None:
+            state = {**state, **head.state_dict(prefix=HEAD_PREFIX, keep_vars=True)}
         # The original format may split or transpose tensors, which packed data cannot take.
         stock_save(staging, **options | {"state_dict": state, "save_original_format": False})
         return {}

@@ -21,7 +21,7 @@ class Steps(Protocol):
         """This follows each `check`, with the number of drafts that were wrong."""
 
 
-Drafter = Callable[[Tensor, int, int], tuple[Tensor, Tensor | None]]
+Drafter = Callable[[Tensor, int, int], tuple[Tensor | None, Tensor | None]]
 """From the ids so far, and how many of the last drafts were right and were made, to new drafts.
 
 If it has sampled them, it also gives the scores that it drew each from.
@@ -36,15 +36,15 @@ class Speculation:
         self._rows: Any = None
         self._scores: Tensor | None = None
 
-    def logits(self, ids: Tensor) -> Tensor:
-        """After `ids`, which have one token more than at the last call."""
-        if self._is_open and self._drafts[self._taken :][:1] == ids[0, -1:].tolist():
+    def logits(self, ids: Tensor, token: int) -> Tensor:
+        """After `token`, which was drawn from the last ones. The `ids` are for the drafter."""
+        if self._is_open and self._drafts[self._taken :][:1] == [token]:
             self._taken += 1
             return self._rows[:, self._taken]
         self.close()
         drafts, self._scores = self._drafter(ids, self._taken, len(self._drafts))
-        self._drafts, self._taken = drafts[0].tolist(), 0
-        if not self._drafts:
+        self._drafts, self._taken = [] if drafts is None else drafts[0].tolist(), 0
+        if drafts is None or not self._drafts:
             return self._steps.logits()
         self._rows, self._is_open = self._steps.check(drafts), True
         return self._rows[:, 0]

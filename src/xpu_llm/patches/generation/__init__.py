@@ -7,6 +7,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from ... import internals
 from ...backends import get_backend
+from ...errors import warn_slow_path
 from ...kv import SteppedCache
 from ...kv.hybrid import parts_of
 from ...kv.recurrent import RecurrentLayer
@@ -17,7 +18,8 @@ from ..arguments import CACHE_ARGUMENTS, GENERATION_EXTRAS, cache_of
 from ..decoder import stepped_decoder
 from ..model import our_cache
 from . import loop
-from .candidates import Candidates, are_served
+from .candidates import Candidates, are_served, asks_for_head
+from .mtp import head_of
 from .processors import ForcedChoice, Processors
 
 _FOR_THE_LOOP = ("synced_gpus", "streamer", "inputs_tensor", "assistant_model", *GENERATION_EXTRAS)
@@ -150,22 +152,43 @@ class GeneratingModel(Mixin):
         common = input_ids, logits_processor, stopping_criteria, generation_config
         arguments = {name: value for name, value in kwargs.items() if name not in _FOR_THE_LOOP}
         assistant, stock = kwargs.get("assistant_model"), super()._assisted_decoding  # type: ignore[misc]
-        if (
+        streamer, is_synced = kwargs.get("streamer"), bool(kwargs.get("synced_gpus"))
+        is_served = (
             stock.__func__ is internals.STOCK_ASSISTED_DECODING
-            and not kwargs.get("synced_gpus")
+            and not is_synced
             and loop.is_served(self, generation_config, arguments)
-            and are_served(input_ids, generation_config, assistant, kwargs)
-        ):
+        )
+        if asks_for_head(generation_config) and head_of(self) is not None:
+            if is_served and len(input_ids) == 1:
+                _refuse_spent_cache(input_ids, generation_config, arguments)
+                return loop.decode(self, *common, streamer, arguments, uses_head=True)
+            why = "there is more than one sequence" if is_served else "this call needs the forward"
+            warn_slow_path(f"generating without drafts, because {why}.")
+            return self._sample(*common, is_synced, streamer, **arguments)
+        if is_served and are_served(input_ids, generation_config, assistant, kwargs):
             _refuse_spent_cache(input_ids, generation_config, arguments)
             drafts = Candidates(
                 self, input_ids, logits_processor, generation_config, assistant, arguments
             )
-            return loop.decode(self, *common, kwargs.get("streamer"), arguments, drafts)
+            return loop.decode(self, *common, streamer, arguments, drafts)
         _forget_repeated_prefix(input_ids, kwargs)
         try:
             return stock(*common, **kwargs)
         finally:
             _stop_recording(cache_of(kwargs))
+
+    def _get_candidate_generator(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super()._get_candidate_generator(generation_config, *args, **kwargs)  # type: ignore[misc]
+        except (AttributeError, OSError, RuntimeError, ValueError) as error:
+            # Transformers loads some heads that we do not, so it has had its try.
+            if not asks_for_head(generation_config):
+                raise
+            raise ValueError(
+                "use_mtp=True needs a multi-token prediction head, and this model has none. "
+                "explain(model).notes tells if one was left out. Load the model from a checkpoint "
+                "that has the head, or draft with prompt_lookup_num_tokens instead."
+            ) from error
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any

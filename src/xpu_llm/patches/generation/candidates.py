@@ -13,6 +13,12 @@ _OTHER_WAYS = ("use_mtp", "speculation_type", "assistant_early_exit", "assistant
 _ONLY_FOR_THE_PROMPT = ("inputs_embeds", "pixel_values", "pixel_values_videos", "mm_token_type_ids")
 
 
+def asks_for_head(config: Any) -> bool:
+    """As in Transformers, early exits and prompt lookup go first, and an assistant last."""
+    others = config.assistant_early_exit, config.prompt_lookup_num_tokens
+    return bool(config.use_mtp) and others == (None, None)
+
+
 def are_served(ids: Tensor, config: Any, assistant: Any, arguments: dict[str, Any]) -> bool:
     if len(ids) > 1 or not ids.numel() or any(getattr(config, name) for name in _OTHER_WAYS):
         return False

@@ -88,6 +88,7 @@ class DraftingModel(Mixin, nn.Module):
         return super().generate(*args, **_with_drafts(self, args, kwargs))  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        if recurse and (draft := vars(self).get("draft_model")) is not None:
-            internals.apply_to_tensors(draft, fn)
+        for name in ("draft_model", "mtp_head"):
+            if recurse and (drafter := vars(self).get(name)) is not None:
+                internals.apply_to_tensors(drafter, fn)
         return super()._apply(fn, recurse)

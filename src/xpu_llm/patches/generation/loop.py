@@ -18,6 +18,7 @@ from ...settings import settings_of
 from ..arguments import CACHE_ARGUMENTS, GENERATION_EXTRAS, cache_argument, cache_of
 from ..decoder import own_decoder, stepped_decoder
 from .candidates import Candidates
+from .mtp import tapping
 from .processors import Processors, checked
 from .steps import Steps
 
@@ -96,6 +97,7 @@ def decode(
     streamer: Any,
     arguments: dict[str, Any],
     candidates: Candidates | None = None,
+    uses_head: bool = False,
 ) -> Any:
     as_dict, samples = config.return_dict_in_generate, bool(config.do_sample)
     scores: Any = () if as_dict and config.output_scores else None
@@ -113,13 +115,19 @@ def decode(
 
     # A GPU would report a bad id in a one-token prompt only after sampling had met its NaN.
     check_ids(ids[:, -1:], vocabulary_size(model.get_input_embeddings()))
-    logits = internals.prefill(model, ids, config, arguments).logits[:, -1]
+    states: list[Tensor] = []
+    with tapping(states if uses_head else None):
+        logits = internals.prefill(model, ids, config, arguments).logits[:, -1]
     dtype, device, logits = logits.dtype, logits.device, logits.to(torch.float32, copy=True)
     sampler = processors.sampler_for(ids, logits, torch.float32 if rejects else dtype)
     may_change = any(map(_is_callers, [*stock_processors, *criteria]))
     watches = may_change or (streamer is not None and _is_callers(streamer))
     steps = Steps(model, arguments, sampler.ids, watches)
-    speculation = candidates and Speculation(steps, candidates)
+    head = (
+        steps.head_drafter(ids[0], states, stopping.longest - ids.shape[1]) if uses_head else None
+    )
+    drafter = head or candidates
+    speculation = None if drafter is None else Speculation(steps, drafter)
     # The step after the last is wasted, and must not stay in a cache that the caller can see.
     static = steps.static if device.type != "cpu" and not reads_ids else None
     looks_ahead = static is not None and (not steps.is_seen or (static.is_undoable and not pads))
@@ -139,7 +147,7 @@ def decode(
                 processors.pass_on_changes(sampler)
             sampler.draw(logits)
             length += 1
-            if is_ahead := looks_ahead and length < stopping.longest:
+            if is_ahead := looks_ahead and length < stopping.longest and (not head or head.rests):
                 logits = steps.logits()
 
             # The one wait for the device.
@@ -152,6 +160,8 @@ def decode(
                 if token in stopping.endings:
                     finished.add(row)
                 cells[row] = token
+            if head:
+                head.saw(token)
             if pad is not None and finished and not looks_ahead:
                 sampler.ids.copy_(streamed)
             if reads_ids:
@@ -161,6 +171,7 @@ def decode(
                     finished.update(row for row, is_done in enumerate(stops) if is_done)
                 if may_change:
                     sampler.ids.copy_(ids[:, -1])
+                    token = int(ids[0, -1]) if speculation else token
             else:
                 new.append(tokens)
             if streamer is not None:
@@ -172,7 +183,7 @@ def decode(
                 if speculation:
                     speculation.close()
             if not is_ahead:
-                logits = speculation.logits(ids) if speculation else steps.logits()
+                logits = speculation.logits(ids, token) if speculation else steps.logits()
     finally:
         if speculation:
             speculation.close()

@@ -6,9 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...errors import warn_slow_path
+from ...runtime.mtp import HeadDrafter
 from ...runtime.runner import Inputs
 from ...runtime.static_step import StaticStep
 from ..arguments import cache_argument, cache_of
+from .mtp import head_of
+
+# Each number of drafts has a static step of its own, with its own buffers.
+_MOST_STATIC_DRAFTS = 8
 
 
 class Steps:
@@ -32,6 +38,17 @@ class Steps:
         )
         self._records = [getattr(layer, "record_past", False) for layer in self._cache.layers]
         self.static = self._static_step()
+        self._states: list[Tensor] | None = None
+
+    def head_drafter(self, prompt: Tensor, states: list[Tensor], room: float) -> HeadDrafter | None:
+        """For the model's MTP head. From now on, each step gives it the hidden states."""
+        head = head_of(self._model)
+        if head is None or self.static is None:
+            warn_slow_path("generating without drafts, because the model's step is not static.")
+            return None
+        drafter = HeadDrafter(head.runner(self._model, self._runner), prompt, states, room)
+        self._states = drafter.states
+        return drafter
 
     def _watch(self) -> None:
         self._read_stamp = self._model.direct_stamps()
@@ -81,7 +98,10 @@ class Steps:
             if self._model.direct_runner(self._call(self._ids[:, None])) is self._runner:
                 self._watch()
                 return False
-        self._runner = None
+        if self._states is not None:
+            # The head drafts no more without them.
+            self._states.clear()
+        self._runner = self._states = None
         return True
 
     def undo(self) -> bool:
@@ -96,11 +116,18 @@ class Steps:
         if self._runner is not None and (static := self.static or self._static_step()):
             self.static = static
             self._fed += 1
-            return static()
+            logits = static()
+            if self._states is not None:
+                self._states.append(static.states.clone())
+            return logits
         return self._forward(self._ids[:, None])[:, -1]
 
     def check(self, drafts: Tensor) -> Tensor:
-        self.static = None
+        is_static = self._runner is not None and drafts.shape[1] <= _MOST_STATIC_DRAFTS
+        self.static = (self.static or self._static_step()) if is_static else None
+        if self.static is not None:
+            self._fed += 1 + drafts.shape[1]
+            return self.static(drafts.to(self._ids.device))[None]
         self._cache.activate_past_recording(recurrent_states_to_keep=drafts.shape[1])
         try:
             return self._forward(torch.cat([self._ids[:, None], drafts.to(self._ids.device)], 1))
@@ -109,9 +136,13 @@ class Steps:
             raise
 
     def take_back(self, count: int) -> None:
-        self._cache.crop(-count)
         self._fed -= count
-        self._record_as_before()
+        if self.static is None:
+            self._cache.crop(-count)
+            return self._record_as_before()
+        self.static.take_back(count)
+        if self._states is not None:
+            self._states.append(self.static.states[: -count or None].clone())
 
     def _record_as_before(self) -> None:
         for layer, records in zip(self._cache.layers, self._records, strict=True):
