@@ -5,6 +5,7 @@ from torch import nn
 
 from .loading.filling import load_low_bit, low_memory_init
 from .loading.in_place import gather, optimize_in_place
+from .loading.mtp import load_head
 from .quant.calibration import check_calibration
 from .quant.convert import check_names, packed_weights
 from .quant.recipe import LowBit
@@ -58,4 +59,5 @@ def optimize_model(
     check_names(model, settings.recipe, settings.modules_to_not_convert)
     calibration = check_calibration(calibration, settings.low_bit, any(packed_weights(model)))
     optimize_in_place(model, settings, None if calibration is None else gather(model, calibration))
+    load_head(model)
     return model

@@ -10,7 +10,7 @@ from ..quant.recipe import LowBit
 from ..settings import Settings
 
 METHOD = "xpu_llm"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @register_quantization_config(METHOD)

@@ -27,6 +27,7 @@ from ..quant.weight import PackedWeight
 from ..settings import Record, Settings, set_record
 from .config import METHOD, LowBitConfig
 from .in_place import optimize_in_place, undone_on_failure
+from .mtp import load_head
 from .restoring import SavedCheckpoint, tensors_of
 
 M = TypeVar("M", bound=nn.Module)
@@ -136,6 +137,7 @@ def _fill(model: nn.Module, repository: Repository) -> None:
         saved.finish(model)
     set_record(model, Record(settings, []))
     optimize_in_place(model, settings, is_restored=True, untrained=untrained)
+    load_head(model, saved or ())
 
 
 def load_low_bit(model: M, model_path: str | os.PathLike[str]) -> M:

@@ -30,6 +30,7 @@ from ..quant.weight import PackedWeight
 from ..settings import Record, add_notes, set_record
 from .config import METHOD
 from .in_place import optimize_in_place
+from .mtp import load_head
 from .offloading import Offload
 from .request import Request, current_request
 from .restoring import SavedCheckpoint
@@ -76,7 +77,8 @@ class LowBitQuantizer(HfQuantizer):
     ) -> None:
         files = [Path(file) for file in checkpoint_files or ()]
         self._is_prepared = True
-        self._mapped = MappedFiles([*files, *self._request.files])
+        self._files = [*files, *self._request.files]
+        self._mapped = MappedFiles(self._files)
         if Sizes.of(getattr(model.config, "distributed_config", None)) is not None:
             raise ValueError(
                 "Transformers' own parallel plans cannot divide low-bit weights. Give the "
@@ -105,6 +107,8 @@ class LowBitQuantizer(HfQuantizer):
 
     def _check_report(self, report: Any) -> None:
         ranks, share = self._request.ranks, self._share
+        if self._saved is not None:
+            report.unexpected_keys = set(report.unexpected_keys) - self._saved.of_head
         if share is not None:
             report.unexpected_keys = set(filterfalse(share.is_elsewhere, report.unexpected_keys))
         # A stage sees only its own layers.
@@ -253,6 +257,7 @@ class LowBitQuantizer(HfQuantizer):
         notes = [] if self._offload is None else self._offload.dispatch(model)
         optimize_in_place(model, self._settings, is_restored=is_restored, untrained=self._untrained)
         add_notes(model, notes)
+        load_head(model, self._saved or self._files)
         return model
 
 
