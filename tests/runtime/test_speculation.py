@@ -63,7 +63,9 @@ def test_the_text_the_logits_and_the_cache_are_those_without_drafts(family, way,
 
 
 @pytest.mark.parametrize("longest", [4, 11], ids=["static", "forward"])
-@pytest.mark.parametrize("family", ["lfm2", "nemotron_h", "kimi_linear", "gemma4_text", "opt"])
+@pytest.mark.parametrize(
+    "family", ["lfm2", "granitemoehybrid", "kimi_linear", "gemma4_text", "opt"]
+)
 def test_any_number_of_drafts_can_be_taken_back(family, longest, checked, monkeypatch):
     model = optimize_model(tiny_model(family), None)
     plain = greedy(model, IDS, 45, **KEPT)
