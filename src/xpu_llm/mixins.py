@@ -6,7 +6,7 @@ cycle, so `del model` frees the weights at once. The original class is never tou
 """
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, update_wrapper, wraps
 from typing import Any
 
 from torch import nn
@@ -42,7 +42,10 @@ def _subclass(*bases: Any) -> type:
     subclass = type(stock.__name__, bases, identity)
     for name in _INSPECTED:
         method: Any = getattr(subclass, name, None)
-        if hasattr(stock, name) and method is not getattr(stock, name):
+        if name in vars(subclass):
+            # Transformers has wrapped a layer's forward, and checkpoints only if that is outermost.
+            update_wrapper(method, getattr(stock, name))
+        elif hasattr(stock, name) and method is not getattr(stock, name):
             setattr(subclass, name, _with_signature(method, getattr(stock, name)))
     _GENERATED.add(subclass)
     return subclass
