@@ -54,6 +54,7 @@ from xpu_llm import AutoModelForCausalLM, SlowPathWarning, internals, optimize_m
                 *("model_kwargs", "assistant_model"),
             ],
         ),
+        (transformers.GenerationMixin, "_get_logits_processor", ["generation_config"]),
         (transformers.GenerationMixin, "_get_stopping_criteria", ["generation_config"]),
         (HfQuantizer, "_process_model_before_weight_loading", ["model"]),
         (
@@ -124,6 +125,14 @@ def test_hooks_are_where_we_look():
         assert all(internals.global_forward_hooks())
     forward, hook = module.forward, AlignDevicesHook()
     assert internals.accelerate_hook_of(add_hook_to_module(module, hook)) == (hook, forward)
+
+
+def test_what_is_being_recorded_is_known():
+    model, seen = tiny(), []
+    model.model.norm.register_forward_hook(lambda *_: seen.append(internals.recorded_outputs()))
+    model(ids_of(1, 2))
+    model(ids_of(1, 2), output_hidden_states=[1], output_attentions=True)
+    assert seen == [set(), {"hidden_states", "attentions"}]
 
 
 def test_capture_hooks_are_recognized():

@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
 from torch.utils import _pytree
 from transformers import GenerationMixin
+from transformers.utils import output_capturing
 
 T = TypeVar("T", bound=Tensor)
 
@@ -96,6 +97,11 @@ def global_forward_hooks() -> list[dict[int, Any]]:
 def is_capture_hook(hook: Any) -> bool:
     """Transformers leaves these installed after `output_hidden_states`; they are idle otherwise."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def recorded_outputs() -> set[str]:
+    """What those hooks are collecting now, such as "attentions"."""
+    return {name for name in output_capturing._active_collector.get() or () if name[0] != "_"}
 
 
 def is_input_grad_hook(hook: Any) -> bool:
