@@ -47,7 +47,7 @@ def test_tiny_models_repeat_and_take_overrides():
 def test_it_notices_a_cache_that_mixes_up_keys_and_values(monkeypatch):
     update = NormalLayer.update
     monkeypatch.setattr(NormalLayer, "update", lambda self, k, v, *_, **__: update(self, v, k))
-    assert len(compare("bart").faults) == 3
+    assert len(compare("biogpt").faults) == 3
 
 
 def test_it_notices_the_wrong_expert(monkeypatch):
