@@ -78,7 +78,20 @@ def test_whisper_hears_what_stock_hears(runs):
     actual, expected = (m.generate(features, output_logits=True, **options) for m in (ours, stock))
     assert torch.equal(actual.sequences, expected.sequences)
     assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 0.05
-    assert runs.backends == {"cpu"}
+    assert runs.backends == {"cpu"} and len(runs.fused) > len(actual.logits) and explain(ours).fused
+
+
+def test_minilm_embeds_as_stock_does(runs):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    stock = transformers.AutoModel.from_pretrained(name)
+    ours = optimize_model(copy.deepcopy(stock), "sym_int8")
+    texts = ["Where is the station?", "The train to Paris leaves at noon, from platform nine."]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    assert explain(ours).fused
+    runs.clear()
+    sums = ((m(**inputs)[0] * inputs.attention_mask[..., None]).sum(1) for m in (ours, stock))
+    assert torch.cosine_similarity(*sums).min() > 0.999 and runs.fused == ["cpu"]
 
 
 @pytest.mark.parametrize("low_bit", [None, "sym_int4"])

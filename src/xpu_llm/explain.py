@@ -7,11 +7,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import GenerationMixin
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from . import internals
 from .backends import get_backend
+from .families.spec import NotFusable
 from .kv import cache_name
 from .patches import fused_decoders
+from .patches.stacks import stack_holders
 from .quant import PackedWeight
 from .quant.held_formats import held_recipe
 from .quant.recipe import LowBit
@@ -68,6 +72,41 @@ def _formats(model: nn.Module) -> dict[str, int]:
     return dict(sizes.most_common())
 
 
+def _explain_stacks(model: nn.Module, notes: list[str]) -> tuple[bool, int]:
+    """Whether they are all of the model's layers and all fused, and how many of them are.
+
+    The towers of a model that generates with another decoder get a note, and count for neither.
+    """
+    holders, fused, inside = stack_holders(model), {}, set()
+    for holder in holders:
+        stack, reason = holder.layer_stack, None
+        inside |= {*getattr(holder, stack.child)}
+        try:
+            with torch.no_grad():
+                fused[stack.name] = len(stack.ready(holder)[0].layers)
+        except NotFusable as error:
+            reason = str(error)
+            notes.append(f"{stack.name} are not fused, because {reason}")
+        earlier = (each for each in stack.reasons if each != reason)
+        notes += [f"a call ran {stack.name} on the eager path, because {each}" for each in earlier]
+    others = {
+        type(module).__name__
+        for module in model.modules()
+        if isinstance(module, GradientCheckpointingLayer) and module not in inside
+    }
+    has_decoder = bool(fused_decoders(model))
+    if holders and others and not has_decoder:
+        notes.append(f"eager path only for its layers of class {', '.join(sorted(others))}")
+    generates = any(
+        isinstance(module, GenerationMixin) and not module.config.is_encoder_decoder  # type: ignore[attr-defined]
+        for module in model.modules()
+    )
+    if has_decoder or (others and generates):
+        notes += [f"the {count} layers of {name} run fused" for name, count in fused.items()]
+        return False, 0
+    return bool(holders) and len(fused) == len(holders) and not others, sum(fused.values())
+
+
 def explain(model: nn.Module) -> Explanation:
     """Describe `model` as it is now. The result prints as a table."""
     found: Any = next((module for module in model.modules() if record_of(module)), None)
@@ -78,7 +117,8 @@ def explain(model: nn.Module) -> Explanation:
 
     settings, notes = record.settings, list(record.notes)
     decoders = fused_decoders(model)
-    fused, fused_layers = bool(decoders), 0
+    fused, fused_layers = _explain_stacks(model, notes)
+    fused |= bool(decoders)
     for decoder, owner in decoders:
         with torch.no_grad():
             state = decoder.ready(owner)

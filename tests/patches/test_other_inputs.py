@@ -1,12 +1,14 @@
 """Encoder-decoders and vision-language models, whose inputs the census does not have."""
 
+import re
+
 import pytest
 import torch
 import transformers
 
 from census import tiny_model
 from support import CACHE, EXACT, error, pair
-from xpu_llm import optimize_model
+from xpu_llm import explain, optimize_model
 from xpu_llm.kv import DynamicFp8Cache
 
 IMAGE = 150
@@ -120,3 +122,6 @@ def test_a_bare_forward_of_a_vision_language_model_is_fused(model_type, options,
     actual, expected, shown = ours(**inputs), stock(**inputs), inputs["attention_mask"].bool()
     assert error(actual.logits[shown], expected.logits[shown]) < EXACT
     assert set(runs.fused) == {"cpu"} and actual.keys() == expected.keys()
+    found = explain(ours)
+    assert re.fullmatch(r"the 1 layers of model\.vis\S+ run fused", found.notes[-1])
+    assert found.fused and found.fused_layers == stock.config.text_config.num_hidden_layers

@@ -16,6 +16,7 @@ from .fusion import Fusion
 from .generation import GeneratingModel
 from .merged import merge_linears
 from .model import PatchedModel
+from .stacks import fuse_stacks
 
 attention.register()
 
@@ -49,12 +50,13 @@ def patch(model: Any, settings: Settings) -> list[str]:
             merge_linears(module)
             extend(module, FusedDecoder)
             module.fusion = Fusion(settings.backend, settings.kv_cache)
+    stacks = fuse_stacks(model, settings.backend)
     extend(model, PatchedModel)
     if isinstance(model, GenerationMixin):
         extend(model, GeneratingModel)
 
     decoders = fused_decoders(model)
-    if not decoders:
+    if not decoders and not stacks:
         notes.append(
             f"eager path only: {model.config.model_type} is not among the fused families, "
             "which register_family() adds to"
