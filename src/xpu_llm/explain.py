@@ -98,7 +98,7 @@ def _explain_stacks(model: nn.Module, notes: list[str]) -> tuple[bool, int]:
     if holders and others and not has_decoder:
         notes.append(f"eager path only for its layers of class {', '.join(sorted(others))}")
     generates = any(
-        isinstance(module, GenerationMixin) and not module.config.is_encoder_decoder  # type: ignore[attr-defined]
+        isinstance(module, GenerationMixin) and not module.config.is_encoder_decoder
         for module in model.modules()
     )
     if has_decoder or (others and generates):

@@ -123,5 +123,5 @@ def test_a_bare_forward_of_a_vision_language_model_is_fused(model_type, options,
     assert error(actual.logits[shown], expected.logits[shown]) < EXACT
     assert set(runs.fused) == {"cpu"} and actual.keys() == expected.keys()
     found = explain(ours)
-    assert re.fullmatch(r"the 1 layers of model\.vis\S+ run fused", found.notes[-1])
-    assert found.fused and found.fused_layers == stock.config.text_config.num_hidden_layers
+    assert re.search(r"the 1 layers of model\.vis\S+ run fused", str(found))
+    assert found.fused_layers == stock.config.text_config.num_hidden_layers

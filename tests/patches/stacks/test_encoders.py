@@ -8,6 +8,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -304,6 +305,13 @@ def test_gradient_checkpointing_still_runs_layers_again():
     with pytest.warns(SlowPathWarning, match="training mode"):
         model(**text()).pooler_output.sum().backward()
     assert len(calls) == 2
+
+
+def test_offloaded_layers_go_to_the_eager_path():
+    ours, stock = pair(encoder())
+    accelerate.cpu_offload(ours.encoder.layer[1], "cpu")
+    with pytest.warns(SlowPathWarning, match="encoder.layer.1.* are offloaded"):
+        assert error(ours(**text())[0], stock(**text())[0]) < EXACT
 
 
 def test_torch_compile_traces_the_eager_path():

@@ -170,7 +170,7 @@ def fuse_stacks(model: nn.Module, backend: str) -> list[StackHolder]:
                 holder.layer_stack = Stack(child, f"{path}.{child}".lstrip("."), backend)
     if holders := stack_holders(model):
         mark_classifier(model)
-        if isinstance(model, GenerationMixin) and model.config.is_encoder_decoder:  # type: ignore[attr-defined]
+        if isinstance(model, GenerationMixin) and model.config.is_encoder_decoder:
             extend(model, QuickSuppression)
     return holders
 

@@ -26,7 +26,8 @@ def build(layers: nn.ModuleList, name: str, backend: str) -> StackRunner:
     _check_modules(layers, name)
     if len({*map(original_class, layers)}) != 1 or (read := reader_of(layers[0])) is None:
         raise NotFusable(f"{name} does not hold layers of one known class")
-    device_of(layers)
+    if device_of(layers).type == "meta":
+        raise NotFusable("its weights are on meta")
     like = next(each for each in layers.parameters() if each.ndim == 2)
     with _building(like):
         runner = StackRunner(list(map(read, layers)), get_backend(backend, like.device), like.dtype)
@@ -44,8 +45,6 @@ def _check_modules(layers: nn.ModuleList, prefix: str) -> None:
             raise NotFusable(f"{name} is a custom {cls.__module__}.{cls.__name__}")
         if internals.offload_hook_of(module) is not None:
             raise NotFusable(f"the weights of {name} are offloaded")
-        if any(each.is_meta for each in module.parameters(recurse=False)):
-            raise NotFusable("its weights are on meta")
         if has_own_forward(module, hub_kernels=True):
             raise NotFusable(f"the forward of {name} has been replaced")
         if module.training and module not in adapted and module is not layers:

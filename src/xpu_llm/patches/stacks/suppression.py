@@ -12,19 +12,20 @@ from ...mixins import Mixin
 class _Suppress:
     def __init__(self, stock: SuppressTokensLogitsProcessor) -> None:
         self._stock = stock
-        self._hidden: Tensor | None = None
+        # An assistant shares it, and may have another vocabulary or device.
+        self._hidden: dict[tuple[int, torch.device], Tensor] = {}
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        if self._hidden is None:
-            self._hidden = self._stock(input_ids, torch.zeros_like(scores[:1])).isinf()
-        return scores.masked_fill(self._hidden, -torch.inf)
+        if (key := (scores.shape[-1], scores.device)) not in self._hidden:
+            self._hidden[key] = self._stock(input_ids, torch.zeros_like(scores[:1])).isinf()
+        return scores.masked_fill(self._hidden[key], -torch.inf)
 
 
 class _SuppressAtBegin:
     """Whisper goes on setting `begin_index` of the stock one."""
 
     def __init__(self, stock: SuppressTokensAtBeginLogitsProcessor) -> None:
-        self._stock = stock
+        self._stock, self.set_begin_index = stock, stock.set_begin_index
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         is_first = input_ids.shape[-1] == self._stock.begin_index
