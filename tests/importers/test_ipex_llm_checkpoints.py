@@ -58,7 +58,7 @@ def test_it_computes_what_ipex_llm_did(name, way, tmp_path, runs):
 
     assert error(output(model), expected(name)) < ROUNDED
     assert explain(model).low_bit == "sym_int4" and runs.backends == {"cpu"}
-    assert explain(model).fused == (name not in AUTOS)
+    assert explain(model).fused == (name != "t5")
     model.save_low_bit(tmp_path)
     assert torch.equal(output(getattr(ours, auto).load_low_bit(tmp_path)), output(model))
 
