@@ -17,6 +17,7 @@ from .generation import GeneratingModel
 from .merged import merge_linears
 from .model import PatchedModel
 from .recognition import recognize
+from .stacks import fuse_stacks
 
 attention.register()
 
@@ -52,12 +53,13 @@ def patch(model: Any, settings: Settings) -> list[str]:
             merge_linears(module)
             extend(module, FusedDecoder)
             module.fusion = Fusion(settings.backend, settings.kv_cache)
+    stacks = fuse_stacks(model, settings.backend)
     extend(model, PatchedModel)
     if isinstance(model, GenerationMixin):
         extend(model, GeneratingModel)
 
     decoders = fused_decoders(model)
-    if not decoders:
+    if not decoders and not stacks:
         notes.append(
             f"eager path only: {model.config.model_type} is not among the fused families, "
             f"which register_family() adds to, and {unknown}"
