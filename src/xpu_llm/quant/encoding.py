@@ -42,10 +42,10 @@ def encode(
     if weight.is_meta:
         return packed
     if kind is PackedMatrix:
-        _fill(packed, name, weight, input_squares, dtype, consumed, measures)
+        fill(packed, name, weight, input_squares, dtype, consumed, measures)
         return packed
     for index, expert in enumerate(weight):
-        _fill(packed.expert(index), f"Expert {index} of {name}", expert, input_squares, dtype)
+        fill(packed.expert(index), f"Expert {index} of {name}", expert, input_squares, dtype)
         if consumed is not None:
             consumed(expert if expert.is_contiguous() else expert.T)
     return packed
@@ -80,7 +80,7 @@ def measure(
     return for_8_bits((_floats(part.to(device), dtype) for part in some), known)
 
 
-def _fill(
+def fill(
     matrix: PackedMatrix,
     name: str,
     weight: Tensor,
