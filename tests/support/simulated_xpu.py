@@ -18,7 +18,6 @@ from xpu_llm.backends import get_backend
 from xpu_llm.backends.sycl import kernels
 from xpu_llm.backends.sycl.launcher import Launcher, cpu_queue
 from xpu_llm.backends.sycl.runtime import cache_folder
-from xpu_llm.runtime import sampler
 
 _SOURCE = Path(__file__).parent / "native/simulated_xpu.cpp"
 _MEMORY = 16 * 2**30
@@ -57,9 +56,6 @@ class SimulatedXpu:
         }.items():
             monkeypatch.setattr(torch.xpu, name, function)
         monkeypatch.setattr(kernels, "_host_flags", lambda _: torch.zeros(2, dtype=int).numpy())
-        monkeypatch.setattr(
-            sampler, "host_tensor_like", lambda x: torch.empty(x.shape, dtype=x.dtype)
-        )
         call, queue = Launcher.call, cpu_queue()
 
         def in_order_with_torch(launcher, name, *arguments):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backends import Plan, get_backend, ops
+from ..backends.host import host_tensor_like, start_copy
 from ..backends.split import plan_of
 from ..backends.step import Batch, Step
 
@@ -136,18 +137,3 @@ class Sampler:
         if self._wait is not None:
             self._wait()
         return list(map(int, self._read))
-
-
-def host_tensor_like(tensor: Tensor) -> Tensor:
-    is_pinned = tensor.device.type in ("xpu", "cuda")
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=is_pinned)
-
-
-def start_copy(target: Tensor, source: Tensor) -> Callable[[], None] | None:
-    """Returns what waits for the copy, if it has not ended yet."""
-    if not target.is_pinned():
-        target.copy_(source)
-        return None
-    module = torch.get_device_module(source.device)
-    target.copy_(source, non_blocking=True)
-    return module.current_stream(source.device).record_event().synchronize
