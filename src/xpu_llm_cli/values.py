@@ -28,6 +28,7 @@ def _integer(lowest: int, highest: float, wanted: str) -> Callable[[str], int]:
 device = _matching(r"cpu|xpu(:\d+)?", "cpu, xpu or xpu:N")
 host_name = _matching(r"[\w.-]+", "a host's name, without scheme or port")
 temperature = _matching(r"\d+\.?\d*|\.\d+", "a number of 0 or more", float)
+gigabytes = _matching(r"(?=.*[1-9])\d{1,6}(\.\d+)?", "a number of GB above 0, such as 12", float)
 count = _integer(1, math.inf, "a whole number above 0")
 port = _integer(0, 65535, "a port from 0 to 65535")
 seed = _integer(0, 2**63 - 1, "a whole number from 0 to 2**63 - 1")
