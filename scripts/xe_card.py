@@ -7,6 +7,7 @@ import tempfile
 from ctypes import c_bool, c_char_p, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ import xe_driver
 from xpu_llm import backends
 from xpu_llm.backends.base import Plan
 from xpu_llm.backends.boundary import checks
+from xpu_llm.backends.cpu import CpuPlan
 from xpu_llm.backends.sycl import SyclBackend
 from xpu_llm.backends.sycl.launcher import get_launcher
 from xpu_llm.backends.sycl.runtime import compile_library, launcher_key
@@ -58,7 +60,9 @@ class Card(SyclBackend):
         # As on a GPU, a call does not wait.
         self.kernels._waits = False
         self._memory = {}
-        checks.address_of = self._address_of
+        self._address_on_host, checks.address_of = checks.address_of, self._address_of
+        # Experts on the host do run, on true addresses.
+        CpuPlan.__init__, CpuPlan._encode = map(self._on_host, (CpuPlan.__init__, CpuPlan._encode))
         backends._BACKENDS["sycl"] = lambda device: self
         # Nothing that looks at results can pass.
         self.self_test.fault = lambda *_, **__: None
@@ -78,6 +82,13 @@ class Card(SyclBackend):
     def _provide(self, names):
         for name in names:
             self.kernels.load(name)
+
+    def _on_host(self, method):
+        def with_true_addresses(*args):
+            with mock.patch.object(checks, "address_of", self._address_on_host):
+                return method(*args)
+
+        return with_true_addresses
 
     def _address_of(self, tensor):
         """In device memory of its storage's size."""

@@ -25,11 +25,14 @@ import xe_card
 from census_models import tiny_model
 from xe_assembly import innermost_loops
 from xpu_llm import optimize_model
+from xpu_llm.backends.host import is_on_host
 from xpu_llm.backends.sycl import self_test
 from xpu_llm.backends.sycl.kernels import KernelPlan, kernel_names
 from xpu_llm.backends.sycl.replay import GRAPHS_KERNEL, ReplayingPlan
 from xpu_llm.backends.sycl.trials import Trials
+from xpu_llm.mixins import extend
 from xpu_llm.quant.formats import FORMATS, PLAIN_FORMATS
+from xpu_llm.quant.host_experts import HostExperts
 
 # Real heads, since those decide which kernels run.
 _SIZES = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
@@ -38,6 +41,8 @@ MODELS = {
     "dense": ("llama", {"intermediate_size": 1024}),
     "hybrid": ("qwen3_5_text", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
     "mixture": ("qwen3_moe", {"moe_intermediate_size": 256}),
+    # The last layer's experts are on the host, and the shared one is not.
+    "offloaded": ("qwen2_moe", {"moe_intermediate_size": 256}),
 }
 # Over a chunk, and the sizes that drafts and short replies have. After the last, decode is on XMX.
 _PROMPTS = (600, 40, 12, 3), (400,)
@@ -76,7 +81,11 @@ def needs_dpas(name):
 
 
 def model_faults(card, kind, model):
+    if kind == "offloaded":
+        extend(model.model.layers[-1].mlp.experts, HostExperts)
     generation = xe_card.Generation(optimize_model(model, backend="sycl"))
+    if (kind == "offloaded") != any(map(is_on_host, generation.runner.plan.ops)):
+        yield "has its experts in the wrong place"
     for prompts in _PROMPTS:
         for tokens in prompts:
             generation.prefill(tokens)

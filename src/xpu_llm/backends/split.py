@@ -1,6 +1,6 @@
 """A plan whose ops are on several devices or backends, or have Python's between them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from itertools import groupby
@@ -10,10 +10,15 @@ import torch
 from torch import Tensor
 
 from ..errors import warn_slow_path
+from . import get_backend
 from .base import Backend, Plan
+from .host import HOST, HostBuffer, Receive, Send, host_tensor_like, is_on_host, start_copy
 from .ops import Buffer, Call, Op
-from .step import KvTable, Step
+from .step import Batch, KvTable, Step
 from .torch_backend import TorchBackend
+
+_IN_PYTHON = Call, Send, Receive
+_Wait = Callable[[], None] | None
 
 
 @cache
@@ -25,15 +30,19 @@ def _torch_instead_of(backend: Backend, kind: str) -> Backend:
 _torch_on = cache(TorchBackend)
 
 
-def _backend_for(op: Op, backend: Backend) -> Backend:
-    is_served = isinstance(op, Call) or backend.supports(op)
-    return backend if is_served else _torch_instead_of(backend, type(op).__name__)
+def _backends_for(ops: Sequence[Op], backends: Sequence[Backend]) -> Iterator[Backend]:
+    host = "auto"
+    for op, backend in zip(ops, backends, strict=True):
+        host = op.backend if isinstance(op, Send) else host
+        backend = get_backend(host, HOST) if is_on_host(op) else backend
+        is_served = isinstance(op, _IN_PYTHON) or backend.supports(op)
+        yield backend if is_served else _torch_instead_of(backend, type(op).__name__)
 
 
 def plan_of(ops: Sequence[Op], backends: Sequence[Backend], carried: Collection[Buffer]) -> Plan:
     """`backends` has one for each op. Only the `carried` buffers' values go on to another."""
-    backends = list(map(_backend_for, ops, backends))
-    if len(set(backends)) == 1 and not any(isinstance(op, Call) for op in ops):
+    backends = list(_backends_for(ops, backends))
+    if len(set(backends)) == 1 and not any(isinstance(op, _IN_PYTHON) for op in ops):
         return backends[0].plan(ops)
     return SplitPlan(ops, backends, carried)
 
@@ -46,6 +55,7 @@ class _Piece:
     backend: Backend
     offset: int | None
     """What turns their indices into those of the backend's own plan."""
+    is_on_host: bool
 
 
 @dataclass(frozen=True)
@@ -64,36 +74,88 @@ class SplitPlan(Plan):
         self._carried, self._identity = frozenset(carried), object()
         own: dict[Backend, list[Op]] = {backend: [] for backend in backends}
         self._pieces = []
-        kinds = ((backend, isinstance(op, Call)) for op, backend in zip(ops, backends, strict=True))
+        kinds = (
+            (backend, isinstance(op, _IN_PYTHON), is_on_host(op))
+            for op, backend in zip(ops, backends, strict=True)
+        )
         start = 0
-        for (backend, is_python), group in groupby(kinds):
+        for (backend, is_python, on_host), group in groupby(kinds):
             indices = range(start, start := start + len(list(group)))
             offset = None if is_python else len(own[backend]) - indices.start
-            self._pieces.append(_Piece(indices, backend, offset))
+            self._pieces.append(_Piece(indices, backend, offset, on_host))
             own[backend] += [] if is_python else ops[indices.start : indices.stop]
         self._plans = {backend: backend.plan(each) for backend, each in own.items()}
+        self._is_spread = len({each.backend for each in self._pieces if not each.is_on_host}) > 1
+        self._crossing = {op.output for op in ops if isinstance(op, Send)}
+        self._crossing |= {op.input for op in ops if isinstance(op, Receive)}
+        self._piece_plans: dict[_Piece, Plan] = {}
+
+    def allocate(
+        self, tokens: int, given: dict[Buffer, Tensor], start: int = 0, stop: int | None = None
+    ) -> dict[Buffer, Tensor]:
+        def new(buffer: Buffer) -> Tensor:
+            crosses = buffer in self._crossing
+            device = self.device if crosses else HOST
+            tensor = torch.empty(tokens, buffer.width, dtype=torch.float32, device=device)
+            return host_tensor_like(tensor) if crosses else tensor
+
+        hosted = (each for each in self.buffers(start, stop) if isinstance(each, HostBuffer))
+        return super().allocate(tokens, {each: new(each) for each in hosted} | given, start, stop)
 
     def run(self, step: Step, start: int = 0, stop: int | None = None) -> None:
         """A buffer ends up on the device of the last piece that has a use for it."""
         asked = range(len(self.ops))[start:stop]
+        wait: _Wait = None
         for piece in self._pieces:
             first, end = max(piece.indices.start, asked.start), min(piece.indices.stop, asked.stop)
             if first >= end:
                 continue
             here = step
-            if len(self._plans) > 1:
+            if piece.is_on_host:
+                here, wait = _host_step(step), wait and wait()
+            elif self._is_spread:
                 here = self._moved(step, piece)
             if piece.offset is None:
-                for op in self.ops[first:end]:
-                    _call(op, step.buffers)
+                wait = _run_in_python(self.ops[first:end], step.buffers) or wait
             else:
                 self._plans[piece.backend].run(here, first + piece.offset, end + piece.offset)
+        if wait:
+            wait()
+
+    def bind(self, step: Step, longest: int) -> Callable[[int], None]:
+        """Experts on the host make three pieces a layer: too many to encode for each token."""
+        devices = {each.backend.device for each in self._pieces if not each.is_on_host}
+        if not self._crossing or len(devices) > 1:
+            return super().bind(step, longest)
+        bound = [(piece.is_on_host, self._bound(piece, step, longest)) for piece in self._pieces]
+
+        def run(length: int) -> None:
+            wait: _Wait = None
+            for on_host, run_piece in bound:
+                if on_host and wait:
+                    wait = wait()
+                wait = run_piece(length) or wait
+
+        return run
+
+    def _bound(self, piece: _Piece, step: Step, longest: int) -> Callable[[int], _Wait]:
+        ops = self.ops[piece.indices.start : piece.indices.stop]
+        if piece.offset is None:
+            return lambda _: _run_in_python(ops, step.buffers)
+        if piece not in self._piece_plans:
+            self._piece_plans[piece] = piece.backend.plan(ops)
+        plan, tokens = self._piece_plans[piece], step.batch.tokens
+        if not piece.is_on_host:
+            return plan.bind(replace(step, kv=KvTable(step.kv.layers)), longest)
+        run = plan.bind(_host_step(step), tokens)
+        return lambda _: run(tokens)
 
     def _moved(self, step: Step, piece: _Piece) -> Step:
         device = piece.backend.device
         # All of the piece's, which Python may read together while it pauses there.
         for buffer in self.buffers(piece.indices.start, piece.indices.stop):
-            if (held := step.buffers.get(buffer)) is not None and held.device != device:
+            held = None if isinstance(buffer, HostBuffer) else step.buffers.get(buffer)
+            if held is not None and held.device != device:
                 is_carried = buffer in self._carried
                 step.buffers[buffer] = (
                     held.to(device) if is_carried else torch.empty_like(held, device=device)
@@ -110,6 +172,25 @@ class SplitPlan(Plan):
 def _tensors_on(device: torch.device, holder: Any) -> dict[str, Any]:
     values = ((field.name, getattr(holder, field.name)) for field in fields(holder))
     return {name: value.to(device) for name, value in values if isinstance(value, Tensor)}
+
+
+def _host_step(step: Step) -> Step:
+    tokens = step.batch.tokens
+    return Step(Batch.dense(1, tokens, tokens), step.buffers, dtype=step.dtype)
+
+
+def _run_in_python(ops: Sequence[Op], buffers: dict[Buffer, Tensor]) -> _Wait:
+    """Returns what waits for a copy to the host that is under way."""
+    wait = None
+    for op in ops:
+        if isinstance(op, Send):
+            both = torch.cat([buffers[op.first], buffers[op.second]], 1)
+            wait = start_copy(buffers[op.output], both)
+        elif isinstance(op, Receive):
+            buffers[op.output].copy_(buffers[op.input], non_blocking=True)
+        else:
+            _call(op, buffers)
+    return wait
 
 
 def _call(op: Any, buffers: dict[Buffer, Tensor]) -> None:

@@ -1,13 +1,16 @@
 """Blocks that treat each token by itself, as ops."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..backends import ops
+from ..backends.host import HOST, HostBuffer, Receive, Send
 from ..backends.ops import Buffer, Norm, Op
 from ..families.spec import CallSpec, ExpertsSpec, Gating, LayerInputSpec, MlpSpec, NotFusable
+from ..quant.host_experts import HostExperts
 from . import adapters, segments
 from .exchanges import PartialLinear
 from .linears import Context, Lowered, ending_in, lower_linears, rows_of
@@ -72,36 +75,59 @@ def lower_layer_input(spec: LayerInputSpec, norm: Norm | None, context: Context)
     return [*first, ops.Gather(layer_inputs_of(spec), inner, start, combine="multiply")], last
 
 
-def _routed(spec: ExpertsSpec, source: Buffer, routes: Buffer, context: Context) -> Lowered:
-    """From the chosen experts' input to the sum of their results."""
-    chosen, hidden = spec.routing.chosen, context.hidden
+def _chosen(spec: ExpertsSpec, source: Buffer, routes: Buffer, context: Context) -> list[Any]:
+    """From the chosen experts' input to a `Mix` of their results, in buffers like `source`."""
+    chosen, kind = spec.routing.chosen, type(source)
     name = "gate_up_proj" if hasattr(spec.experts, "gate_up_proj") else "up_proj"
     up, down = segments.experts(spec.experts, name), segments.experts(spec.experts, "down_proj")
     both, inner, results = (
-        Buffer(f"experts' {name}", chosen * width)
+        kind(f"experts' {name}", chosen * width)
         for name, width in (("gate and up", up.rows), ("mlp", down.columns), ("results", down.rows))
     )
     first: list[Op] = []
-    if spec.latent is not None:
-        latent = Buffer("experts' latent", up.columns)
-        first, source = [*lower_linears(spec.latent[:1], source, latent)], latent
     if spec.weighs_inputs:
-        weighed = Buffer("experts' inputs", chosen * source.width)
+        weighed = kind("experts' inputs", chosen * source.width)
         first += [
             ops.Gather(source, weighed, context.indices([0] * chosen)),
             ops.Gather(routes, weighed, context.indices(range(chosen)), "none", "multiply", True),
         ]
         source = weighed
-    first += [
+    return [
+        *first,
         ops.ExpertLinear(up, source, routes, both),
         _gate(spec.gating, both, inner, chosen),
         ops.ExpertLinear(down, inner, routes, results),
+        ops.Mix(results, None if spec.weighs_inputs else routes, kind("experts' sum", down.rows)),
     ]
-    mix = ops.Mix(results, None if spec.weighs_inputs else routes, hidden)
-    if spec.latent is None:
-        return first, [mix]
-    total = Buffer("experts' sum", down.rows)
-    return ending_in([*first, replace(mix, output=total)], spec.latent[1], total, hidden)
+
+
+def _on_host(spec: ExpertsSpec, source: Buffer, routes: Buffer, context: Context) -> list[Any]:
+    """`_chosen`, between one copy to the host and one back."""
+    host, sent = replace(context, device=HOST), HostBuffer("sent", source.width + routes.width)
+    there = [HostBuffer("sent input", source.width), HostBuffer("sent routes", routes.width)]
+    work = _chosen(spec, there[0], there[1], host)
+    return [
+        Send(source, routes, sent, spec.experts.host_backend),
+        ops.Gather(sent, there[0], host.indices([0])),
+        ops.Gather(sent, there[1], host.indices([source.width])),
+        *work,
+        Receive(work[-1].output, Buffer("experts' sum", work[-1].output.width)),
+    ]
+
+
+def _routed(spec: ExpertsSpec, source: Buffer, routes: Buffer, context: Context) -> Lowered:
+    """From the block's input to the sum of the chosen experts' results."""
+    first: list[Op] = []
+    if spec.latent is not None:
+        latent = Buffer("experts' latent", rows_of(spec.latent[0]))
+        first, source = [*lower_linears(spec.latent[:1], source, latent)], latent
+    is_hosted = isinstance(spec.experts, HostExperts)
+    *work, last = (_on_host if is_hosted else _chosen)(spec, source, routes, context)
+    if spec.latent is not None:
+        return ending_in([*first, *work, last], spec.latent[1], last.output, context.hidden)
+    if is_hosted:
+        return [*work, last], [ops.Mix(last.output, None, context.hidden)]
+    return work, [replace(last, output=context.hidden)]
 
 
 def lower_experts(spec: ExpertsSpec, norm: Norm | None, context: Context) -> Lowered:
@@ -122,9 +148,13 @@ def lower_experts(spec: ExpertsSpec, norm: Norm | None, context: Context) -> Low
         return first, last
     shared, weight = Buffer("shared expert", hidden.width), Buffer("shared weight", 1)
     shared_first, shared_last = _mlp(spec.shared, None, source, shared, context)
-    if spec.shared_gate is None:
+    # Queued after the copy to the host, all of the shared expert runs while the host works.
+    at = next((index + 1 for index, op in enumerate(first) if isinstance(op, Send)), len(first))
+    if spec.shared_gate is None and at == len(first):
         return first + shared_first, last + shared_last
-    gate = ops.Linear(
-        (segments.plain_linear(spec.shared_gate),), source, weight, activation="sigmoid"
-    )
-    return [*first, *shared_first, *shared_last, gate], [*last, ops.Mix(shared, weight, hidden)]
+    beside = [*shared_first, *shared_last]
+    if spec.shared_gate is not None:
+        gate = segments.plain_linear(spec.shared_gate)
+        beside.append(ops.Linear((gate,), source, weight, activation="sigmoid"))
+    mix = ops.Mix(shared, None if spec.shared_gate is None else weight, hidden)
+    return [*first[:at], *beside, *first[at:]], [*last, mix]

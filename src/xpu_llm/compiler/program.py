@@ -27,6 +27,7 @@ from ..families.spec import (
     rope_in,
 )
 from ..kv.specs import KvSpec, LayerState, RecurrentSpec
+from ..quant.host_experts import device_parameters
 from . import rotary, segments
 from .exchanges import GatheredLinear, peers_of, with_borders
 from .feed_forward import layer_inputs_of
@@ -147,7 +148,7 @@ def program_of(
 
 
 def device_of(layer: nn.Module) -> torch.device:
-    devices = {parameter.device for parameter in layer.parameters()}
+    devices = {parameter.device for parameter in device_parameters(layer)}
     if len(devices) != 1:
         raise NotFusable(f"a layer's weights are on {' and '.join(sorted(map(str, devices)))}")
     return devices.pop()

@@ -28,6 +28,7 @@ from ..quant.convert import (
     select,
     vocabulary_modules,
 )
+from ..quant.host_experts import HostExperts, device_parameters, routed_experts
 from ..quant.mixtures import stacks_of
 from ..quant.modules import CONVERTIBLE, PackedEmbedding, PackedModule, install, own_packed_weights
 from ..quant.recipe import matches
@@ -133,10 +134,22 @@ def _adopt_packed_weights(model: nn.Module, backend: str) -> None:
             is_matrix = name == "weight" and isinstance(module, CONVERTIBLE)
             if not is_matrix and name not in stacks_of(module):
                 continue
-            if weight.matrix.backend != backend:
-                install(module, renewed.setdefault(id(weight), weight.on_backend(backend)), name)
+            own = getattr(module, "host_backend", backend)
+            if weight.matrix.backend != own:
+                install(module, renewed.setdefault(id(weight), weight.on_backend(own)), name)
             elif not isinstance(module, PackedModule):
                 install(module, weight, name)  # type: ignore[arg-type]
+
+
+def _ready_host_experts(model: nn.Module, backend: str) -> list[str]:
+    experts = routed_experts(model).values()
+    hosted = [each for each in experts if isinstance(each, HostExperts)]
+    for module in hosted:
+        # "sycl" names the GPU's kernels.
+        module.host_backend = "auto" if backend == "sycl" else backend
+    size = sum(each.nbytes for module in hosted for each in module.parameters()) / 1e6
+    note = f"{len(hosted)} of {len(experts)} layers' experts run on the CPU ({size:,.1f} MB)"
+    return [note] if hosted else []
 
 
 def _keep_embeddings_on_host(model: nn.Module) -> list[str]:
@@ -168,13 +181,14 @@ def optimize_in_place(
     """
     settings = _check_against_earlier(model, settings)
     if settings.backend != "auto":
-        for device in {parameter.device for parameter in model.parameters()}:
+        for device in {parameter.device for parameter in device_parameters(model)}:
             if device.type != "meta" and not (device.type == "cpu" and settings.cpu_embedding):
                 get_backend(settings.backend, device)
     with undone_on_failure(model):
         notes = untrained_note(untrained)
         if not is_share:
             notes += _quantize(model, settings, statistics or {}, is_restored, untrained)
+        notes += _ready_host_experts(model, settings.backend)
         _adopt_packed_weights(model, settings.backend)
         if settings.cpu_embedding:
             notes += _keep_embeddings_on_host(model)

@@ -9,6 +9,7 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps, MergeModulelist, WeightConverter
 from transformers.pytorch_utils import Conv1D
@@ -24,13 +25,16 @@ from ..parallel import Ranks, Share, Sizes
 from ..quant import huge_pages
 from ..quant.convert import Target, check_names, pack, select
 from ..quant.formats import Format
+from ..quant.mixtures import stacks_of
 from ..quant.modules import install
 from ..quant.recipe import Recipe
 from ..quant.weight import PackedWeight
 from ..settings import Record, add_notes, set_record
 from .config import METHOD
+from .expert_split import AutoSplit, Weights, packed_sizes
+from .expert_streams import StreamingConverter, pack_experts
 from .in_place import optimize_in_place
-from .offloading import Offload
+from .offloading import Placement
 from .request import Request, current_request
 from .restoring import SavedCheckpoint
 
@@ -48,9 +52,11 @@ class LowBitQuantizer(HfQuantizer):
         self._shapes: dict[str, Sequence[int]] = {}
         self._saved: SavedCheckpoint | None = None
         self._error: Exception | None = None
-        self._is_placed = False
-        self._offload: Offload | None = None
-        self._is_prepared = False
+        self.streamed: set[str] = set()
+        """The stacks of experts among them that are packed one expert at a time."""
+        self._model: Any = None
+        self._split: AutoSplit | None = None
+        self._placement: Placement | None = None
         self._share: Share | None = None
         self._notes: list[str] = []
         self._untrained: Collection[str] = ()
@@ -59,23 +65,34 @@ class LowBitQuantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
-    def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
-        self._is_placed = isinstance(device_map, dict)
-        if Offload.is_asked(device_map):
-            self._offload = Offload(device_map, self._request.offload_folder)
-            if self._is_prepared:
-                # Transformers has just inferred it, and asks for no update this time.
-                device_map.clear()
-                device_map[""] = "cpu"
-
     def update_device_map(self, device_map: Any) -> Any:
-        return device_map if self._offload is None else {"": "cpu"}
+        # We change the one that Transformers follows.
+        return dict(device_map) if isinstance(device_map, dict) else device_map
+
+    def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
+        packed = packed_sizes(self._targets.values())
+        packed |= {name: each.data.nbytes for name, each in self._request.imported.items()}
+        split = AutoSplit(self._model, Weights.of(self._model, packed), max_memory)
+        self._split = split if split.is_needed else None
+        return max_memory if self._split is None else split.max_memory()
+
+    def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
+        """Transformers calls this again with a map that it has inferred."""
+        if self._split is not None:
+            device_map |= self._split.places(device_map)
+        if self._model is not None:
+            self._place(device_map)
+
+    def _place(self, device_map: Any) -> None:
+        if isinstance(device_map, dict):
+            folder = self._request.offload_folder
+            self._placement = Placement(self._model, device_map, self.streamed, folder)
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
         files = [Path(file) for file in checkpoint_files or ()]
-        self._is_prepared = True
+        self._model = model
         self._mapped = MappedFiles([*files, *self._request.files])
         if Sizes.of(getattr(model.config, "distributed_config", None)) is not None:
             raise ValueError(
@@ -93,6 +110,7 @@ class LowBitQuantizer(HfQuantizer):
             self._prepare_share(model, self._request.ranks)
         # Casting on the way in would make a float copy, or spoil packed 16-bit weights.
         internals.load_without_cast(model, [f"^{re.escape(name)}$" for name in self._handled])
+        self._place(kwargs.get("device_map"))
 
     def _prepare_share(self, model: Any, ranks: Ranks) -> None:
         if not self._settings.optimize_llm:
@@ -105,6 +123,8 @@ class LowBitQuantizer(HfQuantizer):
 
     def _check_report(self, report: Any) -> None:
         ranks, share = self._request.ranks, self._share
+        if self._placement is not None:
+            self._placement.end_loading()
         if share is not None:
             report.unexpected_keys = set(filterfalse(share.is_elsewhere, report.unexpected_keys))
         # A stage sees only its own layers.
@@ -142,6 +162,12 @@ class LowBitQuantizer(HfQuantizer):
         if settings.low_bit is not None:
             targets, self._notes = select(model, settings.recipe, settings.modules_to_not_convert)
             self._targets = {name: each for each in targets for name in each.names}
+        if self._request.ranks is None:
+            self.streamed = {
+                name
+                for name, each in self._targets.items()
+                if each.attribute in stacks_of(each.module)
+            }
         self._formats = {name: target.format for name, target in self._targets.items()}
         self._formats |= {name: each.format for name, each in self._request.imported.items()}
 
@@ -149,7 +175,7 @@ class LowBitQuantizer(HfQuantizer):
         return param_name in self._handled
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        if self._is_placed:
+        if self._placement is not None:
             # Sizes now serve only to warm the allocator with one block as large as the model,
             # and an Arc A770 allows 4 GB.
             return 0
@@ -166,6 +192,8 @@ class LowBitQuantizer(HfQuantizer):
         if self._targets:
             conversions = copy.deepcopy(conversions)
             for each in conversions:
+                if type(each) is WeightConverter and self.streamed:
+                    each.__class__ = StreamingConverter
                 if (
                     isinstance(each, WeightConverter)
                     and type(each.operations[0]) is MergeModulelist
@@ -176,7 +204,8 @@ class LowBitQuantizer(HfQuantizer):
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self)
 
-    def quantize(self, model: Any, name: str, tensor: Tensor) -> Tensor:
+    def quantize(self, model: Any, name: str, tensor: Any) -> Tensor:
+        """For one of the `streamed`, the `tensor` may be `Unstacked`."""
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
         expected = getattr(module, attribute)
@@ -200,8 +229,8 @@ class LowBitQuantizer(HfQuantizer):
                 self._mapped.release(tensor)
                 if name not in self._targets:
                     return converted
-                if self._offload is not None:
-                    self._offload.spill(name, converted)
+                if self._placement is not None:
+                    self._placement.spill(name, converted)
                 install(module, converted, attribute)
         except Exception as error:
             self._error = error
@@ -216,14 +245,19 @@ class LowBitQuantizer(HfQuantizer):
             return share.pack(target, tensor, dtype, backend, inputs)
         if self._share is not None:
             tensor = tensor.to(self._share.ranks.device)
-        return pack(target, tensor, backend, inputs, dtype, self._mapped.release)
+        release = self._mapped.release
+        if name not in self.streamed:
+            return pack(target, tensor, backend, inputs, dtype, release)
+        device = torch.device("cpu") if self._placement is None else self._placement.device_of(name)
+        check = self._expectations.check_shape
+        return pack_experts(target, tensor, backend, inputs, device, release, check)
 
     def _copy_out_of_files(self, model: Any) -> None:
         """Align the weights, and keep them from changing or vanishing with the file."""
         for name, parameter in model.named_parameters():
             packed = isinstance(parameter, PackedWeight)
-            if self._offload is not None:
-                self._offload.spill(name, parameter)
+            if self._placement is not None:
+                self._placement.spill(name, parameter)
             data = parameter.packed if packed else parameter.detach()
             # On Windows, Transformers reads them into Python's memory, which is less aligned.
             if self._mapped.holds(data) or (data.is_cpu and data.data_ptr() % huge_pages.ALIGNMENT):
@@ -238,6 +272,7 @@ class LowBitQuantizer(HfQuantizer):
             self._expectations.check_shape(name, shape, self._shapes.get(name, shape))
         # From here on it is the same as a model that `optimize_model` converted.
         internals.forget_quantizer(model)
+        self._model = None
         if (share := self._share) is not None:
             share.take_the_rest(self._mapped.release)
         if self._saved is not None:
@@ -250,7 +285,7 @@ class LowBitQuantizer(HfQuantizer):
             add_notes(model, share.finish(model) + self._notes)
             return model
         is_restored = self._saved is not None and self._saved.is_packed
-        notes = [] if self._offload is None else self._offload.dispatch(model)
+        notes = [] if self._placement is None else self._placement.dispatch(model)
         optimize_in_place(model, self._settings, is_restored=is_restored, untrained=self._untrained)
         add_notes(model, notes)
         return model

@@ -1,0 +1,107 @@
+"""Packs a layer's experts as they are read, where Transformers would first stack their floats."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    Transpose,
+    WeightConverter,
+)
+
+from ..quant.convert import Target, empty_weight
+from ..quant.encoding import extras_for, fill
+from ..quant.mixtures import stacks_of
+
+Release = Callable[[Tensor], None]
+
+
+@dataclass(frozen=True)
+class Unstacked:
+    """Stands for the stack of experts that a checkpoint holds as tensors of their own."""
+
+    shape: tuple[int, ...]
+    readers: list[tuple[Callable[[], Tensor], ...]]
+    """For each expert, what reads its parts, which are joined along `dim`."""
+    dim: int
+
+    def experts(self, release: Release) -> Iterator[Tensor]:
+        for readers in self.readers:
+            parts = [read() for read in readers]
+            yield torch.cat(parts, self.dim) if len(parts) > 1 else parts[0]
+            for part in parts:
+                release(part)
+
+
+class StreamingConverter(WeightConverter):
+    """Hands experts to our quantizer without a copy of them all."""
+
+    __slots__ = ()
+
+    def convert(self, layer_name: str, model: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        quantizer = kwargs.get("hf_quantizer")
+        if layer_name in getattr(quantizer, "streamed", ()):
+            floats = self._floats(model.get_parameter(layer_name).shape)
+            if floats is not None:
+                return {layer_name: quantizer.quantize(model, layer_name, floats)}  # type: ignore[union-attr]
+        return super().convert(layer_name, model, **kwargs)
+
+    def _floats(self, shape: torch.Size) -> Tensor | Unstacked | None:
+        """None for a conversion that needs the whole stack."""
+        found: Any = self.collected_tensors
+        lists = [found[pattern] for pattern in self.source_patterns if found.get(pattern)]
+        if len(self.target_patterns) > 1 or not lists:
+            return None
+        match self.operations:
+            case [MergeModulelist(dim=0)] if len(lists) == 1:
+                dim = 0
+            case [MergeModulelist(dim=0), Concatenate(dim=1 | 2) as joining]:
+                dim = joining.dim - 1
+            case [Transpose() as turn] if len(lists) == len(lists[0]) == 1:
+                stack = lists[0][0]()
+                is_right = turn.check_dims and stack.shape == shape
+                return stack if is_right else stack.transpose(turn.dim0, turn.dim1)
+            case _:
+                return None
+        # With a wrong count of any part, the quantizer refuses the shape.
+        count = next((len(each) for each in lists if len(each) != shape[0]), shape[0])
+        return Unstacked((count, *shape[1:]), list(zip(*lists, strict=False)), dim)
+
+
+def _stacked(stack: Tensor, release: Release) -> Iterator[Tensor]:
+    for expert in stack:
+        yield expert
+        release(expert if expert.is_contiguous() else expert.T)
+
+
+def pack_experts(
+    target: Target,
+    floats: Tensor | Unstacked,
+    backend: str,
+    input_squares: Tensor | None,
+    device: torch.device,
+    release: Release,
+    check_shape: Callable[[str, Sequence[int], Sequence[int]], None],
+) -> nn.Parameter:
+    """As `pack`, on a `device` to which only one expert's floats come at a time."""
+    stacking = stacks_of(target.module)[target.attribute]
+    outline = stacking.as_stack(getattr(target.module, target.attribute))
+    extras = extras_for(outline.shape[1], target.scales_columns)
+    weight: Any = empty_weight(
+        target.module, target.attribute, target.format, backend, device, extras
+    )
+    if weight.is_meta:
+        return weight
+    if isinstance(floats, Unstacked):
+        experts = map(stacking.as_stack, floats.experts(release))
+    else:
+        experts = _stacked(stacking.as_stack(floats.detach()), release)
+    for index, expert in enumerate(experts):
+        name = f"Expert {index} of {target.name}"
+        check_shape(name, expert.shape, outline.shape[1:])
+        fill(weight.matrix.expert(index), name, expert.to(device), input_squares, outline.dtype)
+    return weight
