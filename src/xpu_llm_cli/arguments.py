@@ -25,6 +25,12 @@ def _model(parser: ArgumentParser, loads: bool = True) -> None:
     add("--kv-cache", default="auto", metavar="KIND", help="auto, normal, fp8, fp8_e5m2 or int8")
     add("--device", type=values.device, help="cpu, xpu or xpu:N; by default, a GPU if there is one")
     add(
+        "--gpu-memory",
+        type=values.gigabytes,
+        metavar="GB",
+        help="experts that do not fit in this much run on the CPU; by default, what the GPU has",
+    )
+    add(
         "--dtype",
         choices=["float32", "float16", "bfloat16"],
         help="of all that stays float; by default, the checkpoint's",

@@ -4,13 +4,17 @@ import json
 import shutil
 
 import pytest
+import torch
 from gguf import GGMLQuantizationType as Type
 
-from support import DATA, cache_of, ids_of, tiny
-from support.cli import command
+from census import tiny_model
+from support import DATA, cache_of, ids_of, needs_sycl, tiny
+from support.cli import command, saved
 from support.gguf_writer import converted
+from support.simulated_xpu import SimulatedXpu, needs_simulation
 from xpu_llm import AutoModelForCausalLM, explain, optimize_model
-from xpu_llm.cli import fit
+from xpu_llm.cli.model import ModelOptions
+from xpu_llm.quant.host_experts import routed_experts
 
 TOKENS = 700
 _MODELS = {
@@ -52,6 +56,62 @@ def test_a_float_model_to_the_byte(name, low_bit, kv_cache, tmp_path):
     assert report["weight_bytes"] == {"as stored": size} and report["kv_cache"] == kv_cache
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "deepseek_v3",
+        "kimi_linear",
+        "nemotron_h",
+        "falcon_h1",
+        "lfm2",
+        "gemma4_text",
+        "gemma3n_text",
+    ],
+)
+@pytest.mark.filterwarnings("ignore::xpu_llm.SlowPathWarning")
+def test_every_kind_of_state_to_the_byte(kind, tmp_path):
+    model = tiny_model(kind, max_position_embeddings=2048, num_hidden_layers=4).bfloat16()
+    model.config.save_pretrained(tmp_path)
+    options = "--context", TOKENS, "--kv-cache", "int8", "--dtype", "bfloat16"
+    report = told(tmp_path, *options)
+    output = optimize_model(model, None, kv_cache="int8")(ids_of(1, TOKENS) % 80, use_cache=True)
+    assert report["cache_bytes"] == {str(TOKENS): cache_of(output).nbytes} and not report["notes"]
+
+
+@needs_sycl
+@needs_simulation
+def test_experts_go_to_the_host_as_it_shows(tmp_path, monkeypatch):
+    model = tiny("mixtral", num_hidden_layers=4, num_local_experts=4)
+    saved(tmp_path, optimize_model(model, "fp8"))
+    layer = sum(each.nbytes for each in model.model.layers[0].mlp.experts.parameters())
+    whole = told(tmp_path, "--context", 64, "--gpu-memory", 1)["splits"]["as stored"]["64"]
+    assert whole["host_layers"] == 0 and not told(tmp_path)["splits"]
+    memory = "--gpu-memory", f"{(whole['gpu_bytes'] - 2.5 * layer) / 0.9e9:.9f}"
+    assert told(tmp_path, "--context", 64, *memory)["splits"]["as stored"]["64"] == {
+        "host_layers": 3,
+        "host_bytes": 3 * layer,
+        "gpu_bytes": whole["gpu_bytes"] - 3 * layer,
+    }
+    text = command("fit", tmp_path, "--context", 64, 2048, *memory).out
+    assert text.splitlines()[-3].split() == ["as", "stored", "3:", "0.5", "MB", "4:", "0.7", "MB*"]
+
+    SimulatedXpu(monkeypatch)
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: 1)
+    models, load = [], ModelOptions.load
+    monkeypatch.setattr(ModelOptions, "load", lambda self: models.append(load(self)) or models[0])
+    options = "--max-model-len", 64, "--max-new-tokens", 3, "--backend", "torch"
+    done = command("generate", tmp_path, "w5", *options, *memory)
+    assert done.status == 0 and "3 of 4 layers' experts" in done.err and " fused," in done.err
+    places = [each.down_proj.device.type for each in routed_experts(models[0][0]).values()]
+    assert places == ["xpu", "cpu", "cpu", "cpu"]
+
+
+def test_the_memory_of_a_gpu_is_checked(tmp_path):
+    for text in ("0", "0.0", "-1", "12GB", "nan"):
+        assert "GB above 0" in command("fit", tmp_path, f"--gpu-memory={text}").failure
+    assert "for a GPU" in command("fit", tmp_path, "--gpu-memory", 12, "--device", "cpu").failure
+
+
 def test_a_gguf_file_to_the_byte(tmp_path):
     model = tiny(intermediate_size=64, tie_word_embeddings=True)
     path = converted(model, Type.Q4_0, attn_v=Type.Q8_0, ffn_up=Type.F16).write(tmp_path / "a")
@@ -90,7 +150,7 @@ def test_a_method_that_would_not_load_is_refused(tmp_path):
 def test_the_table_marks_what_does_not_fit(tmp_path, monkeypatch):
     tiny().config.save_pretrained(tmp_path)
     # Between the totals for the two contexts, 25 and 29 MB.
-    monkeypatch.setattr(fit, "free_bytes", lambda device: 27_000_000)
+    monkeypatch.setattr(ModelOptions, "memory", lambda self: 27_000_000)
     text = command("fit", tmp_path, "--context", 2048, 16).out
     (row,) = (line for line in text.splitlines() if line.startswith("sym_int4"))
     assert row.count("MB") == 3 and row.count("*") == 1 and row.endswith("*")

@@ -4,11 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import LinearAttentionLayer
 
 from .. import internals
 from ..backends.step import KvPages
+from ..families.registry import family_of
 from ..kv import CACHES
 from ..kv.layer import NormalLayer
+from ..kv.recurrent import RecurrentLayer
 from ..patches.arguments import cache_argument
 from ..runtime.runner import CHUNK_TOKENS
 
@@ -23,6 +26,7 @@ class CacheSizes:
     def __init__(self, empty: Any, kind: str) -> None:
         self._layer_class = CACHES[kind].layer_class
         self._sample = CACHES["normal"](config=empty.config)
+        self._is_fused = any(map(family_of, empty.modules()))
         self.notes: list[str] = []
         try:
             self._run(empty)
@@ -50,7 +54,7 @@ class CacheSizes:
         dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         states = torch.empty(1, heads, 1, dim, dtype=empty.dtype, device="meta")
         self._sample = CACHES["normal"](config=empty.config)
-        for layer in self._sample.layers:
+        for layer in self._sample.parts:
             if isinstance(layer, NormalLayer):
                 layer.lazy_initialization(states, states)
 
@@ -65,18 +69,24 @@ class CacheSizes:
 
     def after(self, tokens: int) -> int:
         """For one prompt, with the room to spare that the cache keeps."""
-        steps, layers = [tokens], self._sample.layers
-        if any(getattr(layer, "is_sliding", False) for layer in layers):
+        steps, parts = [tokens], self._sample.parts
+        grows = all(isinstance(each, NormalLayer) and not each.is_sliding for each in parts)
+        if self._is_fused and not grows:
             # As the fused tier reads it, so that no window ever holds the whole prompt.
             steps = [min(CHUNK_TOKENS, tokens - at) for at in range(0, tokens, CHUNK_TOKENS)]
         total, known = 0, {}
-        for layer in layers:
-            if not isinstance(layer, NormalLayer):
-                growing = [getattr(layer, name, None) for name in ("keys", "values")]
-                total += _tensor_bytes(vars(layer)) + (tokens - 1) * _tensor_bytes(growing)
-            elif (pages := layer.pages) is not None:
-                kind = layer.sliding_window, pages.keys.shape, pages.values.shape
+        for part in parts:
+            if type(part) in (LinearAttentionLayer, RecurrentLayer):
+                matrices = part.recurrent_states
+                if self._is_fused:
+                    matrices = internals.map_only(Tensor, Tensor.float, matrices)
+                total += _tensor_bytes([part.conv_states, matrices])
+            elif not isinstance(part, NormalLayer):
+                growing = [getattr(part, name, None) for name in ("keys", "values")]
+                total += _tensor_bytes(vars(part)) + (tokens - 1) * _tensor_bytes(growing)
+            elif (pages := part.pages) is not None:
+                kind = part.sliding_window, pages.keys.shape, pages.values.shape
                 if kind not in known:
-                    known[kind] = self._layer_bytes(pages, layer.sliding_window, steps)
+                    known[kind] = self._layer_bytes(pages, part.sliding_window, steps)
                 total += known[kind]
         return total

@@ -16,9 +16,15 @@ from ..checkpoints.json_files import readable
 from ..checkpoints.repository import Repository, local
 from ..errors import CheckpointError
 from ..importers import ipex_llm
+from ..kv.memory import free_bytes
 from ..loading import AutoModelForCausalLM
+from ..loading.expert_split import CACHE_TOKENS
+from ..quant.recipe import Recipe
 from ..settings import Settings
-from .terminal import report_loaded
+from .cache_sizes import CacheSizes
+from .expert_places import host_experts, working_bytes
+from .terminal import report_loaded, say, size
+from .weight_sizes import weight_sizes
 
 _WHAT_A_MODEL_IS = "Give a name on the Hub, a folder or a GGUF file."
 
@@ -44,6 +50,10 @@ class ModelOptions:
     dtype: str | None = None
     tokenizer: str | None = None
     trust_remote_code: bool = False
+    gpu_memory: float | None = None
+    """In GB."""
+    max_model_len: int | None = None
+    cache_tokens: int | None = None
 
     @classmethod
     def of(cls, options: argparse.Namespace) -> "ModelOptions":
@@ -67,6 +77,8 @@ class ModelOptions:
     def check(self) -> None:
         Settings(self._format, kv_cache=self.kv_cache, backend=self.backend)
         self.best_device()
+        if self.gpu_memory is not None and self.device == "cpu":
+            raise ValueError("--gpu-memory is for a GPU. Leave it out, or --device cpu.")
         is_path = self.path.is_absolute() or self.model.startswith(".")
         if (is_path or self.path.suffix == ".gguf") and not self.path.exists():
             raise ValueError(f"There is no {self.model}. {_WHAT_A_MODEL_IS}")
@@ -81,6 +93,34 @@ class ModelOptions:
                 f"PyTorch sees no {device}. Run `xpu-llm doctor`, or pass --device cpu."
             )
         return str(device)
+
+    def memory(self) -> int:
+        """The bytes that the model may take on its device."""
+        if self.gpu_memory is None:
+            return free_bytes(torch.device(self.best_device()))
+        return int(self.gpu_memory * 1e9)
+
+    def _host_experts(self, recipe: Recipe) -> dict[str, int]:
+        """Those that `fit` shows on the host."""
+        device = torch.device(self.best_device())
+        if device.type == "cpu":
+            return {}
+        sizes = weight_sizes(self, {"": recipe})
+        (weights,), empty = sizes.by_format.values(), sizes.empty
+        if not weights.experts:
+            return {}
+        usual = min(context_of(empty.config) or CACHE_TOKENS, CACHE_TOKENS)
+        context_of(empty.config, self.max_model_len, "--max-model-len")
+        tokens = self.cache_tokens or self.max_model_len or usual
+        cache = CacheSizes(empty, sizes.cache_name(self.kv_cache, device))
+        hosted = host_experts(weights, self.memory(), working_bytes(empty, cache, tokens))
+        if hosted:
+            say(
+                f"{len(hosted)} of {len(weights.experts)} layers' experts "
+                f"({size(sum(hosted.values()))}) will run on the CPU, which leaves {device} room "
+                f"for {tokens:,} tokens."
+            )
+        return hosted
 
     def is_quantized_on_load(self) -> bool:
         if self.is_gguf:
@@ -105,6 +145,9 @@ class ModelOptions:
         default = DEFAULT_FORMAT if self.is_quantized_on_load() else None
         # First, because the weights can take minutes.
         tokenizer = self.load_tokenizer()
+        recipe = Recipe(self._format or default, options.get("mixed_precision", False))
+        if hosted := self._host_experts(recipe):
+            options["device_map"] = {"": self.best_device()} | dict.fromkeys(hosted, "cpu")
         model, report = AutoModelForCausalLM.from_pretrained(
             self.model,
             load_in_low_bit=self._format or default,

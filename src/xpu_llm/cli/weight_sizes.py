@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gguf
 import torch
@@ -20,47 +20,48 @@ from ..importers.gguf.config import architecture_of, read_config
 from ..importers.gguf.header import read_header
 from ..importers.gguf.tensors import check_type, format_for
 from ..importers.imported import skeleton
+from ..kv import cache_name
 from ..loading.config import METHOD, LowBitConfig
+from ..loading.expert_split import Weights, packed_sizes
 from ..loading.restoring import SavedCheckpoint
 from ..models import MODEL_TYPES
-from ..quant.convert import Target, empty_weight, pack, select
+from ..quant.convert import empty_weight, select
 from ..quant.formats import FORMATS
 from ..quant.recipe import Recipe
 from .foreign_formats import foreign_format
-from .model import ModelOptions
+
+if TYPE_CHECKING:
+    from .model import ModelOptions
 
 AS_STORED = "as stored"
+_EVERY_FORMAT = {name: Recipe(name) for name in FORMATS} | {KEEP_WEIGHTS: Recipe(None)}
 
 
 @dataclass(frozen=True)
 class WeightSizes:
     empty: Any
     """The float model, on the meta device."""
-    by_format: dict[str, int]
+    by_format: dict[str, Weights]
     kv_cache: str = "auto"
     """The one that the checkpoint asks for."""
     notes: list[str] = field(default_factory=list)
 
+    def cache_name(self, asked: str, device: torch.device) -> str:
+        asked = asked.lower()
+        return cache_name(self.kv_cache if asked == "auto" else asked, device, 1)
 
-def _total(model: Any, packed: Mapping[str, Any]) -> int:
+
+def _sizes(model: Any, packed: Mapping[str, Any]) -> Weights:
     """With the `packed` weights in the place of the model's own of those names."""
-    tied = model.all_tied_weights_keys
-    return sum(
-        packed[name].packed.nbytes if name in packed else each.nbytes
-        for name, each in model.named_parameters(remove_duplicate=False)
-        if name not in tied
-    )
+    return Weights.of(model, {name: each.nbytes for name, each in packed.items()})
 
 
-def _converted(model: Any, targets: list[Target]) -> int:
-    weights = (pack(each, getattr(each.module, each.attribute), "auto") for each in targets)
-    pairs = zip(targets, weights, strict=True)
-    return _total(model, {name: weight for each, weight in pairs for name in each.names})
+def _of_floats(model: Any, recipes: Mapping[str, Recipe]) -> WeightSizes:
+    def converted(recipe: Recipe) -> Weights:
+        targets = [] if recipe.low_bit is None else select(model, recipe, [])[0]
+        return Weights.of(model, packed_sizes(targets))
 
-
-def _of_floats(model: Any) -> WeightSizes:
-    sizes = {name: _converted(model, select(model, Recipe(name), [])[0]) for name in FORMATS}
-    return WeightSizes(model, sizes | {KEEP_WEIGHTS: _total(model, {})})
+    return WeightSizes(model, {name: converted(each) for name, each in recipes.items()})
 
 
 def _of_ours(model: Any, quantization: Entries) -> WeightSizes:
@@ -68,7 +69,7 @@ def _of_ours(model: Any, quantization: Entries) -> WeightSizes:
     restored = skeleton(None, model.config, type(model)).to(model.dtype)
     saved.match(restored, Expectations(restored, saved.files))
     packed = {name: restored.get_parameter(name) for name in saved.prepare(restored, "auto")}
-    return WeightSizes(model, {AS_STORED: _total(model, packed)}, saved.settings.kv_cache)
+    return WeightSizes(model, {AS_STORED: _sizes(model, packed)}, saved.settings.kv_cache)
 
 
 def _of_foreign(model: Any, repository: Repository) -> WeightSizes:
@@ -83,7 +84,7 @@ def _of_foreign(model: Any, repository: Repository) -> WeightSizes:
             )
             packed |= dict.fromkeys(target.names, weight)
     note = "This is an estimate: only the weights themselves tell for sure which are quantized."
-    return WeightSizes(model, {AS_STORED: _total(model, packed)}, notes=[note])
+    return WeightSizes(model, {AS_STORED: _sizes(model, packed)}, notes=[note])
 
 
 def _of_gguf(path: Path, dtype: torch.dtype | None) -> WeightSizes:
@@ -97,11 +98,13 @@ def _of_gguf(path: Path, dtype: torch.dtype | None) -> WeightSizes:
             total += math.prod(format.stored_shape(*stored.shape)) * format.stored_dtype.itemsize
         else:
             total += math.prod(stored.shape) * model.dtype.itemsize
-    return WeightSizes(model, {AS_STORED: total})
+    return WeightSizes(model, {AS_STORED: Weights({"": total}, {})})
 
 
-def weight_sizes(chosen: ModelOptions) -> WeightSizes:
-    """A float model has a size for each format, and a low-bit one only its own."""
+def weight_sizes(
+    chosen: "ModelOptions", recipes: Mapping[str, Recipe] = _EVERY_FORMAT
+) -> WeightSizes:
+    """A float model has a size for each of the `recipes`, and a low-bit one only its own."""
     dtype = getattr(torch, chosen.dtype) if chosen.dtype else None
     if chosen.is_gguf:
         return _of_gguf(chosen.path, dtype)
@@ -116,4 +119,4 @@ def weight_sizes(chosen: ModelOptions) -> WeightSizes:
         return _of_ours(model, quantization)
     if quantization is not None or ipex_llm.low_bit_of(repository):
         return _of_foreign(model, repository)
-    return _of_floats(model)
+    return _of_floats(model, recipes)
