@@ -52,18 +52,19 @@ class _Piece:
     """Neighbouring ops that take one native call, or else Python's."""
 
     indices: range
-    backend: Backend
-    offset: int | None
-    """What turns their indices into those of the backend's own plan."""
+    device: torch.device
     is_on_host: bool
+    offset: int
+    """What turns their indices into those of the `plan`."""
+    plan: Plan | None = None
 
 
 @dataclass(frozen=True)
 class _Tables:
-    """A table's memo serves one plan, so each backend gets a table of its own."""
+    """A table's memo serves one plan, so each gets a table of its own."""
 
     owner: object
-    by_backend: dict[Backend, KvTable]
+    by_plan: dict[Plan, KvTable]
 
 
 class SplitPlan(Plan):
@@ -72,23 +73,27 @@ class SplitPlan(Plan):
     ) -> None:
         super().__init__(ops, backends[0].device)
         self._carried, self._identity = frozenset(carried), object()
-        own: dict[Backend, list[Op]] = {backend: [] for backend in backends}
-        self._pieces = []
+        self._crossing: set[Buffer] = {op.output for op in ops if isinstance(op, Send)}
+        self._crossing |= {op.input for op in ops if isinstance(op, Receive)}
         kinds = (
             (backend, isinstance(op, _IN_PYTHON), is_on_host(op))
             for op, backend in zip(ops, backends, strict=True)
         )
-        start = 0
+        own: dict[tuple[Backend, int], list[Op]] = {}
+        found, start = list[tuple[_Piece, Any]](), 0
         for (backend, is_python, on_host), group in groupby(kinds):
             indices = range(start, start := start + len(list(group)))
-            offset = None if is_python else len(own[backend]) - indices.start
-            self._pieces.append(_Piece(indices, backend, offset, on_host))
-            own[backend] += [] if is_python else ops[indices.start : indices.stop]
-        self._plans = {backend: backend.plan(each) for backend, each in own.items()}
-        self._is_spread = len({each.backend for each in self._pieces if not each.is_on_host}) > 1
-        self._crossing = {op.output for op in ops if isinstance(op, Send)}
-        self._crossing |= {op.input for op in ops if isinstance(op, Receive)}
-        self._piece_plans: dict[_Piece, Plan] = {}
+            # Experts on the host make three pieces a layer. Each run of a plan checks all of its
+            # tensors, and only a whole one can be bound, so those pieces do not share plans.
+            key, offset = None if is_python else (backend, start * bool(self._crossing)), 0
+            if key is not None:
+                offset = len(own.setdefault(key, [])) - indices.start
+                own[key] += ops[indices.start : indices.stop]
+            found.append((_Piece(indices, backend.device, on_host, offset), key))
+        plans = {key: key[0].plan(each) for key, each in own.items()}
+        self._pieces = [replace(piece, plan=plans.get(key)) for piece, key in found]
+        self._shares_table = len(plans) == 1
+        self._is_spread = len({each.device for each in self._pieces if not each.is_on_host}) > 1
 
     def allocate(
         self, tokens: int, given: dict[Buffer, Tensor], start: int = 0, stop: int | None = None
@@ -110,22 +115,20 @@ class SplitPlan(Plan):
             first, end = max(piece.indices.start, asked.start), min(piece.indices.stop, asked.stop)
             if first >= end:
                 continue
-            here = step
-            if piece.is_on_host:
-                here, wait = _host_step(step), wait and wait()
-            elif self._is_spread:
-                here = self._moved(step, piece)
-            if piece.offset is None:
+            if piece.is_on_host and wait:
+                wait = wait()
+            here = self._moved(step, piece) if self._is_spread and not piece.is_on_host else step
+            if piece.plan is None:
                 wait = _run_in_python(self.ops[first:end], step.buffers) or wait
             else:
-                self._plans[piece.backend].run(here, first + piece.offset, end + piece.offset)
+                piece.plan.run(
+                    self._step_for(piece, here), first + piece.offset, end + piece.offset
+                )
         if wait:
             wait()
 
     def bind(self, step: Step, longest: int) -> Callable[[int], None]:
-        """Experts on the host make three pieces a layer: too many to encode for each token."""
-        devices = {each.backend.device for each in self._pieces if not each.is_on_host}
-        if not self._crossing or len(devices) > 1:
+        if not self._crossing or self._is_spread:
             return super().bind(step, longest)
         bound = [(piece.is_on_host, self._bound(piece, step, longest)) for piece in self._pieces]
 
@@ -139,19 +142,30 @@ class SplitPlan(Plan):
         return run
 
     def _bound(self, piece: _Piece, step: Step, longest: int) -> Callable[[int], _Wait]:
-        ops = self.ops[piece.indices.start : piece.indices.stop]
-        if piece.offset is None:
+        if piece.plan is None:
+            ops = self.ops[piece.indices.start : piece.indices.stop]
             return lambda _: _run_in_python(ops, step.buffers)
-        if piece not in self._piece_plans:
-            self._piece_plans[piece] = piece.backend.plan(ops)
-        plan, tokens = self._piece_plans[piece], step.batch.tokens
         if not piece.is_on_host:
-            return plan.bind(replace(step, kv=KvTable(step.kv.layers)), longest)
-        run = plan.bind(_host_step(step), tokens)
+            return piece.plan.bind(self._step_for(piece, step), longest)
+        tokens = step.batch.tokens
+        run = piece.plan.bind(self._step_for(piece, step), tokens)
         return lambda _: run(tokens)
 
+    def _step_for(self, piece: _Piece, step: Step) -> Step:
+        if piece.is_on_host:
+            tokens = step.batch.tokens
+            return Step(Batch.dense(1, tokens, tokens), step.buffers, dtype=step.dtype)
+        if self._shares_table:
+            return step
+        tables = step.kv.memo
+        if tables is None or tables.owner is not self._identity:
+            plans = {each.plan for each in self._pieces if each.plan and not each.is_on_host}
+            by_plan = {plan: KvTable(step.kv.layers) for plan in plans}
+            tables = step.kv.memo = _Tables(self._identity, by_plan)
+        return replace(step, kv=tables.by_plan[piece.plan])
+
     def _moved(self, step: Step, piece: _Piece) -> Step:
-        device = piece.backend.device
+        device = piece.device
         # All of the piece's, which Python may read together while it pauses there.
         for buffer in self.buffers(piece.indices.start, piece.indices.stop):
             held = None if isinstance(buffer, HostBuffer) else step.buffers.get(buffer)
@@ -160,23 +174,13 @@ class SplitPlan(Plan):
                 step.buffers[buffer] = (
                     held.to(device) if is_carried else torch.empty_like(held, device=device)
                 )
-        tables = step.kv.memo
-        if tables is None or tables.owner is not self._identity:
-            by_backend = {each: KvTable(step.kv.layers) for each in self._plans}
-            tables = step.kv.memo = _Tables(self._identity, by_backend)
         batch = replace(step.batch, **_tensors_on(device, step.batch))
-        kv = tables.by_backend[piece.backend]
-        return replace(step, batch=batch, kv=kv, **_tensors_on(device, step))
+        return replace(step, batch=batch, **_tensors_on(device, step))
 
 
 def _tensors_on(device: torch.device, holder: Any) -> dict[str, Any]:
     values = ((field.name, getattr(holder, field.name)) for field in fields(holder))
     return {name: value.to(device) for name, value in values if isinstance(value, Tensor)}
-
-
-def _host_step(step: Step) -> Step:
-    tokens = step.batch.tokens
-    return Step(Batch.dense(1, tokens, tokens), step.buffers, dtype=step.dtype)
 
 
 def _run_in_python(ops: Sequence[Op], buffers: dict[Buffer, Tensor]) -> _Wait:
