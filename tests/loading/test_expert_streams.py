@@ -6,6 +6,7 @@ import pytest
 import transformers
 from safetensors.torch import load_file, save_file
 
+from census import tiny_model
 from support import needs_sycl, run_python, same_tensors, tiny
 from support.simulated_xpu import SimulatedXpu, needs_simulation
 from xpu_llm import AutoModelForCausalLM, CheckpointError, optimize_model
@@ -78,6 +79,22 @@ def test_a_stack_that_is_stored_transposed_is_not_copied(tmp_path, monkeypatch):
     loaded = AutoModelForImageTextToText.from_pretrained(
         tmp_path, load_in_4bit=True, optimize_llm=False
     )
+    assert same_tensors(loaded.state_dict(), optimize_model(model, optimize_llm=False).state_dict())
+
+
+def test_nor_is_one_whose_gates_and_ups_alternate(tmp_path, monkeypatch):
+    model, op = tiny_model("inkling2_text"), transformers.core_model_loading.Interleave
+    model.save_pretrained(tmp_path)
+    seen, convert = [], op.convert
+
+    def spy(self, tensors, *args, **kwargs):
+        if "shared" not in kwargs.get("full_layer_name", ""):
+            seen.extend(len(x) for (x,) in tensors.values() if x.ndim == 3)
+        return convert(self, tensors, *args, **kwargs)
+
+    monkeypatch.setattr(op, "convert", spy)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, load_in_4bit=True, optimize_llm=False)
+    assert set(seen) == {1}
     assert same_tensors(loaded.state_dict(), optimize_model(model, optimize_llm=False).state_dict())
 
 

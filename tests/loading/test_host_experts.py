@@ -16,7 +16,8 @@ from xpu_llm.backends.native import NativePlan
 from xpu_llm.backends.ops import Linear
 from xpu_llm.backends.torch_backend import TorchPlan
 from xpu_llm.kv.memory import normal_bytes
-from xpu_llm.quant.host_experts import routed_experts
+from xpu_llm.mixins import extend
+from xpu_llm.quant.host_experts import HostExperts, routed_experts
 
 pytestmark = [needs_sycl, needs_simulation]
 IDS = torch.randint(8, 80, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -142,6 +143,35 @@ def test_batching(tmp_path, runs):
     assert_as_alone(outputs, stock)
 
 
+def test_long_prompts_drafts_and_batches_on_the_cpu_kernels(runs):
+    whole = optimize_model(
+        tiny_model("qwen3_5_moe_text", max_position_embeddings=1024), kv_cache="int8"
+    )
+    model, ids = copy.deepcopy(whole), IDS[:1].repeat(1, 50)
+    for module in routed_experts(model).values():
+        extend(module, HostExperts)
+    assert explain(model).fused
+    runs.clear()
+    step = model(ids[:, :1]).logits
+    # Three parts for each layer, the last one, and two pauses for the 8-bit keys' profiles.
+    assert [run.backend for run in runs] == ["cpu"] * (3 * 4 + 1 + 2)
+    assert error(step, whole(ids[:, :1]).logits) < EXACT
+    assert torch.equal(greedy(model, ids, prompt_lookup_num_tokens=3), greedy(whole, ids))
+    prompts = [ids[0, :30].tolist(), IDS[1, :3].tolist()]
+    found, expected = (
+        [x.generated_tokens for x in batched(each, prompts)] for each in (model, whole)
+    )
+    assert found == expected
+
+
+def test_calibration_sees_experts_on_the_host(tmp_path):
+    stock, options = tiny_model("mixtral", num_hidden_layers=1), {"backend": "torch"}
+    options["load_in_low_bit"] = {"experts": "sym_int4"}
+    plain, fitted = (loaded(stock, tmp_path, calibration=each, **options) for each in (None, IDS))
+    stacks = [each.model.layers[0].mlp.experts.gate_up_proj.packed for each in (plain, fitted)]
+    assert places_of(fitted) == ["cpu"] and not torch.equal(*stacks)
+
+
 def test_layers_fused_one_at_a_time(tmp_path, runs):
     stock = tiny_model("mixtral")
     model, mask = loaded(stock, tmp_path, backend="torch"), torch.ones(2, 1, 12, 12).bool()
@@ -149,7 +179,7 @@ def test_layers_fused_one_at_a_time(tmp_path, runs):
         runs.clear()
         logits = model(IDS.to("xpu"), attention_mask=mask.to("xpu")).logits
     assert error(logits.cpu(), stock(IDS, attention_mask=mask).logits) < EXACT
-    assert len(runs.fused) == 4 + 2
+    assert (len(runs.fused), len(runs)) == (4, 4 + 2 * 2)
 
 
 def test_saving_copies_casts_and_moves(tmp_path):

@@ -19,12 +19,13 @@ from ..importers import ipex_llm
 from ..kv.memory import free_bytes
 from ..loading import AutoModelForCausalLM
 from ..loading.expert_split import CACHE_TOKENS
+from ..quant.host_experts import routed_experts
 from ..quant.recipe import Recipe
 from ..settings import Settings
 from .cache_sizes import CacheSizes
 from .expert_places import host_experts, working_bytes
 from .terminal import report_loaded, say, size
-from .weight_sizes import weight_sizes
+from .weight_sizes import empty_model, weight_sizes
 
 _WHAT_A_MODEL_IS = "Give a name on the Hub, a folder or a GGUF file."
 
@@ -103,12 +104,12 @@ class ModelOptions:
     def _host_experts(self, recipe: Recipe) -> dict[str, int]:
         """Those that `fit` shows on the host."""
         device = torch.device(self.best_device())
-        if device.type == "cpu":
+        if device.type == "cpu" or not routed_experts(
+            empty_model(self.repository(), self.trust_remote_code)
+        ):
             return {}
         sizes = weight_sizes(self, {"": recipe})
         (weights,), empty = sizes.by_format.values(), sizes.empty
-        if not weights.experts:
-            return {}
         usual = min(context_of(empty.config) or CACHE_TOKENS, CACHE_TOKENS)
         context_of(empty.config, self.max_model_len, "--max-model-len")
         tokens = self.cache_tokens or self.max_model_len or usual

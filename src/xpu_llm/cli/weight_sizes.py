@@ -101,6 +101,13 @@ def _of_gguf(path: Path, dtype: torch.dtype | None) -> WeightSizes:
     return WeightSizes(model, {AS_STORED: Weights({"": total}, {})})
 
 
+def empty_model(repository: Repository, trust_remote_code: bool) -> Any:
+    is_bundled = repository.config.values.get("model_type") in MODEL_TYPES
+    code = {"trust_remote_code": trust_remote_code and not is_bundled}
+    with readable(repository.name, code) as arguments:
+        return hub.without_weights(AutoModelForCausalLM, repository, arguments)
+
+
 def weight_sizes(
     chosen: "ModelOptions", recipes: Mapping[str, Recipe] = _EVERY_FORMAT
 ) -> WeightSizes:
@@ -109,10 +116,7 @@ def weight_sizes(
     if chosen.is_gguf:
         return _of_gguf(chosen.path, dtype)
     repository = chosen.repository()
-    is_bundled = repository.config.values.get("model_type") in MODEL_TYPES
-    code = {"trust_remote_code": chosen.trust_remote_code and not is_bundled}
-    with readable(repository.name, code) as arguments:
-        model = hub.without_weights(AutoModelForCausalLM, repository, arguments)
+    model = empty_model(repository, chosen.trust_remote_code)
     model = model.to(dtype or model.config.dtype or model.dtype)
     quantization = repository.quantization()
     if quantization is not None and quantization.values["quant_method"] == METHOD:

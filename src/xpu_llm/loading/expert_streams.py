@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import (
     Concatenate,
+    Interleave,
     MergeModulelist,
     Transpose,
     WeightConverter,
@@ -22,17 +25,17 @@ Release = Callable[[Tensor], None]
 
 @dataclass(frozen=True)
 class Unstacked:
-    """Stands for the stack of experts that a checkpoint holds as tensors of their own."""
+    """Stands for a stack of experts that Transformers would have to make from the checkpoint's."""
 
     shape: tuple[int, ...]
-    readers: list[tuple[Callable[[], Tensor], ...]]
-    """For each expert, what reads its parts, which are joined along `dim`."""
-    dim: int
+    readers: Sequence[tuple[Callable[[], Tensor], ...]]
+    """For each expert, what reads its parts."""
+    join: Callable[[list[Tensor]], Tensor] = itemgetter(0)
 
     def experts(self, release: Release) -> Iterator[Tensor]:
         for readers in self.readers:
             parts = [read() for read in readers]
-            yield torch.cat(parts, self.dim) if len(parts) > 1 else parts[0]
+            yield self.join(parts)
             for part in parts:
                 release(part)
 
@@ -42,7 +45,7 @@ class StreamingConverter(WeightConverter):
 
     __slots__ = ()
 
-    def convert(self, layer_name: str, model: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+    def convert(self, layer_name: str, model: Any = None, **kwargs: Any) -> Any:
         quantizer = kwargs.get("hf_quantizer")
         if layer_name in getattr(quantizer, "streamed", ()):
             floats = self._floats(model.get_parameter(layer_name).shape)
@@ -56,20 +59,24 @@ class StreamingConverter(WeightConverter):
         lists = [found[pattern] for pattern in self.source_patterns if found.get(pattern)]
         if len(self.target_patterns) > 1 or not lists:
             return None
+        # With a wrong count of any part, the quantizer refuses the shape.
+        count = next((len(each) for each in lists if len(each) != shape[0]), shape[0])
+        apart = partial(Unstacked, (count, *shape[1:]), list(zip(*lists, strict=False)))
+        is_one = len(lists) == len(lists[0]) == 1
         match self.operations:
             case [MergeModulelist(dim=0)] if len(lists) == 1:
-                dim = 0
-            case [MergeModulelist(dim=0), Concatenate(dim=1 | 2) as joining]:
-                dim = joining.dim - 1
-            case [Transpose() as turn] if len(lists) == len(lists[0]) == 1:
+                return apart()
+            case [MergeModulelist(dim=0), Concatenate(dim=1 | 2 as dim)]:
+                return apart(partial(torch.cat, dim=dim - 1))
+            case [Transpose() as turn] if is_one:
                 stack = lists[0][0]()
                 is_right = turn.check_dims and stack.shape == shape
                 return stack if is_right else stack.transpose(turn.dim0, turn.dim1)
-            case _:
-                return None
-        # With a wrong count of any part, the quantizer refuses the shape.
-        count = next((len(each) for each in lists if len(each) != shape[0]), shape[0])
-        return Unstacked((count, *shape[1:]), list(zip(*lists, strict=False)), dim)
+            case [Interleave(dim=1) as op] if is_one:
+                stack = lists[0][0]()
+                readers = [(partial(stack.narrow, 0, index, 1),) for index in range(len(stack))]
+                return Unstacked(stack.shape, readers, lambda x: op.convert({0: x}, [], [0])[0][0])
+        return None
 
 
 def _stacked(stack: Tensor, release: Release) -> Iterator[Tensor]:
@@ -96,6 +103,7 @@ def pack_experts(
     )
     if weight.is_meta:
         return weight
+    experts: Iterator[Tensor]
     if isinstance(floats, Unstacked):
         experts = map(stacking.as_stack, floats.experts(release))
     else:

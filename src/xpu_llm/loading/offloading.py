@@ -76,7 +76,7 @@ class Placement:
 
         The floats of the `streamed` stacks of experts stay in their files.
         """
-        self._followed = device_map
+        self._followed, self._given = device_map, dict(device_map)
         self._places = places = {name: _named(place) for name, place in device_map.items()}
         has_gpu = any(place not in _HOST for place in places.values())
         experts = routed_experts(model) if has_gpu else ()
@@ -106,7 +106,7 @@ class Placement:
     def end_loading(self) -> None:
         """Transformers goes on to dispatch a model whose map has several places."""
         if not self._is_staged:
-            self._follow({"": next(iter(self._rest.values()))} if self._hosted else self._places)
+            self._follow({"": next(iter(self._rest.values()))} if self._hosted else self._given)
 
     def _mapped(self, data: Tensor) -> Tensor:
         self._folder.mkdir(parents=True, exist_ok=True)
