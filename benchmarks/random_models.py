@@ -9,6 +9,8 @@ from pathlib import Path
 from gguf_files import FOLDER
 
 _NAMES = "hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
+_ROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+_QWEN4 = {"head_dim": 256, "rope_parameters": _ROPE}
 # Each type's sizes, in the order above, are those of the model that its comment names.
 SIZES = {
     "llama": ((2048, 8192, 32, 8, 128256), {"head_dim": 64}),  # Llama 3.2 1B
@@ -100,6 +102,24 @@ SIZES = {
         },
     ),
     "lfm2": ((2048, 12288, 32, 8, 65536), {}),  # 1.2B
+    "gemma3n_text": (  # E2B, with a quarter of its vocabulary
+        (2048, 8192, 8, 2, 65536),
+        {"vocab_size_per_layer_input": 32768, "num_kv_shared_layers": 0},
+    ),
+    "qwen4_text": (
+        (2048, 12288, 16, 2, 65536),
+        _QWEN4,
+    ),  # the config's own, with a smaller vocabulary
+    "qwen4_moe_text": (  # the config's own, with a sixteenth of its experts
+        (2048, 512, 16, 2, 248320),
+        _QWEN4
+        | {
+            "num_experts": 32,
+            "ple_layer_ids": [2],
+            "ngram_vocab_size_base": 20000,
+            "eos_token_id": 1,
+        },
+    ),
     "llama4_text": (  # Scout, with an eighth of its experts and a quarter of its vocabulary
         (5120, 8192, 40, 8, 50512),
         {"num_local_experts": 2, "num_experts_per_tok": 1},
@@ -107,6 +127,7 @@ SIZES = {
 }
 # What depends on the number of layers: the shortest pattern that has each kind in about its share.
 _PATTERNS = {
+    "gemma3n_text": ("activation_sparsity_pattern", [0.95, 0.0, 0.0]),
     "gemma4_text": ("layer_types", ["sliding_attention"] * 3 + ["full_attention"]),
     "granitemoehybrid": ("layer_types", ["linear_attention"] * 3 + ["full_attention"]),
     "lfm2": ("layer_types", ["conv", "conv", "full_attention"]),

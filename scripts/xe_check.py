@@ -37,10 +37,14 @@ from xpu_llm.quant.host_experts import HostExperts
 # Real heads, since those decide which kernels run.
 _SIZES = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
 _SIZES |= {"num_hidden_layers": 2, "max_position_embeddings": 2048}
+_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+_LATENT |= {"num_key_value_heads": 8, "head_dim": 64}
 MODELS = {
     "dense": ("llama", {"intermediate_size": 1024}),
     "hybrid": ("qwen3_5_text", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
     "mixture": ("qwen3_moe", {"moe_intermediate_size": 256}),
+    "latent": ("deepseek_v3", _LATENT),
+    "mamba": ("falcon_h1", {}),
     # The last layer's experts are on the host, and the shared one is not.
     "offloaded": ("qwen2_moe", {"moe_intermediate_size": 256}),
 }

@@ -179,10 +179,10 @@ def test_recurrent_state_reads_only_a_turns_new_tokens(
 ):
     model, lengths, run = recurrent(), [], Runner.__call__
 
-    def spy(self, inputs, logits=False):
+    def spy(self, inputs, *args, **kwargs):
         held = inputs.cache.get_seq_length()
         lengths.append((held, inputs.tokens.shape[1]))
-        return run(self, inputs, logits)
+        return run(self, inputs, *args, **kwargs)
 
     expected, folder = stock_answers(model, QUESTIONS, template), saved(tmp_path, model, template)
     monkeypatch.setattr(Runner, "__call__", spy)

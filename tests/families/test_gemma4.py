@@ -4,9 +4,11 @@ import pytest
 import torch
 import transformers
 
+import xpu_llm
 from census import tiny_model
 from support import EXACT, cache_of, error, greedy, pair
 from xpu_llm.backends.cpu import CpuPlan
+from xpu_llm.quant import PackedWeight, convert
 
 IDS = torch.randint(8, 80, (2, 30), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(30) >= torch.tensor([[7], [0]])).long()
@@ -29,6 +31,7 @@ def test_text_takes_one_call_a_token(family, sight, backend, runs):
     actual, expected = (greedy(each, IDS, 6, **inputs, **KEPT).logits for each in (ours, stock))
     assert error(torch.stack(actual), torch.stack(expected)) < EXACT
     assert runs.backends == {backend} and len(runs.fused) in (6, 7)
+    assert sum(run.samples for run in runs) == 6
 
 
 def test_a_placeholder_that_is_generated_is_embedded_as_padding():
@@ -36,6 +39,16 @@ def test_a_placeholder_that_is_generated_is_embedded_as_padding():
     forced = {"sequence_bias": {(stock.config.image_token_id,): 100.0}}
     actual, expected = (greedy(each, IDS, 4, **forced, **KEPT).logits for each in (ours, stock))
     assert error(torch.stack(actual), torch.stack(expected)) < EXACT
+
+
+def test_a_large_table_of_per_layer_inputs_is_packed(monkeypatch, tmp_path):
+    monkeypatch.setattr(convert, "_LARGE_TABLE", 10_000)
+    ours, stock = pair(model_of(), "sym_int4", backend="torch")
+    assert isinstance(ours.get_decoder().embed_tokens_per_layer.weight, PackedWeight)
+    assert error(ours(IDS).logits, stock(IDS).logits) < EXACT
+    ours.save_low_bit(tmp_path)
+    loaded = xpu_llm.AutoModelForImageTextToText.load_low_bit(tmp_path, backend="torch")
+    assert torch.equal(loaded(IDS).logits, ours(IDS).logits)
 
 
 def test_a_prompt_skips_the_layers_that_share_keys(monkeypatch):

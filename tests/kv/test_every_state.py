@@ -39,6 +39,7 @@ def test_a_padded_batch_generates_as_stock(options, models, runs):
         greedy(m, IDS, 40, attention_mask=MASK, **ENDLESS | options) for m in models
     )
     assert torch.equal(actual, expected) and len(runs.fused) >= 40 and runs.backends == {"cpu"}
+    assert "num_beams" in options or sum(run.samples for run in runs) == 40
 
 
 def test_padding_between_two_turns(models):

@@ -44,7 +44,7 @@ def test_two_threads_get_their_serial_answers(kind, fused, runs):
 
     def logits(ids):
         with torch.no_grad(), Meeting():
-            return ours(ids, output_hidden_states=not fused).logits
+            return ours(ids, output_hidden_states=None if fused else [0]).logits
 
     runs.clear()
     with ThreadPoolExecutor(2) as pool:

@@ -29,6 +29,7 @@ from xpu_llm.quant import PackedWeight
 @pytest.fixture(autouse=True)
 def _no_families(monkeypatch):
     monkeypatch.setattr(registry, "FAMILIES", {})
+    monkeypatch.setattr("xpu_llm.patches.recognize", lambda *_: "it is not recognized")
 
 
 DECODERS = {
@@ -137,7 +138,7 @@ def test_without_optimize_llm_only_the_linears_change(runs):
 
 
 def test_a_cache_that_is_not_all_that_was_asked_for_says_so():
-    model = optimize_model(tiny_model("falcon_h1"), None, kv_cache="fp8")
+    model = optimize_model(tiny_model("deepseek_v32"), None, kv_cache="fp8")
     count = model.config.num_hidden_layers
     with pytest.warns(SlowPathWarning, match=f"fp8 cache holds floats in {count} layers"):
         greedy(model, ids_of(1, 4) % 70, 2)

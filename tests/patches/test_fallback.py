@@ -32,13 +32,13 @@ def test_output_attentions_gives_real_weights(kv_cache, runs):
     assert set(runs.fused) == {"cpu"}
 
 
-def test_hidden_states_and_one_warning(backend, runs):
+def test_chosen_hidden_states_and_one_warning(backend, runs):
     ours, stock = pair(tiny(), backend=backend)
     with falls_back("output_hidden_states"):
-        ours(IDS, output_hidden_states=True)
+        ours(IDS, output_hidden_states=[1])
     runs.clear()
-    actual, expected = (each(IDS, output_hidden_states=True) for each in (ours, stock))
-    assert error(torch.stack(actual.hidden_states), torch.stack(expected.hidden_states)) < EXACT
+    actual, expected = (each(IDS, output_hidden_states=[1]) for each in (ours, stock))
+    torch.testing.assert_close(actual.hidden_states, expected.hidden_states, atol=1e-4, rtol=1e-4)
     assert not runs.fused and runs.backends == {backend}
     assert any("output_hidden_states" in note for note in explain(ours).notes)
 

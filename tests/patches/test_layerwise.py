@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,15 +13,26 @@ from transformers.models.lfm2 import modeling_lfm2
 from census import tiny_model
 from support import CACHE, EXACT, error, in_steps, pair
 from xpu_llm import SlowPathWarning, explain
+from xpu_llm.families import registry
+
+
+@pytest.fixture(autouse=True)
+def _lfm2_as_if_its_convolutions_were_unknown(monkeypatch):
+    family = registry.FAMILIES["lfm2"]
+
+    def read_layer(layer, *rest):
+        return family.read_layer(layer, *rest) if layer.is_attention_layer else None
+
+    monkeypatch.setitem(registry.FAMILIES, "lfm2", replace(family, read_layer=read_layer))
+
 
 IDS = torch.randint(8, 80, (2, 27), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(27) >= torch.tensor([[5], [0]])).long()
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("family", ["lfm2", "jamba", "bamba"])
-def test_hybrids_fuse_their_attention_layers(family, attention, backend, runs):
-    ours, stock = pair(tiny_model(family, attn_implementation=attention), backend=backend)
+def test_hybrids_fuse_their_attention_layers(attention, backend, runs):
+    ours, stock = pair(tiny_model("jamba", attn_implementation=attention), backend=backend)
     assert not explain(ours).fused and explain(ours).fused_layers == 2
     for mask in (MASK, torch.ones_like(MASK)):
         runs.clear()

@@ -34,8 +34,8 @@ def checked(monkeypatch):
     return taken
 
 
-def drafting(way, family, missed):
-    """The assistant is the model itself, but never drafts the token `missed`."""
+def drafting(way, family, missed=IDS[0, :0]):
+    """The assistant is the model itself, but never drafts the tokens `missed`."""
     if way == "lookup":
         return {"prompt_lookup_num_tokens": 4}
     draft = MODELS[family]()

@@ -100,6 +100,7 @@ _UNIFIED = Family(
     _layer,
     finish_logits=capped,
     owner_adds_nothing=True,
+    owner_steps_plainly=True,
     keeps_last_states=True,
     owner_ids=_without_placeholders,
     owner_masks_are_causal=_masks_are_causal,

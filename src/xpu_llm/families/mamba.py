@@ -58,11 +58,15 @@ _BAMBA = LlamaLayer(
 )
 
 FAMILIES = {
-    **dict.fromkeys(["mamba2", "nemotron_h"], Family(_single_block, final_norm="norm_f")),
-    "bamba": Family(_BAMBA, final_norm="final_layernorm"),
+    **dict.fromkeys(
+        ["mamba2", "nemotron_h"],
+        Family(_single_block, final_norm="norm_f", owner_steps_plainly=True),
+    ),
+    "bamba": Family(_BAMBA, final_norm="final_layernorm", owner_steps_plainly=True),
     "falcon_h1": Family(
         _falcon_layer,
         final_norm="final_layernorm",
+        owner_steps_plainly=True,
         scale_embeddings=lambda decoder, embeddings: embeddings * decoder.embedding_multiplier,
         finish_logits=lambda model, logits: logits.mul_(model.model.lm_head_multiplier),
     ),

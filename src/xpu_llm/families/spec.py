@@ -458,3 +458,6 @@ class Family:
     """What the model around this decoder makes of them, given that model, the ids and them."""
     ties_last_states: bool = True
     """Unless the config says otherwise, `hidden_states` end in the decoder's output."""
+    owner_steps_plainly: bool = False
+    """Where Transformers overrides a model's `prepare_inputs_for_generation`, only the prompt gets
+    other inputs."""

@@ -24,6 +24,8 @@ from .weight import PackedWeight
 
 # Adapters are small, and have to stay trainable.
 _ADAPTER_PARTS = ["lora_*", "modules_to_save"]
+# Larger than any table of positions. Per-layer and n-gram embeddings can outweigh all else.
+_LARGE_TABLE = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,10 @@ def check_names(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> None:
     check_kept(keep, module_names(model))
 
 
+def _is_large_table(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding) and module.weight.numel() >= _LARGE_TABLE
+
+
 def select(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> tuple[list[Target], list[str]]:
     """The float weights to convert, and notes on those that are left alone."""
     vocabulary = set(vocabulary_modules(model))
@@ -129,7 +135,7 @@ def select(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> tuple[list[
             continue
         names = [weight_name(each, attribute) if is_stack else each for each in group]
         name = names[0]
-        is_vocabulary = any(module in vocabulary for module in modules)
+        is_vocabulary = any(module in vocabulary or _is_large_table(module) for module in modules)
         if any(matches(each, keep) for each in names):
             left["listed in modules_to_not_convert, or tied to a module that is"].append(name)
         elif any(
@@ -139,7 +145,7 @@ def select(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> tuple[list[
         elif any(module in routing for module in modules):
             left["routers, which choose or weigh experts"].append(name)
         elif not is_vocabulary and any(isinstance(module, nn.Embedding) for module in modules):
-            left["tables other than the token embedding"].append(name)
+            left["small tables other than the token embedding"].append(name)
         elif not _is_plain(weight) or not (is_stack or _is_matrix(weight, modules)):
             left["not plain float matrices"].append(name)
         elif (format := recipe.format_for(names, is_vocabulary, layers)) is None:

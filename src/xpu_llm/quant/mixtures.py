@@ -33,6 +33,8 @@ _OTHER_CLASSES = {
     "Llama4TextExperts": (_PROJECTIONS, True),
     "LongcatFlashExperts": (_PROJECTIONS, False),
 }
+# These weigh residual streams, as a router does experts.
+_STREAM_WEIGHTS = ("prediction_coefs", "correction_coefs", "block_inject_weight")
 _OUTPUT_PROJECTIONS = ("down_proj", "w2")
 
 
@@ -81,6 +83,7 @@ def routers(model: nn.Module) -> set[nn.Module]:
             if (
                 (is_named and (has_experts or is_linear))
                 or (name == "gate" and has_experts)
+                or name in _STREAM_WEIGHTS
                 or ("gate" in name and is_linear and child.out_features == 1)
             ):
                 found.update(child.modules())

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 import torch
 
+from census import tiny_model
 from patches.batching.test_batching_families import CHANGING_ROPES
 from support import greedy, pair, tiny
 from support.batching import (
@@ -239,7 +240,7 @@ class TestFallback:
         assert (lengths[0], lengths[-1]) == (23, 1)
 
     def test_several_answers_of_a_hybrid(self):
-        ours, stock = pair(OTHERS["lfm2"]())
+        ours, stock = pair(tiny_model("jamba"))
         generation = {"do_sample": True, "top_k": 1, "num_return_sequences": 2}
         with pytest.warns(SlowPathWarning):
             outputs = batched(ours, PROMPTS[:1], generation=generation)

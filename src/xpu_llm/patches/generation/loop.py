@@ -12,6 +12,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from ... import internals
 from ...backends.base import check_ids
 from ...compiler.exchanges import vocabulary_size
+from ...families.registry import family_of
 from ...kv import SteppedCache
 from ...runtime.speculation import Speculation
 from ...settings import settings_of
@@ -27,11 +28,20 @@ _KNOWN_ARGUMENTS = {
     *CACHE_ARGUMENTS,
     *GENERATION_EXTRAS,
 }
-# These describe a prompt's pictures, and only the prefill reads them.
+# These describe a prompt's pictures and sounds, and only the prefill reads them.
 _PICTURES = {
     *("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw"),
-    *("mm_token_type_ids", "mm_encoder_outputs"),
+    *("mm_token_type_ids", "mm_encoder_outputs", "image_position_ids", "video_position_ids"),
+    *("input_features", "input_features_mask"),
 }
+
+
+def _is_plain(model: Any, name: str) -> bool:
+    function, decoder = getattr(getattr(model, name), "__func__", None), stepped_decoder(model)
+    family = None if decoder is None else family_of(decoder)
+    is_stock = getattr(function, "__module__", "").startswith("transformers.models.")
+    is_harmless = is_stock and family is not None and family.owner_steps_plainly
+    return is_harmless or function is getattr(GenerationMixin, name)
 
 
 def is_served(model: Any, config: Any, arguments: dict[str, Any]) -> bool:
@@ -46,10 +56,7 @@ def is_served(model: Any, config: Any, arguments: dict[str, Any]) -> bool:
         and (is_text_only or "position_ids" in given)
         and getattr(arguments.get("attention_mask"), "ndim", 2) == 2
         and not (config.output_attentions or config.output_hidden_states)
-        and all(
-            getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name)
-            for name in internals.STEP_METHODS
-        )
+        and all(_is_plain(model, name) for name in internals.STEP_METHODS)
     )
 
 
