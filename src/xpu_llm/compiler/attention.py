@@ -7,13 +7,17 @@ from torch import nn
 from ..backends import ops
 from ..backends.ops import Buffer, Norm, Op
 from ..families.spec import AttentionSpec, NotFusable
+from .exchanges import split_norm_of
 from .linears import Context, Lowered, ending_in, lower_linears, rows_of
 
 
 def _head_norms(
-    norm: Norm | tuple[Norm, ...] | None, qkv: Buffer, columns: range, dim: int
+    spec: AttentionSpec, field: str, qkv: Buffer, columns: range
 ) -> tuple[Norm | None, list[Op]]:
     """The norm that the rope op can apply, or else ops of its own."""
+    norm, dim = getattr(spec, field), spec.heads.dim
+    if split := split_norm_of(spec.output, field):
+        return None, [split.op(norm, qkv, columns)]
     if isinstance(norm, tuple):
         heads = (range(first, first + dim) for first in columns[::dim])
         pairs = zip(norm, heads, strict=True)
@@ -42,7 +46,7 @@ def _rotate_and_append(spec: AttentionSpec, qkv: Buffer, context: Context) -> li
     heads, angles = spec.heads, context.angles
     interleaved = spec.rope is not None and spec.rope.interleaved
     keys = range(heads.query_width, heads.query_width + heads.keys * heads.dim)
-    query_norm, query_ops = _head_norms(spec.query_norm, qkv, range(keys.start), heads.dim)
+    query_norm, query_ops = _head_norms(spec, "query_norm", qkv, range(keys.start))
     scales = context.query_scales if spec.scales_queries else None
     if spec.shared_from is not None:
         if heads.grouped or spec.norms_follow_rope or scales:
@@ -50,7 +54,7 @@ def _rotate_and_append(spec: AttentionSpec, qkv: Buffer, context: Context) -> li
         rotate = ops.Rotate(qkv, angles, heads.queries, heads.dim, 0, interleaved, norm=query_norm)
         return [*query_ops, rotate]
 
-    key_norm, key_ops = _head_norms(spec.key_norm, qkv, keys, heads.dim)
+    key_norm, key_ops = _head_norms(spec, "key_norm", qkv, keys)
     first = [*query_ops, *key_ops]
     if spec.value_norm is not None:
         values = range(keys.stop, qkv.width)

@@ -105,6 +105,8 @@ def ending_in(first: list[Op], output: nn.Module, source: Buffer, target: Buffer
     if any(output.margins):
         padded = Buffer("padded", source.width + sum(output.margins))
         first, source = [*first, ops.Call(output.padded, source, padded)], padded
+    if output.sum_over_ranks is None:
+        return first, [*lower_linears([output], source, target)]
     partial = Buffer(PARTIAL, target.width)
     terms = lower_linears([output], source, partial)
     return first, [*terms, ops.Call(output.sum_over_ranks, partial, target)]

@@ -8,6 +8,7 @@ from ..backends import ops
 from ..backends.ops import Buffer, Norm, Op
 from ..families.spec import DeltaNetSpec, MambaSpec, NotFusable, ShortConvSpec
 from . import segments
+from .exchanges import split_norm_of
 from .linears import (
     Context,
     Lowered,
@@ -75,7 +76,9 @@ def lower_mamba(spec: MambaSpec, norm: Norm | None, context: Context) -> Lowered
         first.append(ops.Scale(projected, spec.input_scales, spec.input_scale))
     last: list[Op] = [ops.Gather(projected, values, context.indices([0]), "silu", "multiply")]
     if spec.norm is not None:
-        normalize = ops.Normalize(spec.norm, values, values, groups=spec.norm_groups)
+        normalize: Op = ops.Normalize(spec.norm, values, values, groups=spec.norm_groups)
+        if split := split_norm_of(spec.output, "norm"):
+            normalize = split.op(spec.norm, values, range(values.width))
         last.insert(0 if spec.norm_precedes_gate else 1, normalize)
     first += [
         ops.CausalConv(

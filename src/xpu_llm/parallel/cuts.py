@@ -1,13 +1,13 @@
-"""Which rows and columns of each linear a rank holds."""
+"""Which rows and columns of a weight a rank holds."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import product
 
 from torch import nn
 
-from ..backends.ops import BLOCK, TILE_ROWS, Heads
-from ..families.spec import AttentionSpec, Gating, MlpSpec
-from .outline import width_of
+from ..backends.ops import TILE_ROWS
 
 
 @dataclass(frozen=True)
@@ -15,9 +15,22 @@ class Rows:
     """Some outputs of a linear: a column-parallel one, in Megatron's and vLLM's words."""
 
     own: list[range]
-    """In the order in which the share has them."""
-    copies: list[range]
+    """In the order in which the share has them. Those below 0 are rows of zeros."""
+    copies: list[range] = field(default_factory=list)
     """Those of `own` that another rank has as well, and answers for."""
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.own))
+
+    def among(self, rows: range) -> "Rows":
+        """For the one of several linears, side by side, that has these `rows`."""
+
+        def kept(runs: list[range]) -> list[range]:
+            inside = (run for run in runs if run.start in rows)
+            return [range(run.start - rows.start, run.stop - rows.start) for run in inside]
+
+        return Rows(kept(self.own), kept(self.copies))
 
 
 @dataclass(frozen=True)
@@ -27,66 +40,65 @@ class Columns:
     own: range
 
 
-Cuts = dict[nn.Module, Rows | Columns]
+Cut = Rows | Columns
+Cuts = dict[nn.Module, Cut]
+
+
+class Shared(int):
+    """A number of rows that a whole group of heads has, and not each of them."""
 
 
 @dataclass(frozen=True)
 class HeadShare:
-    heads: Heads
-    """As the share has them."""
-    first_query: int
-    first_queries: range
-    """For each of the share's KV heads, the first of its queries in the whole layer."""
+    """A rank's heads, of some that form groups: around a KV head, a key, or Mamba's B and C.
+
+    What a group shares goes to each rank that has some of its heads.
+    """
+
+    whole_groups: int
+    whole_size: int
+    firsts: range
+    """For each of the share's groups, its first head in the whole layer."""
 
     @classmethod
-    def of(cls, whole: Heads, part: int, parts: int) -> "HeadShare":
-        """Under GQA, a KV head goes to each rank that has some of its queries."""
-        count = whole.queries // parts
-        # The kernels need the same number of queries for each KV head.
-        group, first = math.gcd(count, whole.queries // whole.keys), part * count
-        heads = Heads(count, count // group, whole.dim, whole.grouped)
-        return cls(heads, first, range(first, first + count, group))
+    def of(cls, heads: int, groups: int, part: int, parts: int) -> "HeadShare":
+        count, size = heads // parts, heads // groups
+        # The kernels need equal groups.
+        return cls(groups, size, range(part * count, (part + 1) * count, math.gcd(count, size)))
+
+    @property
+    def count(self) -> int:
+        return self.firsts.stop - self.firsts.start
+
+    @property
+    def groups(self) -> int:
+        return len(self.firsts)
+
+    def columns(self, dim: int) -> Columns:
+        return Columns(range(self.firsts.start * dim, self.firsts.stop * dim))
+
+    def rows(self, *dims: int, grouped: bool = False) -> Rows:
+        """Of a weight that has parts with these `dims` in turn, or all of them for each group."""
+        sizes = [dim * (1 if isinstance(dim, Shared) else self.whole_size) for dim in dims]
+        places = list(product(self.firsts, range(len(dims))))
+        rows = Rows([])
+        for first, index in places if grouped else sorted(places, key=lambda place: place[1]):
+            (group, head), dim, before = divmod(first, self.whole_size), dims[index], sizes[:index]
+            start = sum(before) * self.whole_groups + group * sizes[index]
+            start = sum(before) + group * sum(sizes) if grouped else start
+            if isinstance(dim, Shared):
+                rows.own.append(range(start, start + dim))
+                rows.copies.extend(rows.own[-1:] * (head > 0))
+            else:
+                rows.own.append(range(start + head * dim, start + (head + self.firsts.step) * dim))
+        return rows
 
 
-def attention_cuts(spec: AttentionSpec, share: HeadShare) -> Cuts:
-    whole, dim = spec.heads, spec.heads.dim
-    group, firsts = whole.queries // whole.keys, share.first_queries
-
-    def run(head: int, count: int = 1) -> range:
-        return range(head * dim, (head + count) * dim)
-
-    def kv_rows(start: int, stride: int = 1) -> Rows:
-        runs = [run(start + first // group * stride) for first in firsts]
-        pairs = zip(runs, firsts, strict=True)
-        return Rows(runs, [each for each, first in pairs if first % group])
-
-    queries = run(share.first_query, share.heads.queries)
-    output: Cuts = {spec.output: Columns(queries)}
-    if len(spec.qkv) == 3:
-        rows = Rows([queries], []), kv_rows(0), kv_rows(0)
-        return output | dict(zip(spec.qkv, rows, strict=True))
-    if whole.grouped:
-        keys, values = kv_rows(group, group + 2), kv_rows(group + 1, group + 2)
-        asking = [run(first // group * 2 + first, firsts.step) for first in firsts]
-        own = [each for head in zip(asking, keys.own, values.own, strict=True) for each in head]
-    else:
-        keys, values = kv_rows(whole.queries), kv_rows(whole.queries + whole.keys)
-        own = [queries, *keys.own, *values.own]
-    return output | {spec.qkv[0]: Rows(own, keys.copies + values.copies)}
-
-
-def mlp_cuts(spec: MlpSpec, unit: int, part: int, parts: int) -> Cuts:
-    """In whole `unit`s, or else blocks, if there are enough of those to go round."""
-    width = width_of(spec.output)
-    unit = next(each for each in (unit, BLOCK, 1) if width >= each * parts)
-    units = -(-width // unit)
-    start, stop = (min(units * each // parts * unit, width) for each in (part, part + 1))
-    own = [range(start, stop)]
-    if isinstance(gating := spec.activation, Gating):
-        ups = range(width + start, width + stop)
-        own = [range(2 * start, 2 * stop)] if gating.interleaved else [*own, ups]
-    cuts: Cuts = dict.fromkeys(spec.inputs, Rows(own, []))
-    return cuts | {spec.output: Columns(range(start, stop))}
+def channels_of(width: int, units: Sequence[int], part: int, parts: int) -> range:
+    """In the first of the `units` of which there are enough to go round."""
+    unit = next(each for each in units if width >= each * parts)
+    count = -(-width // unit)
+    return range(*(min(count * each // parts * unit, width) for each in (part, part + 1)))
 
 
 def vocabulary_cut(size: int, rank: int, ranks: int) -> tuple[range, Rows]:

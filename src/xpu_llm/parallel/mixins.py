@@ -3,30 +3,101 @@
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import StoppingCriteriaList
+from transformers.masking_utils import create_recurrent_attention_mask
 
 from ..backends.base import check_ids
-from ..compiler.exchanges import is_rehearsal
-from ..mixins import Mixin
-from ..patches.arguments import by_name, cache_of, setting, tokens_of
+from ..compiler.exchanges import CountingLayer, Exchange, SplitGroups, is_rehearsal
+from ..families.reading import first_of
+from ..mixins import Mixin, extend
+from ..patches.arguments import RECORDED_OUTPUTS, by_name, cache_of, setting, tokens_of
 from .ranks import Ranks
+
+
+def add(module: nn.Module, mixin: type[Mixin], **attributes: Any) -> None:
+    extend(module, mixin)
+    vars(module).update(attributes)
 
 
 class SplitEmbedding(Mixin, nn.Module):
     ranks: Ranks
     own_ids: range
     whole_rows: int
+    kept_columns = slice(None)
+    """Those of a stage's layers, in a table that has some for each layer."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         (ids,) = *args, *kwargs.values()
         if is_rehearsal():
-            return super().forward(ids)
+            return super().forward(ids)[..., self.kept_columns]
         # Otherwise no rank would own the id, and its row would be zeros.
         check_ids(ids, self.whole_rows)
         is_own = (ids >= self.own_ids.start) & (ids < self.own_ids.stop)
         rows = super().forward((ids - self.own_ids.start) * is_own)
-        return self.ranks.sum_over_all(rows.where(is_own[..., None].to(rows.device), 0))
+        rows = self.ranks.sum_over_all(rows.where(is_own[..., None].to(rows.device), 0))
+        return rows[..., self.kept_columns]
+
+
+class Summed(Mixin, nn.Module):
+    """Its output is a term of a sum over ranks."""
+
+    sum_terms: Exchange
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().forward(*args, **kwargs)
+        if isinstance(output, Tensor):
+            return self.sum_terms(output)
+        return self.sum_terms(output[0]), *output[1:]
+
+
+class SplitNorm(Mixin, nn.Module):
+    """An RMS norm. Its own forward divides by each piece's size, and this corrects that."""
+
+    split: SplitGroups
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        x, gate, *_ = *args, *kwargs.values(), None
+        eps = first_of(self, "variance_epsilon", "eps")
+        if gate is not None and not getattr(self, "norm_before_gate", False):
+            x = x.float() * F.silu(gate.float())
+        own = self.split.in_pieces(x.float()).square().mean(-1, keepdim=True)
+        y = super().forward(*args, **kwargs)
+        correction = ((own + eps) / (self.split.mean(own) + eps)).sqrt()
+        return (self.split.in_pieces(y) * correction).flatten(-2).to(y.dtype)
+
+
+class EagerCountingLayer(CountingLayer):
+    index: int
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        call = by_name(type(self), args, kwargs) or {}
+        if (cache := cache_of(call)) is not None:
+            states = call["hidden_states"]
+            zeros = states.new_zeros(len(states), 1, states.shape[1], self.heads.dim)
+            cache.update(zeros, zeros, self.index)
+        return super().forward(*args, **kwargs)
+
+
+class SplitLayerInputs(Mixin, nn.Module):
+    """A decoder that gives each layer an input of its own, as Gemma's does."""
+
+    own_layers: range
+
+    def get_per_layer_inputs(self, input_ids: Tensor | None, *args: Any, **kwargs: Any) -> Any:
+        if input_ids is None:
+            raise ValueError(
+                "This process holds only some of the embedding, so it cannot find the ids behind "
+                "inputs_embeds. Pass input_ids, or per_layer_inputs as well."
+            )
+        return super().get_per_layer_inputs(input_ids, *args, **kwargs)  # type: ignore[misc]
+
+    def project_per_layer_inputs(self, inputs_embeds: Tensor, per_layer_inputs: Any = None) -> Any:
+        own = self.own_layers
+        if per_layer_inputs is not None and per_layer_inputs.shape[-2] > len(own):
+            per_layer_inputs = per_layer_inputs[..., own.start : own.stop, :]
+        return super().project_per_layer_inputs(inputs_embeds, per_layer_inputs)  # type: ignore[misc]
 
 
 class SplitDecoder(Mixin, nn.Module):
@@ -34,15 +105,25 @@ class SplitDecoder(Mixin, nn.Module):
 
     ranks: Ranks
     config: Any
+    lacks_attention: bool
+    """Whether all the layers with keys are on other stages."""
+    has_multimodal_rope: bool
+    """On any stage."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         ranks, call = self.ranks, by_name(type(self), args, kwargs) or {}
         if (tokens := tokens_of(call)) is None:
             return super().forward(*args, **kwargs)
-        for name in ["output_attentions", *["output_hidden_states"] * (ranks.sizes.pipeline > 1)]:
+        for name in RECORDED_OUTPUTS if ranks.sizes.pipeline > 1 else ["output_attentions"]:
             if setting(call, self.config, name):
                 raise ValueError(f"With {ranks.sizes}, no rank has all of {name}. Use one process.")
-        ranks.agree(tokens, cache_of(call), call.get("attention_mask"), call.get("position_ids"), 0)
+        mask = call.get("attention_mask")
+        ranks.agree(tokens, cache_of(call), mask, call.get("position_ids"), 0)
+        if self.lacks_attention and not isinstance(mask, dict):
+            # The forward would ask the cache for the sizes of a mask that no layer here needs.
+            padding = create_recurrent_attention_mask(self.config, tokens, mask)
+            masks = dict.fromkeys(self.config.layer_types, padding)
+            args, kwargs = (), call | {"attention_mask": masks}
         output = super().forward(*args, **kwargs)
         ranks.take_last_stages(output[0])
         return output

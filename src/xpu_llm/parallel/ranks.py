@@ -122,6 +122,9 @@ class Ranks:
 
     def sum_in_stage(self, tensor: Tensor) -> Tensor:
         """This may overwrite `tensor`, as the methods below may."""
+        if is_rehearsal():
+            # As if all had the same term, so that the self-check sees where the tiers sum.
+            return tensor * self.sizes.tensor
         return self._exchange(dist.all_reduce, tensor, group=self._own_stage).to(tensor)
 
     def sum_over_all(self, tensor: Tensor) -> Tensor:

@@ -5,7 +5,10 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from .cuts import HeadShare
+from ..families.spec import AttentionSpec
+
+# Lists of the layers that have something, where others have an entry for each layer.
+_LAYER_INDICES = ("attn_layer_indices", "full_attn_idxs", "mlp_only_layers", "moe_layers")
 
 
 def resize_linear(module: Any, inputs: int | None = None, outputs: int | None = None) -> None:
@@ -15,31 +18,40 @@ def resize_linear(module: Any, inputs: int | None = None, outputs: int | None = 
             setattr(module, name, size)
 
 
-def resize_attention(module: Any, share: HeadShare) -> None:
-    """A name that is missing here makes the self-check fail."""
-    heads = share.heads
-    sizes = {
-        **dict.fromkeys(["num_heads", "num_attention_heads"], heads.queries),
-        **dict.fromkeys(["num_key_value_heads", "num_kv_heads", "kv_heads"], heads.keys),
-        **dict.fromkeys(["embed_dim", "split_size"], heads.query_width),
-        "kv_dim": heads.keys * heads.dim,
-        "num_key_value_groups": heads.queries // heads.keys,
-        "first_head": share.first_query,
-    }
+def resize(module: nn.Module, sizes: dict[str, int]) -> None:
     for name, size in sizes.items():
         if hasattr(module, name):
             setattr(module, name, size)
-    if module.config.model_type == "phi3":
-        # It alone asks its config, from which its rope would then infer other heads.
-        module.config.head_dim, module.config.num_attention_heads = heads.dim, heads.queries
 
 
-def renumber_layers(stack: nn.Module, config: Any, own: range) -> None:
+def resize_config(config: Any, attention: AttentionSpec, heads: int) -> None:
+    """For the few that ask their config, and not their module."""
+    if config.model_type == "phi3":
+        # Its rope would otherwise infer other heads.
+        config.head_dim = attention.heads.dim
+    if config.model_type == "phi3" or attention.shared_from is not None:
+        config.num_attention_heads = heads
+
+
+def renumber_layers(stack: nn.Module, decoder: Any, own: range) -> None:
     """A stage is a model of its own layers alone, whose cache starts at the first of them."""
+    config, count = decoder.config, decoder.config.num_hidden_layers
+    if len(own) == count:
+        return
     for module in stack.modules():
         if isinstance(getattr(module, "layer_idx", None), int):
             vars(module)["layer_idx"] -= own.start
+    by_layer = config.to_dict().get("per_layer_config")
     for name, value in list(vars(config).items()):
-        if "layer" in name and isinstance(value, list) and len(value) == config.num_hidden_layers:
+        if name in _LAYER_INDICES and value is not None:
+            vars(config)[name] = [index - own.start for index in value if index in own]
+        elif "layer" in name and isinstance(value, list) and len(value) == count:
             vars(config)[name] = value[own.start : own.stop]
     config.num_hidden_layers = len(own)
+    if by_layer:
+        kept = (index for index in by_layer if int(index) in own)
+        config.per_layer_config = {int(index) - own.start: by_layer[index] for index in kept}
+    if getattr(config, "num_kv_shared_layers", 0):
+        config.num_kv_shared_layers *= own.stop == count
+    # From there on, Gemma would drop tokens, for which the other stages then wait.
+    resize(decoder, {"first_kv_shared_layer_idx": len(own)})

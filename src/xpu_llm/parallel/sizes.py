@@ -8,17 +8,12 @@ from typing import Any
 import torch.distributed as dist
 from transformers.distributed import DistributedConfig
 
-from ..families.spec import (
-    AttentionSpec,
-    BlockList,
-    CallSpec,
-    ExpertsSpec,
-    LatentAttentionSpec,
-    MlpSpec,
-    Recurrent,
-    bodies_of,
-)
-from .outline import Outline, width_of
+from ..families.spec import bodies_of
+from .blocks import Indivisible, Place, Uneven, share_of
+from .outline import Outline
+
+# The largest tp_size that an error suggests.
+_WIDEST = 64
 
 # Arguments of `from_pretrained` that stand for fields of the config. The last is ipex-llm's.
 _LOOSE = {"tp_size": "tp_size", "tp_plan": "tp_plan", "pipeline_parallel_stages": "pp_size"}
@@ -77,34 +72,32 @@ class Sizes:
 
     def check(self, outline: Outline) -> None:
         """This needs no other process, so that a mistake cannot leave one waiting."""
-        layers, name = outline.layers, outline.model_type
-        obstacle = next(filter(None, map(_obstacle, layers)), None)
-        attentions = [each for layer in layers for each in bodies_of(layer, AttentionSpec)]
-        heads = attentions[0].heads.queries if attentions else 1
-        widths = [n for n in range(1, 2 if obstacle else heads + 1) if _divides(n, layers)]
-        if self.tensor > 1 and obstacle:
-            raise ValueError(f"tp_size cannot split a {name}, because {obstacle}. Use pp_size.")
-        if self.tensor not in widths:
+        name, stages = outline.model_type, len(outline.borders)
+        if self.tensor > 1 and isinstance(problem := _problem(outline, self.tensor), Indivisible):
+            remedy = "Use pp_size" if stages > 1 else "Pass a device_map that names several devices"
+            raise ValueError(f"tp_size cannot split a {name}, because {problem}. {remedy}.")
+        if self.tensor > 1 and problem:
             raise ValueError(
-                f"tp_size={self.tensor} does not divide the {heads} attention heads of this "
-                f"{name}. These sizes work: {_listed(widths)}."
+                f"tp_size={self.tensor} does not divide the {problem} of this {name}. These sizes "
+                f"work: {_listed(_widths(outline, range(1, _WIDEST + 1)))}."
             )
-        if self.pipeline > len(layers):
+        if self.pipeline > stages:
+            cause = f"is more than this {name} has layers"
+            if stages < len(outline.layers):
+                cause = f"would part layers of this {name} that share keys and values"
+            working = f"1 to {stages}" if stages > 1 else "1"
             raise ValueError(
-                f"pp_size={self.pipeline} is more than this {name} has layers. These sizes work: "
-                f"1 to {len(layers)}."
+                f"pp_size={self.pipeline} {cause}. These sizes work: {working}. For more "
+                "processes, use tp_size."
             )
         if (world := _world_size()) != self.world:
-            fitting = [
-                f"({Sizes(n, world // n)})"
-                for n in widths
-                if world % n == 0 and world // n <= len(layers)
-            ]
+            fitting = (n for n in range(1, world + 1) if world % n == 0 and world // n <= stages)
+            sizes = [f"({Sizes(n, world // n)})" for n in _widths(outline, fitting)]
             raise ValueError(
                 f"{self} needs {self.world} processes, and there "
                 f"{'is 1' if world == 1 else f'are {world}'}. Start the script with `torchrun "
                 f"--nproc-per-node {self.world}`. For {world}, these sizes work: "
-                f"{_listed(fitting) or 'none'}."
+                f"{_listed(sizes) or 'none'}."
             )
 
 
@@ -118,36 +111,17 @@ def _listed(values: Iterable[object]) -> str:
     return ", ".join(map(str, values))
 
 
-def _divides(size: int, layers: list[BlockList]) -> bool:
-    return all(
-        all(each.heads.queries % size == 0 for each in bodies_of(layer, AttentionSpec))
-        and all(width_of(mlp.output) >= size for mlp in bodies_of(layer, MlpSpec))
-        for layer in layers
-    )
+def _widths(outline: Outline, sizes: Iterable[int]) -> list[int]:
+    return [size for size in sizes if size == 1 or _problem(outline, size) is None]
 
 
-def _obstacle(layer: BlockList) -> str | None:
-    """Why the layer cannot be split by heads and columns."""
-    if bodies_of(layer, Recurrent):
-        return "it has recurrent layers"
-    if bodies_of(layer, LatentAttentionSpec):
-        return "its heads share a latent (MLA)"
-    if bodies_of(layer, ExpertsSpec):
-        return "it has experts"
-    if calls := bodies_of(layer, CallSpec):
-        return f"its {type(calls[0].module).__name__} runs outside the kernels"
-    attentions = bodies_of(layer, AttentionSpec)
-    if not attentions:
-        return "some of its layers have no attention"
-    attention = attentions[0]
-    if len(set(attention.qkv)) < len(attention.qkv):
-        return "one linear gives both its keys and its values"
-    if attention.gated or attention.gate is not None:
-        return "its heads have output gates"
-    if attention.slopes is not None or attention.sinks is not None:
-        return "its heads have slopes or sinks"
-    for norm in filter(None, (attention.query_norm, attention.key_norm)):
-        weight = None if isinstance(norm, tuple) else norm.weight
-        if isinstance(norm, tuple) or (weight is not None and weight.numel() > attention.heads.dim):
-            return "its heads do not share one norm"
+def _problem(outline: Outline, size: int) -> Indivisible | Uneven | None:
+    """Why the layers cannot be split by heads and channels."""
+    bodies = (body for layer in outline.layers for body in bodies_of(layer, object))
+    try:
+        for share in filter(None, (share_of(body, Place(0, size)) for body in bodies)):
+            if not all(outline.holder_of(each.values) for each in share.vectors):
+                raise Indivisible("its family computes values for its heads")
+    except (Indivisible, Uneven) as problem:
+        return problem
     return None

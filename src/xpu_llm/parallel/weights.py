@@ -1,21 +1,22 @@
 """Cuts a rank's share out of a whole tensor, with the values that one process would have."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from ..quant import PackedWeight, encoding
-from ..quant.columns import for_few_bits
+from ..quant.columns import Measures, for_few_bits
 from ..quant.convert import Target
-from ..quant.cutting import column_unit, cut
+from ..quant.cutting import cut, held_columns
+from ..quant.experts import PackedExperts
 from ..quant.formats import Format
-from .cuts import Columns, Rows
-
-Cut = Rows | Columns
+from ..quant.stack import ExpertStack
+from .cuts import Columns, Cut, Rows
+from .outline import is_turned
 
 
 def _indices(runs: list[range]) -> Tensor:
@@ -23,32 +24,31 @@ def _indices(runs: list[range]) -> Tensor:
     return torch.cat([torch.empty(0, dtype=torch.int64, device="cpu"), *parts])
 
 
-def held_columns(own: range, columns: int, format: Format | None) -> range:
-    """The whole blocks that `own` touches."""
-    unit = column_unit(format)
-    return range(own.start // unit * unit, min(-(-own.stop // unit) * unit, columns))
+def cut_along(tensor: Tensor, dim: int, rows: Rows) -> Tensor:
+    indices = _indices(rows.own).to(tensor.device)
+    part = tensor.index_select(dim, indices.clamp_min(0))
+    return part.index_fill_(dim, (indices < 0).nonzero()[:, 0], 0)
 
 
 def _picked(matrix: Tensor, share: Cut, format: Format | None = None) -> Tensor:
     if isinstance(share, Rows):
-        return matrix[_indices(share.own)]
-    held = held_columns(share.own, matrix.shape[1], format)
-    return matrix[:, held.start : held.stop]
+        return cut_along(matrix, -2, share)
+    held = held_columns(share.own, matrix.shape[-1], format)
+    return matrix[..., held.start : held.stop]
 
 
 def cut_bias(bias: Tensor, share: Cut, is_first: bool) -> Tensor:
     """Of the terms of a sum over ranks, only the first has the bias."""
     if isinstance(share, Rows):
-        return _picked(bias, share)
+        return cut_along(bias, -1, share)
     return bias.clone() if is_first else torch.zeros_like(bias)
 
 
-def cut_weight(module: nn.Module, weight: Tensor, share: Cut) -> Tensor:
-    """Floats stay floats, and a packed weight keeps its codes."""
+def cut_weight(weight: Tensor, turned: bool, share: Cut) -> Tensor:
+    """Of a matrix or a stack. Floats stay floats, and a packed weight keeps its codes."""
     if not isinstance(weight, PackedWeight):
-        is_turned = isinstance(module, Conv1D)
-        part = _picked(weight.T if is_turned else weight, share)
-        return (part.T if is_turned else part).clone(memory_format=torch.contiguous_format)
+        part = _picked(weight.mT if turned else weight, share)
+        return (part.mT if turned else part).clone(memory_format=torch.contiguous_format)
     matrix = weight.matrix
     rows, columns = [range(matrix.rows)], range(matrix.columns)
     if isinstance(share, Rows):
@@ -77,32 +77,52 @@ def pack_share(
     summed: Callable[[Tensor], Tensor],
 ) -> nn.Parameter:
     """`like` has the share's dtype and device. `summed` adds over the ranks with other shares."""
-    is_turned, format = isinstance(target.module, Conv1D), target.format
-    whole = weight.detach().T if is_turned else weight.detach()
-    rows, columns = whole.shape
+    turned, format = is_turned(target.module, target.attribute), target.format
+    whole = weight.detach().mT if turned else weight.detach()
+    # One expert at a time, so that there is never a second copy of their floats.
+    matrices = whole.unbind() if whole.ndim == 3 else [whole]
+    measures = _measures(target, matrices, share, like, input_squares, summed)
+    parts = (_picked(each, share, format).to(like.device) for each in matrices)
+    packed = (
+        encoding.encode(target.name, part, format, backend, dtype=like.dtype, measures=own)
+        for part, own in zip(parts, measures, strict=True)
+    )
+    first = next(packed)
+    if whole.ndim == 2:
+        return PackedWeight(first, like.dtype, turned).as_parameter()
+    stack = ExpertStack.empty(format, len(whole), *first.sizes, backend, like.device, first.extras)
+    for index, each in enumerate(chain([first], packed)):
+        stack.expert(index).data.copy_(each.data)
+    return PackedExperts(stack, like.dtype, turned).as_parameter()
+
+
+def _measures(
+    target: Target,
+    matrices: Sequence[Tensor],
+    share: Cut,
+    like: Tensor,
+    input_squares: Tensor | None,
+    summed: Callable[[Tensor], Tensor],
+) -> Sequence[Measures | None]:
+    """Those of each whole matrix, for the columns that the share holds."""
+    format, (rows, columns) = target.format, matrices[0].shape
+    if not encoding.extras_for(rows, target.scales_columns):
+        return [None] * len(matrices)
     own = share.own if isinstance(share, Columns) else range(columns)
     held = held_columns(own, columns, format)
-    part = _picked(whole, share, format).to(like.device)
 
     def widened(values: Tensor) -> Tensor:
         return summed(F.pad(values, (own.start, columns - own.stop)))
 
-    measures = None
-    if encoding.extras_for(rows, target.scales_columns):
-        if input_squares is not None:
-            input_squares = input_squares.to(like.device)
-            input_squares = widened(input_squares) if isinstance(share, Columns) else input_squares
-        if format.bits < 8:
-            counted = _counted(part, share)[:, own.start - held.start : own.stop - held.start]
-            sums = widened(encoding.column_sums(counted, like.dtype))
-            measures = for_few_bits(sums, input_squares)
-        else:
-            measures = encoding.measure(whole, format, input_squares, like.dtype, like.device)
-        measures = measures.of(held)
-    matrix = encoding.encode(
-        target.name, part, format, backend, dtype=like.dtype, measures=measures
-    )
-    return PackedWeight(matrix, like.dtype, is_turned).as_parameter()
+    if input_squares is not None:
+        input_squares = input_squares.to(like.device)
+        input_squares = widened(input_squares) if isinstance(share, Columns) else input_squares
+    if format.bits >= 8:
+        known = input_squares, like.dtype, like.device
+        return [encoding.measure(each, format, *known).of(held) for each in matrices]
+    counted = (_counted(_picked(each, share).to(like.device), share) for each in matrices)
+    sums = widened(torch.stack([encoding.column_sums(each, like.dtype) for each in counted]))
+    return [for_few_bits(each, input_squares).of(held) for each in sums]
 
 
 def _counted(part: Tensor, share: Cut) -> Tensor:
