@@ -10,6 +10,7 @@ from ..families import spec as specs
 from ..families.spec import Block, BlockList, NotFusable, SumSpec
 from . import feed_forward, recurrent
 from .attention import lower_attention
+from .exchanges import block_sum_of
 from .latent import lower_latent
 from .linears import LOW_RANK, PARTIAL, Context, Last, Lowered
 
@@ -64,6 +65,9 @@ def _lower_block(
         first, last = _BODIES[type(body)](body, block.norm, context)
     else:
         raise NotFusable(f"a block's body is a {type(body).__name__}")
+    if (sum_over_ranks := block_sum_of(body)) is not None:
+        term = Buffer("block's term", target.width)
+        first, last = [*first, *_into(last, term, False)], [ops.Call(sum_over_ranks, term, target)]
     if block.output_norm is None:
         return first, _into(last, target, adds, scale)
     result = Buffer("block", target.width)

@@ -11,7 +11,7 @@ from torch import nn
 from .. import internals
 from ..backends import get_backend
 from ..compiler import adapters
-from ..compiler.exchanges import rehearsal
+from ..compiler.exchanges import rehearsal, with_counter
 from ..compiler.program import device_of
 from ..errors import BackendUnavailableError
 from ..families.registry import family_of, is_users
@@ -71,7 +71,7 @@ def _read(family: Family, decoder: Any, layer: nn.Module, index: int) -> BlockLi
     spec = family.read_layer(layer, decoder, index)
     if spec is None:
         raise ByDesign
-    return as_blocks(spec)
+    return with_counter(layer, as_blocks(spec))
 
 
 def whole(decoder: Any, owner: Any, backend: str) -> Whole:

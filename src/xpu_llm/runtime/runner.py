@@ -109,6 +109,8 @@ class Runner:
         stateful = max(index for index, state in enumerate(self.layout) if state) + 1
         self._state_end = program.bounds[stateful] if len(layers) - stateful > 1 else None
         self.is_multimodal = any(rope.multimodal for rope in filter(None, map(rope_in, layers)))
+        # A stage without attention gets the same positions as the others.
+        self.is_multimodal |= vars(decoder).get("has_multimodal_rope", False)
         self._only_grows = all(isinstance(each, KvSpec) and not each.window for each in self.states)
         self.embedding = decoder.get_input_embeddings()
         self.like = torch.empty(0, dtype=self.embedding.weight.dtype, device=self.plan.device)

@@ -50,11 +50,12 @@ class PackedExecutor(_Executor):
         name = cache_name(settings_of(model).kv_cache, runner.like.device, 1)
         samples = sample_pages(runner, name, self.vocabulary, self.positions)
         count = _agreed(model, page_count(samples, config))
-        self.pool, self.layout = (
-            PagePool(samples, count, config.page_size, slot_count(samples, config)),
-            layout_of(runner),
-        )
+        slots = _agreed(model, slot_count(samples, config))
+        self.pool = PagePool(samples, count, config.page_size, slots)
+        self.pool.has_recurrent_state = not _agreed(model, not self.pool.has_recurrent_state)
+        self.layout = layout_of(runner)
         self._adopt(runner)
+        self.shareable_length = _agreed(model, self.shareable_length)
 
     def _adopt(self, runner: Runner) -> None:
         self._runner = runner
