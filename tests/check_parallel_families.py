@@ -1,8 +1,9 @@
 """Splits a tiny model of every fused type over two ranks, and compares it with one process.
 
-python3 scripts/run.py tests/check_parallel_families.py [MODEL_TYPE ...]
+python3 scripts/run.py tests/check_parallel_families.py [--low-bit FORMAT] [MODEL_TYPE ...]
 """
 
+import argparse
 import os
 import sys
 import tempfile
@@ -18,12 +19,15 @@ from census_models import model_types, tiny_model
 from support import EXACT, HAS_SYCL
 from support.local_ranks import LocalRanks
 from support.rank_jobs import observe
+from xpu_llm import optimize_model
 from xpu_llm.families.registry import FAMILIES
 from xpu_llm.parallel import Sizes
 from xpu_llm.parallel.outline import Outline
 
 # Each process compiles the kernels that it uses, which takes a while.
 ON_SYCL = ("llama", "phi3small")
+# What a refusal says to do instead.
+REMEDIES = ("Use pp_size", "use tp_size")
 
 
 def outcome(ranks, folder, whole, sizes, backend):
@@ -36,7 +40,7 @@ def outcome(ranks, folder, whole, sizes, backend):
     return True
 
 
-def main(names):
+def main(names, low_bit):
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     # For the ranks.
@@ -52,12 +56,17 @@ def main(names):
                 results["not wholly fused"].append(name)
                 continue
             with tempfile.TemporaryDirectory() as folder:
-                model.save_pretrained(folder)
-                whole = observe(folder)
                 backend = "sycl" if HAS_SYCL and name in ON_SYCL else "cpu"
+                if low_bit is None:
+                    model.save_pretrained(folder)
+                else:
+                    # It alone does not round activations, so the results are as close as floats'.
+                    backend = "torch"
+                    optimize_model(model, low_bit, backend=backend).save_low_bit(folder)
+                whole = observe(folder)
                 for sizes in (Sizes(2, 1), Sizes(1, 2)):
                     found = outcome(ranks, folder, whole, sizes, backend)
-                    if found is not True and "Use pp_size" not in found:
+                    if found is not True and not any(each in found for each in REMEDIES):
                         results["faults"].append(f"{name} with {sizes}: {found}")
                     else:
                         results[f"{sizes} {'matches' if found is True else 'is refused'}"].append(
@@ -77,4 +86,7 @@ def fused_types():
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="MODEL_TYPE")
+    parser.add_argument("--low-bit", help="split a checkpoint of this format")
+    sys.exit(main(**vars(parser.parse_args())))

@@ -143,7 +143,8 @@ def _numbered_call(mlp):
     ("description", "sizes", "message"),
     [
         ({"read_mlp": CallSpec}, (2, 1), "its LlamaMLP runs outside the kernels. Use pp_size"),
-        ({"gated": True}, (2, 1), "have output gates. Use pp_size"),
+        ({"slopes": torch.ones(12)}, (2, 1), "have ALiBi slopes. Use pp_size"),
+        ({"sinks": torch.ones(12)}, (2, 1), "computes values for its heads. Use pp_size"),
         ({"read_mlp": _numbered_call}, (1, 2), "may depend on its layer_idx"),
     ],
 )
@@ -251,9 +252,8 @@ def test_the_others_raise_when_a_rank_dies(tp, pp, victim, folders):
         ("llama", 6, {"tp_size": 2}, r"work: \(tp_size=3, pp_size=2\), \(tp_size=6, pp_size=1\)"),
         ("llama", 2, {"fsdp_size": 2}, "does not support fsdp_size"),
         ("llama", 2, {"tp_plan": {"lm_head": "colwise"}}, "tp_plan of your own"),
-        ("mixtral", 2, {"tp_size": 2}, "it has experts. Use pp_size"),
-        ("olmo2", 2, {"tp_size": 2}, "do not share one norm. Use pp_size"),
-        ("qwen3_next", 2, {"pp_size": 2}, "it has recurrent layers. Pass a device_map"),
+        ("qwen3_next", 3, {"tp_size": 3}, "the 32 delta net heads.*work: 1, 2"),
+        ("jamba", 2, {"pp_size": 2}, "only partly fused. Pass a device_map"),
         ("gptj", 2, {"pp_size": 2}, "not among the fused families"),
     ],
 )

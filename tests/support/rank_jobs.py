@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from unittest import mock
 
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import ContinuousBatchingConfig, GenerationConfig, StoppingCriteria
+from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig, StoppingCriteria
 from transformers.distributed import DistributedConfig
 
 import xpu_llm.transformers
@@ -19,7 +19,7 @@ from support import error, greedy, in_steps, left_padded
 from support.simulated_xpu import SimulatedXpu
 from xpu_llm import AutoModelForCausalLM, SlowPathWarning, explain
 from xpu_llm.backends.native import NativePlan
-from xpu_llm.backends.ops import RopeAppend
+from xpu_llm.backends.ops import CausalConv, LatentAppend, RopeAppend
 from xpu_llm.families import (
     Block,
     BlockList,
@@ -45,11 +45,12 @@ def load(folder, tp=1, pp=1, **options):
 
 @contextmanager
 def native_appends():
-    """A list that gets an entry for each layer that runs in a native plan."""
+    """A list that gets an entry for each block with state that runs in a native plan."""
+    kinds = RopeAppend | LatentAppend | CausalConv
     run, layers = NativePlan.run, []
 
     def spy(plan, step, start=0, stop=None):
-        layers.extend(op for op in plan.ops[start:stop] if isinstance(op, RopeAppend))
+        layers.extend(op for op in plan.ops[start:stop] if isinstance(op, kinds))
         run(plan, step, start, stop)
 
     with mock.patch.object(NativePlan, "run", spy):
@@ -115,6 +116,50 @@ def llama_as_blocks(read_mlp=mlp_of, **attention_fields):
 def observe_as_blocks(folder, tp, pp, calls_mlp):
     with llama_as_blocks(CallSpec if calls_mlp else mlp_of):
         return observe(folder, tp, pp)
+
+
+def all_reduces(folder, tp):
+    """How many one token takes on the fused tier, and on the eager path."""
+    model, counts = load(folder, tp), []
+    for tier in nullcontext(), model.model.fusion.bypassed():
+        with tier, mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+            model(IDS[:1, :1] % model.config.vocab_size)
+        # The ranks compare their calls, and look up the embedding.
+        counts.append(spy.call_count - 2)
+    return counts
+
+
+def layer_sizes(folder, tp=1, pp=1):
+    """The number of weights of each parameter that has more than one dimension."""
+    parameters = load(folder, tp, pp).named_parameters()
+    return {name: each.numel() for name, each in parameters if each.squeeze().ndim > 1}
+
+
+def hybrid_uses(folder, tp=1, pp=1):
+    """What stages with different kinds of state might do differently."""
+    model = load(folder, tp, pp)
+    ids, results = IDS % model.config.vocab_size, {}
+    results["beams"] = greedy(model, ids, 4, attention_mask=MASK, num_beams=2)
+    results["lookup"] = greedy(model, ids[:1, :9].repeat(1, 2), 6, prompt_lookup_num_tokens=3)
+    with model.model.fusion.bypassed():
+        cache = DynamicCache(config=model.config)
+        results["a stock cache"] = in_steps(model, ids, [5, 2, 1], cache=cache)
+        results["no cache"] = model(ids[:, :5], use_cache=False).logits
+    # One at a time, so that a stage without recurrent state could reuse the first one's pages.
+    sizes = ContinuousBatchingConfig(num_blocks=32, page_size=4, max_requests_per_batch=1)
+    wanted = GenerationConfig(max_new_tokens=3, do_sample=False)
+    prompts = [ids[0, :length].tolist() for length in (9, 13)]
+    with native_appends() as layers:
+        outputs = model.generate_batch(prompts, wanted, sizes, progress_bar=False)
+    assert layers
+    results["batching"] = torch.tensor([each.generated_tokens for each in outputs.values()])
+    return {name: value.numpy() for name, value in results.items()}
+
+
+def with_layer_inputs(folder, embeddings, inputs, pp=1):
+    given = None if inputs is None else torch.from_numpy(inputs)
+    model = load(folder, 1, pp)
+    return model(inputs_embeds=torch.from_numpy(embeddings), per_layer_inputs=given).logits.numpy()
 
 
 def in_ipex_style(folder, stages):
@@ -231,5 +276,6 @@ def on_simulated_cards(folder, tp, pp):
         patch.setattr(torch.xpu, "device_count", lambda: 2)
         patch.setattr(torch.xpu, "set_device", lambda index: None)
         model = load(folder, tp, pp, load_in_4bit=True, device_map="xpu", backend="torch")
-        logits = model(IDS.to(model.device), MASK.to(model.device)).logits
+        ids = IDS % model.config.vocab_size
+        logits = model(ids.to(model.device), MASK.to(model.device)).logits
         return {str(each.device) for each in model.parameters()}, logits.cpu()[MASK > 0].numpy()

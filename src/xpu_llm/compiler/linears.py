@@ -110,3 +110,13 @@ def ending_in(first: list[Op], output: nn.Module, source: Buffer, target: Buffer
     partial = Buffer(PARTIAL, target.width)
     terms = lower_linears([output], source, partial)
     return first, [*terms, ops.Call(output.sum_over_ranks, partial, target)]
+
+
+def with_one_all_reduce(op_list: list[Op], total: Buffer) -> list[Op]:
+    """For ops that add up blocks in `total`, each of which may end in an all-reduce."""
+    adding = [op for op in op_list if getattr(op, "output", None) == total]
+    sums = [op for op in adding if isinstance(op, ops.Call) and op.input.name == PARTIAL]
+    if not sums or sums != adding:
+        return op_list
+    local: dict[Op, Op] = {op: ops.Mix(op.input, None, total, op.adds, op.scale) for op in sums}
+    return [*(local.get(op, op) for op in op_list), ops.Call(sums[0].function, total, total)]

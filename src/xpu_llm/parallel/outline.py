@@ -128,5 +128,6 @@ def height_of(linear: nn.Module) -> int:
 
 def is_turned(module: nn.Module, attribute: str) -> bool:
     """Whether this weight has its inputs before its outputs."""
-    stacking = stacks_of(module).get(attribute)
-    return isinstance(module, Conv1D) if stacking is None else stacking.transposed
+    if (stacking := stacks_of(module).get(attribute)) is not None:
+        return stacking.transposed
+    return isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
