@@ -12,7 +12,7 @@ from . import feed_forward, recurrent
 from .attention import lower_attention
 from .exchanges import block_sum_of
 from .latent import lower_latent
-from .linears import LOW_RANK, PARTIAL, Context, Last, Lowered
+from .linears import LOW_RANK, PARTIAL, Context, Last, Lowered, with_one_all_reduce
 
 _BODIES: dict[type, Callable[..., Lowered]] = {
     specs.AttentionSpec: lower_attention,
@@ -48,7 +48,8 @@ def _lower_sum(body: SumSpec, context: Context) -> tuple[list[Op], Buffer]:
     if any(isinstance(block.body, SumSpec) for block in body.blocks):
         raise NotFusable("a sum of blocks holds another")
     parts = (_lower_block(block, context, total, i > 0, 1) for i, block in enumerate(body.blocks))
-    return [op for first, last in parts for op in (*first, *last)], total
+    op_list = [op for first, last in parts for op in (*first, *last)]
+    return with_one_all_reduce(op_list, total), total
 
 
 def _lower_block(
