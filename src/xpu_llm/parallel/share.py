@@ -139,10 +139,9 @@ class Share:
         for holder, vector in self._vectors:
             assert holder is not None
             whole = getattr(*holder)
-            share = weights.cut_along(
-                whole.detach(), whole.shape.index(len(vector.values)), vector.rows
-            )
-            setattr(*holder, parameter_like(share) if isinstance(whole, nn.Parameter) else share)
+            dim = whole.shape.index(len(vector.values))
+            part = weights.cut_along(whole.detach(), dim, vector.rows)
+            setattr(*holder, parameter_like(part) if isinstance(whole, nn.Parameter) else part)
             resize(holder[0], vector.sizes)
 
     def connect(self, model: Any) -> None:

@@ -44,7 +44,7 @@ def _add_counter(layer: nn.Module, index: int, decoder: Any) -> None:
     heads, config = EagerCountingLayer.heads, decoder.config
     dtype, counter = decoder.get_input_embeddings().weight.dtype, nn.ModuleList()
     for shape in (heads.qkv_width, config.hidden_size), (config.hidden_size, heads.query_width):
-        counter.append(linear := nn.Linear(*shape[::-1], bias=False, device="meta"))
+        counter.append(linear := nn.Linear(shape[1], shape[0], bias=False, device="meta"))
         linear.weight = nn.Parameter(torch.zeros(shape, dtype=dtype, device="cpu"))
     layer.counter = counter.train(layer.training)
     add(layer, EagerCountingLayer, index=index)

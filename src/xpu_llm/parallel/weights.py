@@ -90,7 +90,8 @@ def pack_share(
     first = next(packed)
     if whole.ndim == 2:
         return PackedWeight(first, like.dtype, turned).as_parameter()
-    stack = ExpertStack.empty(format, len(whole), *first.sizes, backend, like.device, first.extras)
+    sizes = len(whole), first.rows, first.columns
+    stack = ExpertStack.empty(format, *sizes, backend, like.device, first.extras)
     for index, each in enumerate(chain([first], packed)):
         stack.expert(index).data.copy_(each.data)
     return PackedExperts(stack, like.dtype, turned).as_parameter()
