@@ -10,9 +10,10 @@ from ..families import spec as specs
 from ..families.spec import Block, BlockList, NotFusable, SumSpec
 from . import feed_forward, recurrent, streams
 from .attention import lower_attention
+from .exchanges import block_sum_of
 from .gemma3n_blocks import lower_laurel, lower_sparse_mlp
 from .latent import lower_latent
-from .linears import LOW_RANK, PARTIAL, Context, Last, Lowered
+from .linears import LOW_RANK, PARTIAL, Context, Last, Lowered, with_one_all_reduce
 from .ngrams import lower_ngrams
 from .sparse_attention import lower_sparse_attention
 
@@ -54,7 +55,8 @@ def _lower_sum(body: SumSpec, context: Context) -> tuple[list[Op], Buffer]:
     if any(isinstance(block.body, SumSpec) for block in body.blocks):
         raise NotFusable("a sum of blocks holds another")
     parts = (_lower_block(block, context, total, i > 0, 1) for i, block in enumerate(body.blocks))
-    return [op for first, last in parts for op in (*first, *last)], total
+    op_list = [op for first, last in parts for op in (*first, *last)]
+    return with_one_all_reduce(op_list, total), total
 
 
 def _lower_connected(block: Block, context: Context, scale: float) -> tuple[list[Op], list[Op]]:
@@ -86,6 +88,9 @@ def _lower_block(
         first, last = _BODIES[type(body)](body, block.norm, context)
     else:
         raise NotFusable(f"a block's body is a {type(body).__name__}")
+    if (sum_over_ranks := block_sum_of(body)) is not None:
+        term = Buffer("block's term", target.width)
+        first, last = [*first, *_into(last, term, False)], [ops.Call(sum_over_ranks, term, target)]
     if block.output_norm is None:
         return first, _into(last, target, adds, scale)
     result = Buffer("block", target.width)
