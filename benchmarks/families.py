@@ -42,12 +42,12 @@ class Counted(Ours):
     def weights_per_token(self, work):
         """Of the packed ones, without the experts that a token passes over."""
         quant, chosen = self.xpu_llm.quant, getattr(self.model.config, "num_experts_per_tok", 0)
-        # These are only looked up. The token embedding is also the head.
-        modules = self.model.named_modules()
+        head = self.model.get_output_embeddings().weight
+        # These are only looked up.
         tables = {
             f"{name}.weight"
-            for name, each in modules
-            if hasattr(each, "num_embeddings") and each is not self.model.get_input_embeddings()
+            for name, each in self.model.named_modules()
+            if hasattr(each, "num_embeddings") and each.weight is not head
         }
         active = sum(
             each.numel() * (chosen / len(each) if isinstance(each, quant.PackedExperts) else 1)
@@ -55,8 +55,7 @@ class Counted(Ours):
             if isinstance(each, quant.PackedWeight) and name not in tables
         )
         # Only a prompt's last token meets the head.
-        head = self.model.get_output_embeddings().weight.numel()
-        return active - head + head * work.new / work.tokens
+        return active - head.numel() * (1 - work.new / work.tokens)
 
     def hide_families(self):
         from xpu_llm.families.registry import FAMILIES

@@ -67,7 +67,7 @@ SIZES = {
     ),
     "kimi_linear": (  # 48B-A3B, with a sixteenth of its experts
         (2304, 9216, 32, 32, 163840),
-        {"n_routed_experts": 16, "num_experts_per_tok": 8, "moe_intermediate_size": 1024},
+        {"num_experts": 16, "num_experts_per_tok": 8, "moe_intermediate_size": 1024},
     ),
     "nemotron_h": (  # Nemotron 3 Nano, with an eighth of its experts
         (2688, 1856, 32, 2, 131072),
@@ -130,6 +130,7 @@ _PATTERNS = {
     "gemma3n_text": ("activation_sparsity_pattern", [0.95, 0.0, 0.0]),
     "gemma4_text": ("layer_types", ["sliding_attention"] * 3 + ["full_attention"]),
     "granitemoehybrid": ("layer_types", ["linear_attention"] * 3 + ["full_attention"]),
+    "kimi_linear": ("layer_types", ["linear_attention"] * 3 + ["full_attention"]),
     "lfm2": ("layer_types", ["conv", "conv", "full_attention"]),
     "nemotron_h": (
         "layers_block_type",

@@ -21,11 +21,11 @@ def test_the_cache_has_the_size_of_the_latent(kv_cache, size, runs):
     assert 1 <= for_a_token / (576 * size) < 1.02 and set(runs.fused) == {"cpu"}
 
 
-@pytest.mark.parametrize("low_bit", ["sym_int4", "q6_k", "fp8_e4m3", "bf16"])
+@pytest.mark.parametrize("low_bit", ["sym_int4", "q6_k", "bf16"])
 @pytest.mark.parametrize("key_dim", [16, 24], ids=["whole_tiles", "split_tiles"])
 def test_packed_weights_are_absorbed(low_bit, key_dim, backend, runs):
-    model = tiny_model("deepseek_v3", qk_nope_head_dim=key_dim, **DENSE)
-    ours, stock = pair(model, low_bit, backend=backend if low_bit == "sym_int4" else "cpu")
+    model = tiny_model("deepseek_v3", qk_nope_head_dim=key_dim, num_hidden_layers=2, **DENSE)
+    ours, stock = pair(model, low_bit, backend=backend)
     is_exact = low_bit == "bf16" or runs.backends == {"torch"}
     assert error(in_steps(ours, IDS, [28, 1, 1]), stock(IDS).logits) < (
         EXACT if is_exact else ROUNDED

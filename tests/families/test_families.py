@@ -65,9 +65,10 @@ def test_floats_match_stock(family, backend, runs):
 @pytest.mark.parametrize("family", NAMED)
 def test_4_bits_match_their_dequantized_weights(family, backend, runs):
     model = model_of(family)
-    if backend != "torch" and family in ("qwen3_next", "qwen3_5_moe_text"):
+    if backend != "torch" and family in ("qwen3_next", "qwen3_5_moe_text", "kimi_linear"):
         # Recurrent state would carry one tipped choice to every later token, so take all experts.
-        model = model_of(family, num_experts_per_tok=model.config.num_experts)
+        groups = {"n_group": 1, "topk_group": 1} if family == "kimi_linear" else {}
+        model = model_of(family, num_experts_per_tok=model.config.num_experts, **groups)
     errors = token_errors(*pair(model, "sym_int4", backend=backend), runs, backend)
     # Rounded activations can tip a token's choice of experts.
     assert errors.max() < EXACT if backend == "torch" else errors.median() < ROUNDED
@@ -78,7 +79,8 @@ def test_16_bit_models_pass_the_self_check_and_generate(family, runs):
     model = optimize_model(model_of(family).bfloat16())
     runs.clear()
     assert greedy(model, IDS, 3, eos_token_id=None, pad_token_id=0).shape == (2, 30)
-    assert runs.fused == ["cpu"] * 3 * calls_per_forward(model)
+    # Of a prompt, Gemma 4's layers that share keys get only the last token, in a call of their own.
+    assert runs.fused == ["cpu"] * (3 * calls_per_forward(model) + (family == "gemma4_text"))
 
 
 @native
@@ -102,7 +104,7 @@ def test_every_cache(family, cache, limit, backend, runs):
 
 
 _GROWING = {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 8}
-_MULTIPLIERS = {"ssm_multipliers": [0.5, 2, 0.7, 1.5, 0.3], "mlp_multipliers": [0.4, 1.7]}
+_MULTIPLIERS = {"ssm_multipliers": [0.5, 2.0, 0.7, 1.5, 0.3], "mlp_multipliers": [0.4, 1.7]}
 _MULTIPLIERS |= {
     f"{name}_multiplier": 0.6 for name in ("ssm_in", "ssm_out", "attention_in", "attention_out")
 }

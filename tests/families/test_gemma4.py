@@ -4,11 +4,11 @@ import pytest
 import torch
 import transformers
 
-import xpu_llm
 from census import tiny_model
 from support import EXACT, cache_of, error, greedy, pair
+from xpu_llm import AutoModelForCausalLM
 from xpu_llm.backends.cpu import CpuPlan
-from xpu_llm.quant import PackedWeight, convert
+from xpu_llm.quant import PackedWeight, calibration, convert
 
 IDS = torch.randint(8, 80, (2, 30), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(30) >= torch.tensor([[7], [0]])).long()
@@ -47,7 +47,7 @@ def test_a_large_table_of_per_layer_inputs_is_packed(monkeypatch, tmp_path):
     assert isinstance(ours.get_decoder().embed_tokens_per_layer.weight, PackedWeight)
     assert error(ours(IDS).logits, stock(IDS).logits) < EXACT
     ours.save_low_bit(tmp_path)
-    loaded = xpu_llm.AutoModelForImageTextToText.load_low_bit(tmp_path, backend="torch")
+    loaded = AutoModelForCausalLM.load_low_bit(tmp_path, backend="torch")
     assert torch.equal(loaded(IDS).logits, ours(IDS).logits)
 
 
@@ -76,3 +76,11 @@ def test_pictures_that_see_themselves_whole_fuse_layer_by_layer(runs):
     actual, expected = (each(IDS, mm_token_type_ids=types).logits for each in (ours, stock))
     assert error(actual, expected) < EXACT < error(expected, stock(IDS).logits)
     assert len(runs.fused) >= 4
+
+
+def test_calibration_sees_every_token_in_the_layers_that_share_keys():
+    model, seen = model_of(), []
+    last = model.get_decoder().layers[-1].mlp.up_proj
+    last.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
+    calibration.measure(model, [IDS[0]])
+    assert seen == [IDS.shape[1]]

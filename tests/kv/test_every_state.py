@@ -73,7 +73,7 @@ def test_a_draft_model(models):
 def test_recorded_state_can_be_cropped(steps, models):
     ours, stock = models
     cache, first = cache_of(ours(IDS[:, :20])), 20
-    if ours.config.model_type != "deepseek_v3":
+    if ours.config.model_type not in ("deepseek_v3", "gemma4_text", "llama4_text"):
         with pytest.raises(RuntimeError, match="activate_past_recording"):
             cache.crop(-18)
     cache.activate_past_recording(recurrent_states_to_keep=5)

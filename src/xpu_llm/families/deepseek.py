@@ -44,7 +44,7 @@ def _mixer(
     return latent_attention_of(module, rope_of(decoder, index, interleaved=interleaved), separates)
 
 
-def _softmax_groups(block: Any) -> ExpertsSpec:
+def softmax_group_experts(block: Any) -> ExpertsSpec:
     """DeepSeek V2 has a `topk_method`, and ranks a group by its best expert."""
     router, method = block.gate, first_of(block.gate, "topk_method")
     groups: tuple[int, int] = (
@@ -75,9 +75,9 @@ FAMILIES = {
     ),
     "axk1": Family(_axk1_layer),
     "bailing_hybrid": Family(_layer(_unlimited, interleaved=True)),
-    "deepseek_v2": Family(_layer(_softmax_groups, interleaved=True, separates=False)),
+    "deepseek_v2": Family(_layer(softmax_group_experts, interleaved=True, separates=False)),
     "minicpm3": Family(
         _layer(), finish_logits=lambda model, logits: logits.div_(model.config.logits_scaling)
     ),
-    "mistral4": Family(_layer(_softmax_groups), query_scales=mistral_query_scales),
+    "mistral4": Family(_layer(softmax_group_experts), query_scales=mistral_query_scales),
 }

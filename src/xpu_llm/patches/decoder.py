@@ -165,9 +165,15 @@ class FusedDecoder(Mixin, nn.Module):
         return output if setting(call, model.config, "return_dict", True) else output.to_tuple()
 
 
+def body_of(model: Any) -> Any:
+    """`base_model`, which Llama 4's causal class names wrongly."""
+    base = model.base_model
+    return internals.children_of(model).get("model", base) if base is model else base
+
+
 def own_decoder(model: Any) -> FusedDecoder | None:
     """The fused decoder that is all of `model` but for its head. OPT wraps it once more."""
-    base = model.base_model
+    base = body_of(model)
     inner = base if isinstance(base, FusedDecoder) else internals.children_of(base).get("decoder")
     return inner if isinstance(inner, FusedDecoder) and inner.config is model.config else None
 

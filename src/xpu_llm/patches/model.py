@@ -18,7 +18,7 @@ from ..mixins import Mixin, is_our_forward
 from ..runtime.runner import Runner
 from ..settings import settings_of
 from .arguments import UnbuiltMasks, by_name, cache_of, has_built_mask, takes_cache, tokens_of
-from .decoder import FusedDecoder, own_decoder, stepped_decoder
+from .decoder import FusedDecoder, body_of, own_decoder, stepped_decoder
 from .guards import Guards, stamps_of
 
 
@@ -52,7 +52,6 @@ def _is_wrapped(module: nn.Module) -> bool:
 
 
 class PatchedModel(Mixin, nn.Module):
-    base_model: Any
     config: Any
     get_decoder: Callable[[], nn.Module]
 
@@ -114,7 +113,7 @@ class PatchedModel(Mixin, nn.Module):
         decoder = stepped_decoder(self)
         if decoder is None or _is_wrapped(self) or _is_wrapped(decoder):
             return None
-        between = self.base_model
+        between = body_of(self)
         if between is not decoder and (
             "forward" in vars(between) or any(internals.forward_hooks_of(between))
         ):
@@ -125,7 +124,7 @@ class PatchedModel(Mixin, nn.Module):
     def direct_stamps(self) -> Callable[[], Any]:
         """While two calls give equal values, `direct_runner` would give the same one again."""
         decoder: Any = stepped_decoder(self)
-        outer = Guards(dict.fromkeys([self, self.base_model, decoder]), [vars(self.config)])
+        outer = Guards(dict.fromkeys([self, body_of(self), decoder]), [vars(self.config)])
         return stamps_of([outer, *decoder.fusion.guards])
 
     def _with_our_cache(self, output: Any, given: list[Any]) -> Any:

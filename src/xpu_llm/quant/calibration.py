@@ -122,7 +122,9 @@ def _batches(model: Any, sequences: list[Tensor]) -> Iterator[Tensor]:
 
 
 def _options(model: nn.Module, ids: Tensor) -> dict[str, Any]:
-    wanted = {"use_cache": False, "logits_to_keep": 1}
+    # Given as a number, it would have Gemma 4's last layers skip all other tokens.
+    last = torch.tensor([ids.shape[1] - 1], device=ids.device)
+    wanted = {"use_cache": False, "logits_to_keep": last}
     accepted = inspect.signature(model.forward).parameters
     options: dict[str, Any] = {key: value for key, value in wanted.items() if key in accepted}
     return options | ({"decoder_input_ids": ids} if _is_encoder_decoder(model) else {})

@@ -240,7 +240,7 @@ class TestFallback:
         assert (lengths[0], lengths[-1]) == (23, 1)
 
     def test_several_answers_of_a_hybrid(self):
-        ours, stock = pair(tiny_model("jamba"))
+        ours, stock = pair(tiny_model("jamba", vocab_size=tiny().config.vocab_size))
         generation = {"do_sample": True, "top_k": 1, "num_return_sequences": 2}
         with pytest.warns(SlowPathWarning):
             outputs = batched(ours, PROMPTS[:1], generation=generation)

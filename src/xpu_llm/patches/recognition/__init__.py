@@ -12,6 +12,7 @@ from ...families.registry import remember_family
 from ...families.spec import Family, NotFusable
 from .. import building
 from ..arguments import takes_cache
+from ..decoder import body_of
 from ..guards import Guards
 from . import recipes
 from .blocks import MISREAD, BlockReader, norm_recipe
@@ -41,7 +42,7 @@ def _layer_recipe(trace: Trace, layer: nn.Module, index: int, backend: str) -> L
         if last is None or not torch.equal(source, last):
             groups.append([])
         reader, last = BlockReader(trace, index, body, backend).reader(), source
-        own_norms = (each and norm_recipe(layer, each) for each in (before, after))
+        own_norms = (norm_recipe(layer, each) if each else None for each in (before, after))
         groups[-1].append(BlockRecipe(body.name, reader, *own_norms))
     parts = (
         part for group in groups for each in group for part in (each, each.norm, each.output_norm)
@@ -100,7 +101,7 @@ def recognize(model: Any, backend: str) -> str | None:
         return "it is not a causal language model"
     decoder = model.get_decoder()
     if decoder is model:
-        decoder = model.base_model
+        decoder = body_of(model)
     if not isinstance(decoder, PreTrainedModel) or not takes_cache(type(decoder)):
         return "it has no decoder with a cache"
     if not all(map(building.is_trusted, decoder.modules())):
@@ -112,7 +113,7 @@ def recognize(model: Any, backend: str) -> str | None:
         with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
             family = _describe(decoder, model, backend)
         remember_family(decoder, family)
-        building.whole(decoder, model if decoder is model.base_model else None, backend)
+        building.whole(decoder, model if decoder is body_of(model) else None, backend)
     except MISREAD as error:
         remember_family(decoder, None)
         return str(error) if isinstance(error, NotFusable) else "its modules have unknown parts"

@@ -8,13 +8,18 @@ from typing import Any
 import torch
 
 from ...families import mixtures, recurrent
-from ...families.deepseek import latent_attention_of
+from ...families.deepseek import latent_attention_of, softmax_group_experts
 from ...families.reading import attention_of, first_of, mlp_of, rope_of
 from ...families.spec import CallSpec, NotFusable, Rope
 from .recipes import Reader
 
 _ROPES = "halves", "interleaved", "none"
-_ROUTERS = mixtures.softmax_experts, mixtures.sigmoid_experts, mixtures.plain_sigmoid_experts
+_ROUTERS = (
+    mixtures.softmax_experts,
+    mixtures.sigmoid_experts,
+    mixtures.plain_sigmoid_experts,
+    softmax_group_experts,
+)
 
 
 def _of_module(read: Any, module: Any, decoder: Any, index: int) -> Any:

@@ -33,8 +33,10 @@ class BlockRecipe:
     output_norm: NormRecipe | None
 
     def read(self, layer: Any, decoder: Any, index: int) -> Block:
-        norms = (each and each.read(layer) for each in (self.norm, self.output_norm))
-        return Block(self.reader(getattr(layer, self.name), decoder, index), *norms)
+        before, after = (
+            each.read(layer) if each else None for each in (self.norm, self.output_norm)
+        )
+        return Block(self.reader(getattr(layer, self.name), decoder, index), before, after)
 
 
 LayerRecipe = list[list[BlockRecipe]]
