@@ -25,22 +25,31 @@ import xe_card
 from census_models import tiny_model
 from xe_assembly import innermost_loops
 from xpu_llm import optimize_model
+from xpu_llm.backends.host import is_on_host
 from xpu_llm.backends.sycl import self_test
 from xpu_llm.backends.sycl.kernels import KernelPlan, kernel_names
 from xpu_llm.backends.sycl.replay import GRAPHS_KERNEL, ReplayingPlan
 from xpu_llm.backends.sycl.trials import Trials
+from xpu_llm.mixins import extend
 from xpu_llm.quant.formats import FORMATS, PLAIN_FORMATS
+from xpu_llm.quant.host_experts import HostExperts
 
 # Real heads, since those decide which kernels run.
 _SIZES = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
 _SIZES |= {"num_hidden_layers": 2, "max_position_embeddings": 2048}
+_LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+_LATENT |= {"num_key_value_heads": 8, "head_dim": 64}
 MODELS = {
     "dense": ("llama", {"intermediate_size": 1024}),
     "hybrid": ("qwen3_5_text", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
     "mixture": ("qwen3_moe", {"moe_intermediate_size": 256}),
+    "latent": ("deepseek_v3", _LATENT),
+    "mamba": ("falcon_h1", {}),
+    # The last layer's experts are on the host, and the shared one is not.
+    "offloaded": ("qwen2_moe", {"moe_intermediate_size": 256}),
 }
-# Over a chunk, and then the sizes that drafts and short replies have.
-_PROMPTS = (600, 40, 12, 3)
+# Over a chunk, and the sizes that drafts and short replies have. After the last, decode is on XMX.
+_PROMPTS = (600, 40, 12, 3), (400,)
 _DECODE_STEPS = 4
 _MOST_LAUNCHES_A_LLAMA_LAYER = 6
 # The lengths, the embedding, the rope table, the last norm and the head.
@@ -76,21 +85,26 @@ def needs_dpas(name):
 
 
 def model_faults(card, kind, model):
+    if kind == "offloaded":
+        extend(model.model.layers[-1].mlp.experts, HostExperts)
     generation = xe_card.Generation(optimize_model(model, backend="sycl"))
-    for tokens in _PROMPTS:
-        generation.prefill(tokens)
-    step, draw = generation.decoder()
-    for _ in range(_DECODE_STEPS):
-        before = card.kernels.launches
-        logits = step()
-        launches = card.kernels.launches - before
-        draw(logits)
-    card.wait()
+    if (kind == "offloaded") != any(map(is_on_host, generation.runner.plan.ops)):
+        yield "has its experts in the wrong place"
+    for prompts in _PROMPTS:
+        for tokens in prompts:
+            generation.prefill(tokens)
+        step, draw = generation.decoder()
+        for _ in range(_DECODE_STEPS):
+            before = card.kernels.launches
+            logits = step()
+            launches = card.kernels.launches - before
+            draw(logits)
+        card.wait()
+        a_layer = (launches - _LAUNCHES_BESIDE_LAYERS) / model.config.num_hidden_layers
+        if kind == "dense" and a_layer > _MOST_LAUNCHES_A_LLAMA_LAYER:
+            yield f"takes {a_layer} launches a layer"
     if card.facts["has_graphs"] and not card.kernels.replays:
         yield "fails as a graph"
-    a_layer = (launches - _LAUNCHES_BESIDE_LAYERS) / model.config.num_hidden_layers
-    if kind == "dense" and a_layer > _MOST_LAUNCHES_A_LLAMA_LAYER:
-        yield f"takes {a_layer} launches a layer"
 
 
 def run_job(card_name, trials, models, doing):

@@ -1,6 +1,6 @@
 """What `register_family` takes, and the readers that fill it. docs/models.md has an example."""
 
-from ..backends.ops import BlockPattern, DeltaHeads, Heads, Norm, Routing
+from ..backends.ops import BlockPattern, DeltaHeads, Heads, LatentHeads, Norm, Routing, ScanHeads
 from .llama import LlamaLayer
 from .reading import (
     activation_of,
@@ -13,6 +13,7 @@ from .reading import (
 )
 from .registry import register_family
 from .spec import (
+    AltUp,
     AttentionSpec,
     Block,
     BlockList,
@@ -21,13 +22,26 @@ from .spec import (
     ExpertsSpec,
     Family,
     Gating,
+    HyperConnection,
+    LatentAttentionSpec,
+    LaurelSpec,
+    LayerInputSpec,
     LayerSpec,
+    MambaSpec,
     MlpSpec,
+    NGramSpec,
     NotFusable,
     Rope,
+    ShortConvSpec,
+    SparseAttentionSpec,
+    SparseMlpSpec,
+    Streams,
+    SumSpec,
+    Tap,
 )
 
 __all__ = [
+    "AltUp",
     "AttentionSpec",
     "Block",
     "BlockList",
@@ -39,13 +53,27 @@ __all__ = [
     "Family",
     "Gating",
     "Heads",
+    "HyperConnection",
+    "LatentAttentionSpec",
+    "LatentHeads",
+    "LaurelSpec",
+    "LayerInputSpec",
     "LayerSpec",
     "LlamaLayer",
+    "MambaSpec",
     "MlpSpec",
+    "NGramSpec",
     "Norm",
     "NotFusable",
     "Rope",
     "Routing",
+    "ScanHeads",
+    "ShortConvSpec",
+    "SparseAttentionSpec",
+    "SparseMlpSpec",
+    "Streams",
+    "SumSpec",
+    "Tap",
     "activation_of",
     "attention_of",
     "experts_of",

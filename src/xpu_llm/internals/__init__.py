@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as module_globals
 from torch.utils import _pytree
 from transformers import GenerationMixin
+from transformers.utils import output_capturing
 
 T = TypeVar("T", bound=Tensor)
 
@@ -98,6 +99,11 @@ def is_capture_hook(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
+def recorded_outputs() -> set[str]:
+    """What those hooks are collecting now, such as "attentions"."""
+    return {name for name in output_capturing._active_collector.get() or () if name[0] != "_"}
+
+
 def is_input_grad_hook(hook: Any) -> bool:
     """Gradient checkpointing leaves this on the embedding. It is idle without gradients."""
     name = getattr(hook, "__qualname__", "")
@@ -157,6 +163,11 @@ def fp32_modules(model: nn.Module) -> list[str]:
 
 def unsaved_keys(model: nn.Module) -> list[str]:
     return list(getattr(model, "_keys_to_ignore_on_save", None) or ())
+
+
+def ignored_keys(model: nn.Module) -> list[str]:
+    """Patterns of the tensors that the model's checkpoints may have, and that it does not load."""
+    return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
 
 
 def unplaced_arguments(model: nn.Module) -> Any:

@@ -16,6 +16,8 @@ from .fusion import Fusion
 from .generation import GeneratingModel
 from .merged import merge_linears
 from .model import PatchedModel
+from .recognition import recognize
+from .stacks import fuse_stacks
 
 attention.register()
 
@@ -45,19 +47,22 @@ def patch(model: Any, settings: Settings) -> list[str]:
         notes.append(f"the eager path keeps this model's own attention{cost}")
     for module in list(model.modules()):
         make_stateless(module)
+    unknown = None if any(map(family_of, model.modules())) else recognize(model, settings.backend)
+    for module in list(model.modules()):
         if family_of(module) is not None:
             merge_linears(module)
             extend(module, FusedDecoder)
             module.fusion = Fusion(settings.backend, settings.kv_cache)
+    stacks = fuse_stacks(model, settings.backend)
     extend(model, PatchedModel)
     if isinstance(model, GenerationMixin):
         extend(model, GeneratingModel)
 
     decoders = fused_decoders(model)
-    if not decoders:
+    if not decoders and not stacks:
         notes.append(
             f"eager path only: {model.config.model_type} is not among the fused families, "
-            "which register_family() adds to"
+            f"which register_family() adds to, and {unknown}"
         )
     for decoder, owner in decoders:
         built = decoder.fusion.current(decoder, owner)

@@ -11,9 +11,10 @@ from torch import nn
 from .. import internals
 from ..backends import get_backend
 from ..compiler import adapters
-from ..compiler.exchanges import rehearsal
+from ..compiler.exchanges import rehearsal, with_counter
+from ..compiler.program import device_of
 from ..errors import BackendUnavailableError
-from ..families.registry import family_of, is_users
+from ..families.registry import family_of, is_recognized, is_users
 from ..families.spec import AttentionSpec, BlockList, Family, NotFusable, as_blocks, bodies_of
 from ..mixins import extend, original_class
 from ..runtime.runner import Runner
@@ -70,7 +71,7 @@ def _read(family: Family, decoder: Any, layer: nn.Module, index: int) -> BlockLi
     spec = family.read_layer(layer, decoder, index)
     if spec is None:
         raise ByDesign
-    return as_blocks(spec)
+    return with_counter(layer, as_blocks(spec))
 
 
 def whole(decoder: Any, owner: Any, backend: str) -> Whole:
@@ -81,7 +82,7 @@ def whole(decoder: Any, owner: Any, backend: str) -> Whole:
     _check_attention(decoder, "flash", "flex_attention")
     _check_modules(root.named_modules(), root, decoder)
     for layer in getattr(decoder, family.layers):
-        _device_of(layer)
+        device_of(layer)
     with _building(root):
         layers = enumerate(getattr(decoder, family.layers))
         specs = [_read(family, decoder, layer, index) for index, layer in layers]
@@ -92,14 +93,18 @@ def whole(decoder: Any, owner: Any, backend: str) -> Whole:
         outputs = check_decoder(runner, root, decoder)
         for probe in _probes(decoder, dict(enumerate(specs))):
             check_decoder(runner, root, decoder, probe)
-        if owner is not None and is_users(decoder.config.model_type):
+        if owner is not None and _is_untested(decoder):
             check_large_logits(runner, owner)
         return Whole(runner, *outputs)
 
 
+def _is_untested(decoder: Any) -> bool:
+    return is_users(decoder.config.model_type) or is_recognized(decoder)
+
+
 def _probes(decoder: Any, specs: dict[int, BlockList]) -> Iterable[Probe]:
     """They take seconds on a large model, and the tests hold our own families to them."""
-    return probes_for(specs, decoder.config) if is_users(decoder.config.model_type) else ()
+    return probes_for(specs, decoder.config) if _is_untested(decoder) else ()
 
 
 def by_layer(decoder: Any, backend: str) -> ByLayer:
@@ -114,7 +119,7 @@ def by_layer(decoder: Any, backend: str) -> ByLayer:
             _check_modules(layer.named_modules(prefix=f"{family.layers}.{index}"), decoder, decoder)
             with _building(decoder):
                 spec = _read(family, decoder, layer, index)
-                own = get_backend(backend, _device_of(layer))
+                own = get_backend(backend, device_of(layer))
                 runners[layer] = LayerRunner(decoder, family, spec, index, own)
         except ByDesign:
             continue
@@ -172,10 +177,3 @@ def _check_modules(modules: Iterable[tuple[str, nn.Module]], root: Any, decoder:
             raise NotFusable(f"the forward of {name} has been replaced")
         if is_inner and module.training and not decoder.training and module not in adapted:
             raise NotFusable(f"{name} is in training mode")
-
-
-def _device_of(layer: nn.Module) -> torch.device:
-    devices = {parameter.device for parameter in layer.parameters()}
-    if len(devices) != 1:
-        raise NotFusable(f"a layer's weights are on {' and '.join(sorted(map(str, devices)))}")
-    return devices.pop()

@@ -12,12 +12,14 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from ... import internals
 from ...backends.base import check_ids
 from ...compiler.exchanges import vocabulary_size
+from ...families.registry import family_of
 from ...kv import SteppedCache
 from ...runtime.speculation import Speculation
 from ...settings import settings_of
 from ..arguments import CACHE_ARGUMENTS, GENERATION_EXTRAS, cache_argument, cache_of
 from ..decoder import own_decoder, stepped_decoder
 from .candidates import Candidates
+from .mtp import tapping
 from .processors import Processors, checked
 from .steps import Steps
 
@@ -26,11 +28,20 @@ _KNOWN_ARGUMENTS = {
     *CACHE_ARGUMENTS,
     *GENERATION_EXTRAS,
 }
-# These describe a prompt's pictures, and only the prefill reads them.
+# These describe a prompt's pictures and sounds, and only the prefill reads them.
 _PICTURES = {
     *("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw"),
-    *("mm_token_type_ids", "mm_encoder_outputs"),
+    *("mm_token_type_ids", "mm_encoder_outputs", "image_position_ids", "video_position_ids"),
+    *("input_features", "input_features_mask"),
 }
+
+
+def _is_plain(model: Any, name: str) -> bool:
+    function, decoder = getattr(getattr(model, name), "__func__", None), stepped_decoder(model)
+    family = None if decoder is None else family_of(decoder)
+    is_stock = getattr(function, "__module__", "").startswith("transformers.models.")
+    is_harmless = is_stock and family is not None and family.owner_steps_plainly
+    return is_harmless or function is getattr(GenerationMixin, name)
 
 
 def is_served(model: Any, config: Any, arguments: dict[str, Any]) -> bool:
@@ -45,10 +56,7 @@ def is_served(model: Any, config: Any, arguments: dict[str, Any]) -> bool:
         and (is_text_only or "position_ids" in given)
         and getattr(arguments.get("attention_mask"), "ndim", 2) == 2
         and not (config.output_attentions or config.output_hidden_states)
-        and all(
-            getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name)
-            for name in internals.STEP_METHODS
-        )
+        and all(_is_plain(model, name) for name in internals.STEP_METHODS)
     )
 
 
@@ -96,6 +104,7 @@ def decode(
     streamer: Any,
     arguments: dict[str, Any],
     candidates: Candidates | None = None,
+    uses_head: bool = False,
 ) -> Any:
     as_dict, samples = config.return_dict_in_generate, bool(config.do_sample)
     scores: Any = () if as_dict and config.output_scores else None
@@ -113,13 +122,19 @@ def decode(
 
     # A GPU would report a bad id in a one-token prompt only after sampling had met its NaN.
     check_ids(ids[:, -1:], vocabulary_size(model.get_input_embeddings()))
-    logits = internals.prefill(model, ids, config, arguments).logits[:, -1]
+    states: list[Tensor] = []
+    with tapping(states if uses_head else None):
+        logits = internals.prefill(model, ids, config, arguments).logits[:, -1]
     dtype, device, logits = logits.dtype, logits.device, logits.to(torch.float32, copy=True)
     sampler = processors.sampler_for(ids, logits, torch.float32 if rejects else dtype)
     may_change = any(map(_is_callers, [*stock_processors, *criteria]))
     watches = may_change or (streamer is not None and _is_callers(streamer))
     steps = Steps(model, arguments, sampler.ids, watches)
-    speculation = candidates and Speculation(steps, candidates)
+    head = (
+        steps.head_drafter(ids[0], states, stopping.longest - ids.shape[1]) if uses_head else None
+    )
+    drafter = head or candidates
+    speculation = None if drafter is None else Speculation(steps, drafter)
     # The step after the last is wasted, and must not stay in a cache that the caller can see.
     static = steps.static if device.type != "cpu" and not reads_ids else None
     looks_ahead = static is not None and (not steps.is_seen or (static.is_undoable and not pads))
@@ -139,7 +154,7 @@ def decode(
                 processors.pass_on_changes(sampler)
             sampler.draw(logits)
             length += 1
-            if is_ahead := looks_ahead and length < stopping.longest:
+            if is_ahead := looks_ahead and length < stopping.longest and (not head or head.rests):
                 logits = steps.logits()
 
             # The one wait for the device.
@@ -152,6 +167,8 @@ def decode(
                 if token in stopping.endings:
                     finished.add(row)
                 cells[row] = token
+            if head:
+                head.saw(token)
             if pad is not None and finished and not looks_ahead:
                 sampler.ids.copy_(streamed)
             if reads_ids:
@@ -161,6 +178,7 @@ def decode(
                     finished.update(row for row, is_done in enumerate(stops) if is_done)
                 if may_change:
                     sampler.ids.copy_(ids[:, -1])
+                    token = int(ids[0, -1]) if speculation else token
             else:
                 new.append(tokens)
             if streamer is not None:
@@ -172,7 +190,7 @@ def decode(
                 if speculation:
                     speculation.close()
             if not is_ahead:
-                logits = speculation.logits(ids) if speculation else steps.logits()
+                logits = speculation.logits(ids, token) if speculation else steps.logits()
     finally:
         if speculation:
             speculation.close()
