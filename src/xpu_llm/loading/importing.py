@@ -92,9 +92,16 @@ def import_folder(
 
 
 def import_gguf(
-    stock: Any, path: Path, settings: Settings, *, with_tokenizer: bool = True, **options: Any
+    stock: Any,
+    path: Path,
+    settings: Settings,
+    *,
+    with_tokenizer: bool = True,
+    mmproj: Path | None = None,
+    **options: Any,
 ) -> tuple[Any, Any]:
-    imported, tokenizer = gguf.read(stock, path, settings.modules_to_not_convert, with_tokenizer)
+    keep = settings.modules_to_not_convert
+    imported, tokenizer = gguf.read(stock, path, keep, with_tokenizer, mmproj)
     if attention := getattr(imported.model.config, "attn_implementation", None):
         options.setdefault("attn_implementation", attention)
     options.setdefault("generation_config", imported.model.generation_config)

@@ -5,7 +5,7 @@ from typing import Any
 
 import gguf
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from ...quant.matrix import PackedMatrix
@@ -73,7 +73,18 @@ def _read(
     return values.T.contiguous() if _is_transposed(model, name) else values
 
 
-def read(stock: Any, path: Path, keep: list[str], with_tokenizer: bool) -> tuple[Imported, Any]:
+def check(header: Header, mmproj: Header | None = None) -> None:
+    """Raise whatever `read` would for these headers. No tensor is read, so they may be remote."""
+    architecture = architecture_of(header)
+    tensors = {name: each for name, each in header.tensors.items() if name not in FACTOR_TENSORS}
+    bare = Header(header.path, header.values, tensors)
+    empty = skeleton(AutoModelForCausalLM, read_config(bare, architecture))
+    _match_tensors(bare, architecture, empty)
+
+
+def read(
+    stock: Any, path: Path, keep: list[str], with_tokenizer: bool, mmproj: Path | None = None
+) -> tuple[Imported, Any]:
     """The weights, with floats for the modules in `keep`, and the tokenizer."""
     header = read_header(path)
     architecture = architecture_of(header)
