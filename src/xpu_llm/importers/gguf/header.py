@@ -5,9 +5,10 @@
 
 import math
 import re
+import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType
@@ -21,8 +22,11 @@ _MOST_VALUES = 1 << 22
 _MOST_ENTRIES = 1 << 16
 _LONGEST_NAME = 1 << 10
 _MOST_AXES = 4
+# Each read is twice as long as the last, so a remote file takes few requests, and little excess.
+_FIRST_READ, _LONGEST_READ = 1 << 14, 1 << 22
 
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_LENGTH = struct.Struct("<Q")
 _REQUIRED: Any = object()
 
 
@@ -99,23 +103,37 @@ class Header:
         return values
 
 
+class Disk:
+    """Where files are read from."""
+
+    def size(self, path: Path) -> int | None:
+        return path.stat().st_size if path.is_file() else None
+
+    def read(self, path: Path, start: int, count: int) -> bytes:
+        with path.open("rb") as file:
+            file.seek(start)
+            return file.read(count)
+
+
 class _Cursor:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
+    def __init__(self, path: Path, disk: Disk) -> None:
         self.path = path
-        self.size = path.stat().st_size
+        self.size = disk.size(path) or 0
         self.position = 0
-        self._file = file
+        self._disk, self._data = disk, bytearray()
         self._end = min(self.size, _MOST_BYTES)
         self._values_left = _MOST_VALUES
 
-    def take(self, size: int) -> bytes:
-        if self.position + size > self._end:
-            raise damaged(
-                self.path,
-                f"its header claims {size} more bytes at byte {self.position} of {self.size}",
-            )
+    def take(self, size: int) -> bytearray:
+        start, held = self.position, len(self._data)
+        if held < start + size <= self._end:
+            wanted = max(start + size - held, min(held + _FIRST_READ, _LONGEST_READ))
+            self._data += self._disk.read(self.path, held, min(wanted, self._end - held))
+        if start + size > len(self._data):
+            cause = f"its header claims {size} more bytes at byte {start} of {self.size}"
+            raise damaged(self.path, cause)
         self.position += size
-        return self._file.read(size)
+        return self._data[start : self.position]
 
     def integer(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
@@ -128,6 +146,22 @@ class _Cursor:
     def text(self, longest: int = _MOST_BYTES) -> str:
         return self.take(self.count("bytes for a string", longest)).decode(errors="replace")
 
+    def _texts(self, count: int) -> list[str]:
+        """As `text`, but with no calls for what has been read: there can be a million."""
+        texts, data, at, length_at = [], self._data, self.position, _LENGTH.unpack_from
+        held = len(data)
+        for _ in range(count):
+            start = at + 8
+            if start <= held and (end := start + length_at(data, at)[0]) <= held:
+                texts.append(data[start:end].decode("utf-8", "replace"))
+                at = end
+            else:
+                self.position = at
+                texts.append(self.text())
+                at, held = self.position, len(data)
+        self.position = at
+        return texts
+
     def value(self, key: str) -> Any:
         kind = self.integer(4)
         if kind != GGUFValueType.ARRAY:
@@ -138,7 +172,7 @@ class _Cursor:
 
     def _values(self, key: str, kind: Any, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
-            return [self.text() for _ in range(count)]
+            return self._texts(count)
         if kind not in GGUFReader.gguf_scalar_to_np:
             raise damaged(self.path, f"its {key!r} has the value type {kind}")
         dtype = np.dtype(GGUFReader.gguf_scalar_to_np[kind]).newbyteorder("<")
@@ -192,24 +226,24 @@ def _add(path: Path, entries: dict[str, Any], name: str, entry: Any) -> None:
     entries[name] = entry
 
 
-def _read_one(path: Path) -> Header:
-    with path.open("rb") as file:
-        cursor = _Cursor(path, file)
-        _check_signature(cursor)
-        tensors, keys = (cursor.count(what, _MOST_ENTRIES) for what in ("tensors", "keys"))
-        values: dict[str, Any] = {}
-        for _ in range(keys):
-            key = cursor.text(_LONGEST_NAME)
-            _add(path, values, key, cursor.value(key))
-        listed = [cursor.tensor() for _ in range(tensors)]
+def _read_one(path: Path, disk: Disk) -> Header:
+    cursor = _Cursor(path, disk)
+    _check_signature(cursor)
+    tensors, keys = (cursor.count(what, _MOST_ENTRIES) for what in ("tensors", "keys"))
+    values: dict[str, Any] = {}
+    for _ in range(keys):
+        key = cursor.text(_LONGEST_NAME)
+        _add(path, values, key, cursor.value(key))
+    listed = [cursor.tensor() for _ in range(tensors)]
     header = Header(path, values, {})
     for each in _located(cursor, listed, header.number("general.alignment", int, 1, 1 << 20, 32)):
         _add(path, header.tensors, each.name, each)
     return header
 
 
-def _read_parts(path: Path, count: int) -> Header:
-    named = _PART.fullmatch(path.name)
+def _read_parts(given: Header, count: int, disk: Disk) -> Header:
+    path = given.path
+    named = PART.fullmatch(path.name)
     if named is None or int(named[2]) != count:
         raise CheckpointError(
             f"{path} is one of {count} parts, but is not named like one. Give the parts their "
@@ -218,9 +252,9 @@ def _read_parts(path: Path, count: int) -> Header:
     parts = []
     for index in range(count):
         each = path.with_name(f"{named[1]}-{index + 1:05}-of-{count:05}.gguf")
-        if not each.is_file():
+        if disk.size(each) is None:
             raise CheckpointError(f"{each} is missing. Download all {count} parts to one folder.")
-        parts.append(_read_one(each))
+        parts.append(given if each == path else _read_one(each, disk))
         parts[-1].number("split.no", int, index, index)
     whole = parts[0]
     for part in parts[1:]:
@@ -230,10 +264,11 @@ def _read_parts(path: Path, count: int) -> Header:
     return whole
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, disk: Disk | None = None) -> Header:
     """Any part of a split file stands for all of them."""
-    if not path.is_file():
+    disk = disk or Disk()
+    if disk.size(path) is None:
         raise FileNotFoundError(f"{path} is not a file. Give the path of a local .gguf file.")
-    header = _read_one(path)
+    header = _read_one(path, disk)
     count = header.number("split.count", int, 0, _MOST_ENTRIES, 1)
-    return _read_parts(path, count) if count > 1 else header
+    return _read_parts(header, count, disk) if count > 1 else header

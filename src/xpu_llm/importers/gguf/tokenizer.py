@@ -6,112 +6,105 @@ a file's rule, which gives other ids than the model was trained on.
 
 import math
 import re
-from dataclasses import dataclass
+import warnings
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, normalizers
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
-from transformers.tokenization_utils_base import generate_merges
 
-from .endings import INFILL_ENDINGS, ending_texts
+from . import algorithms
+from .endings import ENDING_ROLES, HARMONY_MARKERS, INFILL_MARKERS, ending_texts, false_endings
 from .header import Header, damaged, unsupported
+from .splitting import BY_ARCHITECTURE, SPLITTINGS
 
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
 _REMEDY = "Pass with_tokenizer=False, and load the original model's with AutoTokenizer"
-_SPACE = "\u2581"
 # Deriving merges takes time with the square of a token's length.
 _LONGEST_TOKEN = 1 << 12
+# Ollama's Gemma 3 has a token for pictures, which needs no embedding.
+_MOST_SPARE_TOKENS = 8
 _NO_TOKEN = (-1, 2**32 - 1)
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _MATCHED_WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+# The kinds that we read, and the ids that their oldest files leave out.
+_USUAL_IDS = {
+    "gpt2": {},
+    "gemma4": {},
+    "llama": {"unk": 0, "bos": 1, "eos": 2},
+    "t5": {"pad": 0, "eos": 1, "unk": 2},
+    "bert": {"pad": 0, "unk": 100, "bos": 101, "seperator": 102},
+}
 # Special tokens in roles that we have no use for, and keys of other kinds of tokenizer.
 _IDLE = re.compile(
-    r"\w+_token_ids?|add_\w+_token|token_type_count|pre|merges|scores|precompiled_charsmap"
-    r"|remove_extra_whitespaces"
+    r"\w+_token_ids?|add_\w+_token|token_type_count|merges|scores|precompiled_charsmap|clean_spaces"
+    r"|remove_extra_whitespaces|add_space_prefix|normalizer\.nfc|metaspace\.prepend_scheme"
+    r"|suppress_tokens|dna_auto_tags"
 )
-
-
-@dataclass(frozen=True)
-class _Splitting:
-    """How a byte-level vocabulary cuts text into words, before any merge."""
-
-    patterns: tuple[str, ...]
-    prefers_whole_words: bool = False
-    adds_bos: bool = False
-    composes: bool = False
-
-
-_CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SYMBOLS, _BLANKS = r" ?[^\s\p{L}\p{N}]+", r"\s+(?!\S)|\s+"
-_GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_BLANKS}"
-_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
-
-
-def _caseless(number: str) -> tuple[str]:
-    return (
-        rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+|{number}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_BLANKS}",
-    )
-
-
-def _cased(number: str, suffix: str = "") -> tuple[str]:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
-    return (rf"{words}|{number}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_BLANKS}",)
-
-
-_SPLITTINGS = {
-    name: splitting
-    for names, splitting in {
-        "gpt-2 phi-2 mpt olmo": _Splitting((_GPT2,)),
-        "smollm starcoder refact": _Splitting((_DIGIT, _GPT2)),
-        "llama3 llama-v3 llama-bpe": _Splitting(_caseless(_THREE_DIGITS), True, adds_bos=True),
-        "dbrx smaug-bpe": _Splitting(_caseless(_THREE_DIGITS)),
-        "qwen2 deepseek-r1-qwen": _Splitting(_caseless(_DIGIT), composes=True),
-        "tekken": _Splitting(_cased(_DIGIT), True, adds_bos=True),
-        "gpt-4o": _Splitting(_cased(_THREE_DIGITS, f"(?i:{_CONTRACTION})?")),
-        "deepseek-coder": _Splitting(
-            (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
-        ),
-    }.items()
-    for name in names.split()
-}
+_BERT_KEYS = ("normalizer.lowercase", "normalizer.strip_accents")
 
 
 class Vocabulary:
-    def __init__(self, header: Header, size: int) -> None:
+    def __init__(self, header: Header, size: int | None = None) -> None:
         """`size` is the number of the model's embeddings."""
-        self._header, self._size = header, size
-        self.kind: str = header.get(_KEY + "model", str, "none")
+        self._header = header
+        self.kind: str = self._get("model", str, "none")
+        self._pre: str = self._get("pre", str, "") or "default"
         self._tokens: list[str] = header.list_of(_KEY + "tokens", str, [])
-        if len(self._tokens) > size:
-            raise damaged(header.path, f"it has {len(self._tokens)} tokens, and {size} embeddings")
+        self._size = len(self._tokens) if size is None else size
         self._types = self._for_each_token("token_type", int, TokenType.NORMAL)
-        self._known_endings = self._endings_by_text()
+        self._drop_spare_tokens()
+        self._ids = {token: index for index, token in enumerate(self._tokens)}
+        self._settle_kind()
         # Converters often miss their type, and a chat template's markers would fall into pieces.
-        for index in self._known_endings:
-            self._types[index] = TokenType.CONTROL
+        markers = [self._by_text(role) for role in INFILL_MARKERS]
+        markers += map(self._ids.get, [*ending_texts(self._ids, self._pre), *HARMONY_MARKERS])
+        for index in markers:
+            if index is not None:
+                self._types[index] = TokenType.CONTROL
+        if "</s>" in false_endings(self._ids) & self._ids.keys():
+            self._types[self._ids["</s>"]] = TokenType.NORMAL
 
     @property
     def is_absent(self) -> bool:
         return self.kind in ("none", "no_vocab")
 
+    def _get(self, key: str, kind: type, default: Any) -> Any:
+        return self._header.get(_KEY + key, kind, default)
+
     def _for_each_token(self, key: str, kind: type, default: Any) -> list[Any]:
-        values = self._header.list_of(_KEY + key, kind, [default] * len(self._tokens))
-        if len(values) != len(self._tokens):
+        count = len(self._header.values.get(_KEY + "tokens", ()))
+        values = self._header.list_of(_KEY + key, kind, [default] * count)
+        if len(values) != count:
             raise damaged(self._header.path, f"its {_KEY}{key} has not one value for each token")
-        return values
+        return values[: len(self._tokens)]
+
+    def _drop_spare_tokens(self) -> None:
+        """Ordinary text must not turn into a token that has no embedding."""
+        count, size = len(self._tokens), self._size
+        if count > size + _MOST_SPARE_TOKENS:
+            raise damaged(self._header.path, f"it has {count} tokens, and {size} embeddings")
+        if any(kind not in _MATCHED_WHOLE for kind in self._types[size:]):
+            self._tokens, self._types = self._tokens[:size], self._types[:size]
+
+    def _settle_kind(self) -> None:
+        # Ollama calls Gemma 4's kind "llama".
+        is_gemma4 = self._pre == "gemma4" and _KEY + "merges" in self._header.values
+        if self.kind == "gemma4" or (is_gemma4 and self.kind == "llama"):
+            self.kind = self._pre = "gemma4"
+        if self.kind == "gpt2" and self._pre == "default":
+            own = str(self._header.values.get("general.architecture"))
+            known = (pre for start, pre in BY_ARCHITECTURE.items() if own.startswith(start))
+            self._pre = next(known, "default")
 
     def id_of(self, role: str) -> int | None:
-        key = f"{_KEY}{_ROLES.get(role, role)}_token_id"
-        # SentencePiece's own defaults, which the oldest files leave out.
-        usual = {"unk": 0, "bos": 1, "eos": 2}.get(role) if self.kind == "llama" else None
-        if self._header.get(key, int, None) in _NO_TOKEN:
+        key, count = f"{_ROLES.get(role, role)}_token_id", len(self._tokens) or self._size
+        if self._get(key, int, None) in _NO_TOKEN:
             return None
-        return self._header.number(key, int, 0, (len(self._tokens) or self._size) - 1, usual)
+        usual = _USUAL_IDS.get(self.kind, {}).get(role)
+        return self._header.number(_KEY + key, int, 0, count - 1, usual)
 
     def ids_in(self, key: str) -> list[int]:
         ids: list[int] = self._header.list_of(_KEY + key, int, [])
@@ -119,69 +112,104 @@ class Vocabulary:
             raise damaged(self._header.path, f"its {_KEY}{key} lists a token that it lacks")
         return ids
 
-    def _endings_by_text(self) -> list[int]:
-        ids = {token: index for index, token in enumerate(self._tokens)}
-        found = [ids[text] for text in ending_texts(ids)]
-        for role, texts in INFILL_ENDINGS.items():
-            if self.id_of(role) is None:
-                found += [ids[text] for text in texts if text in ids][:1]
-        return sorted(found)
+    def _by_text(self, role: str) -> int | None:
+        texts = INFILL_MARKERS.get(role, "").split() if self.id_of(role) is None else []
+        return next((self._ids[text] for text in texts if text in self._ids), None)
+
+    def marker_id(self, text: str) -> int | None:
+        """The token that `text` always becomes, if there is one."""
+        index = self._ids.get(text)
+        return index if index is not None and self._types[index] in _MATCHED_WHOLE else None
 
     def ending_ids(self) -> list[int]:
-        stated = [self.id_of(role) for role in ("eos", "eot", "eom", *INFILL_ENDINGS)]
+        texts = [self._ids[text] for text in ending_texts(self._ids, self._pre)]
+        texts += [each for each in map(self._by_text, ENDING_ROLES) if each is not None]
         # Ollama's converter writes the list.
-        found = [*stated, *self.ids_in("eos_token_ids"), *self._known_endings]
-        return [each for each in dict.fromkeys(found) if each is not None]
+        found = [*map(self.id_of, ENDING_ROLES), *self.ids_in("eos_token_ids"), *sorted(texts)]
+        false = [self._ids.get(text) for text in false_endings(self._ids)]
+        return [each for each in dict.fromkeys(found) if each is not None and each not in false]
 
-    def _check_nothing_is_left(self) -> None:
+    def check(self) -> None:
+        """Raise for a tokenizer that we cannot build."""
         header = self._header
+        if self.kind not in _USUAL_IDS:
+            raise unsupported(header.path, f"its tokenizer model is {self.kind!r:.40}", _REMEDY)
+        if not self._tokens:
+            raise damaged(header.path, f"it lacks {_KEY}tokens")
+        if self._has_merges and self._pre not in SPLITTINGS:
+            raise unsupported(header.path, f"its pre-tokenizer is {self._pre!r:.40}", _REMEDY)
+        is_byte_level = self._has_merges and SPLITTINGS[self._pre].is_byte_level
+        if is_byte_level and self._get("add_space_prefix", bool, False):
+            raise unsupported(header.path, "its byte-level tokenizer adds a space", _REMEDY)
         for key in sorted(header.unread):
-            is_ours = key.startswith(_KEY) and not _IDLE.fullmatch(key.removeprefix(_KEY))
-            if is_ours and header.values[key]:
+            name = key.removeprefix(_KEY)
+            is_known = _IDLE.fullmatch(name) or (self.kind == "bert" and name in _BERT_KEYS)
+            if name != key and not is_known and header.values[key]:
                 cause = f"it sets {key!r} to {header.values[key]!r:.40}"
                 raise unsupported(header.path, cause, _REMEDY)
 
-    def _splitting(self) -> _Splitting:
-        name = self._header.get(_KEY + "pre", str, "default")
-        if name not in _SPLITTINGS:
-            raise unsupported(self._header.path, f"its pre-tokenizer is {name!r:.40}", _REMEDY)
-        return _SPLITTINGS[name]
+    @property
+    def _has_merges(self) -> bool:
+        return self.kind in ("gpt2", "gemma4")
 
-    def _byte_level(self, ids: dict[str, int]) -> Tokenizer:
-        splitting = self._splitting()
-        if self._header.get(_KEY + "add_space_prefix", bool, False):
-            raise unsupported(self._header.path, "its byte-level tokenizer adds a space", _REMEDY)
-        merges = []
+    def _merges(self) -> algorithms.Merges:
+        ids, merges = self._ids, []
         for merge in self._header.list_of(_KEY + "merges", str):
             left, _, right = merge.partition(" ")
             if left not in ids or right not in ids or left + right not in ids:
                 raise damaged(self._header.path, f"its merge {merge!r:.40} has no token")
             merges.append((left, right))
-        tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=splitting.prefers_whole_words))
-        if splitting.composes:
-            tokenizer.normalizer = normalizers.NFC()
-        splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        tokenizer.decoder = decoders.ByteLevel()
-        return tokenizer
+        return merges
 
-    def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
-        scores = self._for_each_token("scores", float, 0.0)
-        if any(map(math.isnan, scores)) or max(map(len, ids)) > _LONGEST_TOKEN:
+    def _scores(self) -> list[float]:
+        listed = self._get("scores", list, None) or [0.0]
+        scores = self._for_each_token("scores", int if type(listed[0]) is int else float, 0.0)
+        if any(map(math.isnan, scores)) or max(map(len, self._tokens)) > _LONGEST_TOKEN:
             raise damaged(self._header.path, "a token is absurdly long, or has no score")
-        merges = generate_merges(ids, {token: scores[index] for token, index in ids.items()})
-        unknown = self._token_of("unk")
-        model = BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
-        decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if self._header.get(_KEY + "add_space_prefix", bool, True):
-            encoding.append(normalizers.Prepend(_SPACE))
-            decoding.append(decoders.Strip(" ", left=1))
-        tokenizer = Tokenizer(model)
-        tokenizer.normalizer = normalizers.Sequence(encoding)
-        tokenizer.decoder = decoders.Sequence(decoding)
-        return tokenizer
+        return scores
+
+    def _set_merges(self, backend: Tokenizer, whole: list[str]) -> None:
+        rule = SPLITTINGS[self._pre]
+        if self._pre == "default":
+            warnings.warn(
+                f"{self._header.path} does not say how its tokenizer splits text. llama.cpp's "
+                "default rule is used, which may not be the one that the model was trained with. "
+                "Prefer a newer conversion, or the original model's tokenizer.",
+                stacklevel=2,
+            )
+        if rule.is_byte_level:
+            algorithms.byte_level(backend, self._ids, self._merges(), rule, whole)
+        else:
+            starts_spaced = self._get("metaspace.prepend_scheme", str, "never") != "never"
+            algorithms.merged_characters(backend, self._ids, self._merges(), rule, starts_spaced)
+
+    def _set_algorithm(self, backend: Tokenizer, whole: list[str]) -> None:
+        if self._has_merges:
+            self._set_merges(backend, whole)
+        elif self.kind == "llama":
+            options = self._token_of("unk"), self._get("add_space_prefix", bool, True)
+            algorithms.sentencepiece(backend, self._ids, self._scores(), *options)
+        elif self.kind == "t5":
+            table = self._header.list_of(_KEY + "precompiled_charsmap", int, [])
+            algorithms.unigram(
+                backend,
+                list(zip(self._tokens, self._scores(), strict=True)),
+                self.id_of("unk"),
+                bytes(each % 256 for each in table),
+                self._get("add_space_prefix", bool, False),
+                self._get("remove_extra_whitespaces", bool, False),
+            )
+        else:
+            ids = {
+                token if token in whole else algorithms.as_wordpiece(token): index
+                for token, index in self._ids.items()
+            }
+            lowercase = self._get(_BERT_KEYS[0], bool, True)
+            options = lowercase, self._get(_BERT_KEYS[1], bool, lowercase)
+            algorithms.wordpiece(backend, ids, self._token_of("unk"), *options)
+        if self._get("normalizer.nfc", bool, self._has_merges and SPLITTINGS[self._pre].composes):
+            nfc, rest = normalizers.NFC(), backend.normalizer
+            backend.normalizer = nfc if rest is None else normalizers.Sequence([nfc, rest])
 
     def _token_of(self, role: str) -> str | None:
         index = self.id_of(role)
@@ -191,17 +219,25 @@ class Vocabulary:
 
     def _whole_tokens(self, architecture: str) -> list[AddedToken]:
         # Phi-3's chat markers swallow the whitespace that follows them, which no key records.
-        is_phi3 = architecture == "phi3" and self.kind == "llama"
+        is_phi3 = architecture in ("phi3", "phimoe") and self.kind == "llama"
         return [
             AddedToken(
                 token,
                 normalized=False,
                 special=kind != TokenType.USER_DEFINED,
+                lstrip=self.kind == "t5" and token == "<mask>",
                 rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
             )
             for token, kind in zip(self._tokens, self._types, strict=True)
             if kind in _MATCHED_WHOLE
         ]
+
+    def _adds(self, role: str) -> bool:
+        # Gemma 4's first files deny that it needs a BOS token.
+        if self.kind == "bert" or (role, self._pre) == ("bos", "gemma4"):
+            return True
+        starts = SPLITTINGS[self._pre].adds_bos if self._has_merges else self.kind == "llama"
+        return self._get(f"add_{role}_token", bool, starts if role == "bos" else self.kind == "t5")
 
     def _chat_template(self) -> str | dict[str, str] | None:
         header = self._header
@@ -214,28 +250,27 @@ class Vocabulary:
         return named | ({"default": default} if default else {}) if named else default
 
     def tokenizer(self, architecture: str, context: int) -> Any:
-        header = self._header
-        if self.kind not in ("gpt2", "llama"):
-            raise unsupported(header.path, f"its tokenizer model is {self.kind!r:.40}", _REMEDY)
-        if not self._tokens:
-            raise damaged(header.path, f"it lacks {_KEY}tokens")
-        ids = {token: index for index, token in enumerate(self._tokens)}
-        backend = self._byte_level(ids) if self.kind == "gpt2" else self._sentencepiece(ids)
-        backend.add_tokens(self._whole_tokens(architecture))
-        special = {f"{role}_token": self._token_of(role) for role in _ROLES}
-        usual = {"bos": self.kind == "llama" or self._splitting().adds_bos, "eos": False}
-        added = {
-            f"add_{role}_token": header.get(f"{_KEY}add_{role}_token", bool, default)
-            and special[f"{role}_token"] is not None
-            for role, default in usual.items()
-        }
-        self._check_nothing_is_left()
-        return PreTrainedTokenizerFast(
-            tokenizer_object=backend,
+        self.check()
+        # It is filled afterwards, because Transformers would copy it by way of JSON.
+        tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=Tokenizer(BPE()),
             chat_template=self._chat_template(),
             model_max_length=context,
             model_input_names=["input_ids", "attention_mask"],
             clean_up_tokenization_spaces=False,
-            **special,
-            **added,
         )
+        backend, whole = tokenizer.backend_tokenizer, self._whole_tokens(architecture)
+        self._set_algorithm(backend, [each.content for each in whole])
+        backend.add_tokens(whole)
+        special = {role: self._token_of(role) for role in _ROLES}
+        if self.kind == "bert":
+            special["eos"] = self._token_of("seperator")
+        # Loading a saved tokenizer does the same.
+        backend.add_special_tokens([t for t in special.values() if t and self.marker_id(t) is None])
+        options: dict[str, Any] = {f"{role}_token": token for role, token in special.items()}
+        for role in ("bos", "eos"):
+            options[f"add_{role}_token"] = self._adds(role) and special[role] is not None
+        for name, value in options.items():
+            setattr(tokenizer, name, value)
+        tokenizer.init_kwargs |= options
+        return tokenizer
