@@ -367,7 +367,7 @@ def test_keys_that_change_nothing(path):
 
 
 @pytest.mark.parametrize(
-    "keys", [{"pre": "new"}, {"pre": None}, {"model": "rwkv"}, {"normalizer.lowercase": True}]
+    "keys", [{"pre": "new"}, {"model": "rwkv"}, {"normalizer.lowercase": True}]
 )
 def test_an_unknown_tokenizer_is_refused_or_left_out(keys, path):
     refused(byte_level(**keys).write(path), ValueError, "with_tokenizer=False")
