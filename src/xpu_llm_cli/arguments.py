@@ -11,7 +11,11 @@ EVAL_WINDOW = 512
 
 
 def _model(parser: ArgumentParser, loads: bool = True) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a name on the Hub, a folder or a GGUF file")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a name on the Hub, a folder, a GGUF file, org/repo:Q4_K_M or one of Ollama's models",
+    )
     add = parser.add_argument_group("the model").add_argument
     if loads:
         add(

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..checkpoints.json_files import readable
 from ..checkpoints.repository import Repository, local
 from ..errors import CheckpointError
 from ..importers import ipex_llm
+from ..importers.gguf.finding import Found, find, find_if_gguf
 from ..kv.memory import free_bytes
 from ..loading import AutoModelForCausalLM
 from ..loading.expert_split import CACHE_TOKENS
@@ -67,9 +69,12 @@ class ModelOptions:
     def path(self) -> Path:
         return Path(self.model).expanduser()
 
-    @property
-    def is_gguf(self) -> bool:
-        return self.path.is_file()
+    @cached_property
+    def gguf(self) -> Found | None:
+        try:
+            return (find if self.path.is_file() else find_if_gguf)(local(self.model), {})
+        except FileNotFoundError as error:
+            raise ValueError(str(error)) from error
 
     @property
     def _format(self) -> str | None:
@@ -81,9 +86,10 @@ class ModelOptions:
         if self.gpu_memory is not None and self.device == "cpu":
             raise ValueError("--gpu-memory is for a GPU. Leave it out, or --device cpu.")
         is_path = self.path.is_absolute() or self.model.startswith(".")
-        if (is_path or self.path.suffix == ".gguf") and not self.path.exists():
+        has_tag = ":" in self.model.removeprefix(self.path.drive)
+        if (is_path or self.path.suffix == ".gguf") and not (has_tag or self.path.exists()):
             raise ValueError(f"There is no {self.model}. {_WHAT_A_MODEL_IS}")
-        if self.is_gguf and self._format:
+        if self._format and self.gguf:
             raise ValueError("A GGUF file keeps the formats that it has. Leave out --low-bit.")
 
     def best_device(self) -> str:
@@ -124,7 +130,7 @@ class ModelOptions:
         return hosted
 
     def is_quantized_on_load(self) -> bool:
-        if self.is_gguf:
+        if self.gguf:
             return False
         repository = self.repository()
         is_low_bit = repository.quantization() or ipex_llm.low_bit_of(repository)
@@ -138,9 +144,9 @@ class ModelOptions:
             options["kv_cache"] = self.kv_cache
         if self.dtype:
             options["dtype"] = getattr(torch, self.dtype)
-        if self.is_gguf:
+        if self.gguf:
             model, own = AutoModelForCausalLM.from_gguf(
-                self.path, with_tokenizer=not self.tokenizer, **options
+                self.model, with_tokenizer=not self.tokenizer, **options
             )
             return model, self.load_tokenizer() if own is None else own
         default = DEFAULT_FORMAT if self.is_quantized_on_load() else None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gguf
@@ -17,7 +16,8 @@ from ..checkpoints.json_files import readable
 from ..checkpoints.repository import Entries, Repository
 from ..importers import hub, ipex_llm
 from ..importers.gguf.config import architecture_of, read_config
-from ..importers.gguf.header import read_header
+from ..importers.gguf.header import Header
+from ..importers.gguf.rope import FACTOR_TENSORS
 from ..importers.gguf.tensors import check_type, format_for
 from ..importers.imported import skeleton
 from ..kv import cache_name
@@ -87,8 +87,9 @@ def _of_foreign(model: Any, repository: Repository) -> WeightSizes:
     return WeightSizes(model, {AS_STORED: _sizes(model, packed)}, notes=[note])
 
 
-def _of_gguf(path: Path, dtype: torch.dtype | None) -> WeightSizes:
-    header = read_header(path)
+def _of_gguf(header: Header, dtype: torch.dtype | None) -> WeightSizes:
+    # The config would read these, and the file may be remote.
+    header.tensors = {n: each for n, each in header.tensors.items() if n not in FACTOR_TENSORS}
     model = skeleton(AutoModelForCausalLM, read_config(header, architecture_of(header)))
     model, total = model.to(dtype or model.dtype), 0
     for stored in header.tensors.values():
@@ -113,8 +114,8 @@ def weight_sizes(
 ) -> WeightSizes:
     """A float model has a size for each of the `recipes`, and a low-bit one only its own."""
     dtype = getattr(torch, chosen.dtype) if chosen.dtype else None
-    if chosen.is_gguf:
-        return _of_gguf(chosen.path, dtype)
+    if chosen.gguf:
+        return _of_gguf(chosen.gguf.model.header(), dtype)
     repository = chosen.repository()
     model = empty_model(repository, chosen.trust_remote_code)
     model = model.to(dtype or model.config.dtype or model.dtype)

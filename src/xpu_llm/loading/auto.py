@@ -2,6 +2,7 @@
 
 import gc
 import os
+import warnings
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import transformers
 
 from ..checkpoints.json_files import readable
-from ..checkpoints.repository import Entries, Repository, local
+from ..checkpoints.repository import HUB_ARGUMENTS, Entries, Repository, local
 from ..errors import CheckpointError, check_spelling, check_switch
 from ..importers import hub, ipex_llm
+from ..importers.gguf.finding import Found, find, find_if_gguf
 from ..models import MODEL_TYPES
 from ..parallel import join
 from ..patches.generation.drafting import attach_draft
@@ -19,13 +21,16 @@ from ..quant.calibration import Statistics, check_calibration
 from ..quant.recipe import LowBit
 from ..settings import Settings
 from .config import METHOD, LowBitConfig
-from .importing import import_folder, import_gguf, model_of
+from .gguf_files import load_found
+from .importing import import_folder, model_of
 from .in_place import gather
 from .request import Request, requesting
 
 _DRAFT_FORMAT = "sym_int4"
 _OPTIONS = tuple(field.name for field in fields(Settings) if field.name != "low_bit")
 _NAMED = ("load_in_low_bit", "load_in_4bit", "calibration", "speculative", "quantization_config")
+# A GGUF file brings no code.
+_NOT_FOR_GGUF = (*HUB_ARGUMENTS, "trust_remote_code", "code_revision", "gguf_file")
 
 
 def _method(quantization: Entries | None) -> Any:
@@ -39,6 +44,15 @@ def _options_of(config: Any) -> dict[str, Any]:
             "load_in_low_bit, or a LowBitConfig. A quantized checkpoint needs neither."
         )
     return asdict(config.settings())
+
+
+def _hub_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs}
+
+
+def _load_gguf(stock: Any, found: Found, given: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    options = {key: value for key, value in kwargs.items() if key not in _NOT_FOR_GGUF}
+    return load_found(stock, found, Settings(**given | {"low_bit": None}), **options)
 
 
 class LowBitAuto:
@@ -58,7 +72,7 @@ class LowBitAuto:
         """Load and optimize a model. The float weights are never all in memory.
 
         `load_in_4bit=True` means `load_in_low_bit="sym_int4"`. With neither, the weights stay as
-        the checkpoint has them, which includes GPTQ, AWQ, compressed-tensors and FP8 weights.
+        the checkpoint has them, which includes GPTQ, AWQ, compressed-tensors, FP8 and GGUF weights.
         `speculative=True` also loads a sym_int4 copy, which drafts tokens for `generate`. With
         a `distributed_config`, each process loads its share: see docs/parallelism.md. The options
         of `optimize_model` apply, and any other argument goes to Transformers.
@@ -77,6 +91,13 @@ class LowBitAuto:
         name = local(pretrained_model_name_or_path)
         # Our kernels do that work, so there is no need to download any.
         kwargs.setdefault("use_kernels", False)
+        if found := find_if_gguf(name, _hub_arguments(kwargs), kwargs.get("gguf_file")):
+            if args or speculative or calibration is not None or kwargs.get("config") is not None:
+                raise ValueError(
+                    f"{name} is a GGUF file, which takes no positional arguments, config, "
+                    "calibration or speculative=True. Load the float checkpoint for those."
+                )
+            return cls._load_gguf(name, found, given, kwargs)
         with readable(name, kwargs) as kwargs:
             repository = Repository(name, kwargs)
             if speculative and (repository.quantization() or ipex_llm.low_bit_of(repository)):
@@ -87,6 +108,26 @@ class LowBitAuto:
                 draft = cls._load(repository, drafts, None, args, kwargs)
                 attach_draft(model_of(result), model_of(draft))
             return result
+
+    @classmethod
+    def _load_gguf(
+        cls, name: str, found: Found, given: dict[str, Any], kwargs: dict[str, Any]
+    ) -> Any:
+        stock = transformers.AutoModelForCausalLM
+        if cls.stock is transformers.AutoModelForImageTextToText:
+            kwargs = {"mmproj": True} | kwargs
+        elif cls.stock is not stock:
+            raise ValueError(
+                f"{name} is a GGUF file, which only AutoModelForCausalLM and "
+                f"AutoModelForImageTextToText load. Give {cls.__name__} the original checkpoint."
+            )
+        if given.get("low_bit") is not None:
+            warnings.warn(
+                f"{name} is a GGUF file, and keeps the formats that it has. To get "
+                f"{given['low_bit']}, load the float checkpoint.",
+                stacklevel=3,
+            )
+        return _load_gguf(stock, found, given, kwargs | {"with_tokenizer": False})[0]
 
     @classmethod
     def _load(
@@ -151,9 +192,14 @@ class AutoModelForCausalLM(LowBitAuto):
     def from_gguf(cls, path: str | os.PathLike[str], **kwargs: Any) -> tuple[Any, Any]:
         """Load a GGUF file as `(model, tokenizer)`. The weights keep their values and their size.
 
-        The options of `optimize_model` apply, and `dtype` and `device_map` go to Transformers.
-        With `with_tokenizer=False`, the tokenizer is None.
+        `path` may also be a folder, a name on the Hub such as "org/repo:Q4_K_M", or one of
+        Ollama's. `mmproj` is the path of a vision projector, or True to find it. The options of
+        `optimize_model` apply, and `dtype` and `device_map` go to Transformers. With
+        `with_tokenizer=False`, the tokenizer is None.
         """
-        check_spelling(kwargs, _OPTIONS)
+        check_spelling(kwargs, (*_OPTIONS, "mmproj", "with_tokenizer"))
         given = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
-        return import_gguf(cls.stock, Path(local(path)), Settings(None, **given), **kwargs)
+        # A bad option should fail before anything is downloaded.
+        Settings(None, **given)
+        found = find(local(path), _hub_arguments(kwargs), kwargs.get("gguf_file"))
+        return _load_gguf(cls.stock, found, given, kwargs)
