@@ -1,8 +1,10 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
+from .errors import check_switch
 from .loading.filling import load_low_bit, low_memory_init
 from .loading.in_place import gather, optimize_in_place
 from .loading.mtp import load_head
@@ -16,6 +18,15 @@ __all__ = ["load_low_bit", "low_memory_init", "optimize_model"]
 M = TypeVar("M", bound=nn.Module)
 
 
+def _dtype(given: torch.dtype | str | None) -> torch.dtype | None:
+    if given is None or given == "auto":
+        return None
+    dtype = getattr(torch, given, None) if isinstance(given, str) else given
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(f"torch_dtype is float32, float16, bfloat16 or 'auto', not {given!r}.")
+    return dtype
+
+
 def optimize_model(
     model: M,
     low_bit: LowBit = "sym_int4",
@@ -27,6 +38,8 @@ def optimize_model(
     backend: str = "auto",
     calibration: Any = None,
     mixed_precision: bool = False,
+    torch_dtype: torch.dtype | str | None = None,
+    replace_embedding: bool = False,
 ) -> M:
     """Make `model` low-bit and fused, in place, and return it. On failure it is left as it was.
 
@@ -46,13 +59,18 @@ def optimize_model(
         calibration: token ids to fit the rounding to, as a tensor or as sequences of any lengths.
             "self" has the model sample its own text.
         mixed_precision: give the most sensitive weights more bits.
+        torch_dtype: the dtype that the model then computes in, and keeps its other weights in.
+            None and "auto" leave it.
+        replace_embedding: ipex-llm's older name for `cpu_embedding`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"optimize_model takes a torch.nn.Module, not a {type(model).__name__}. To load a "
             "model by name, use AutoModelForCausalLM.from_pretrained."
         )
+    check_switch("replace_embedding", replace_embedding)
     keep: Any = modules_to_not_convert
+    dtype, cpu_embedding = _dtype(torch_dtype), replace_embedding or cpu_embedding
     settings = Settings(
         low_bit, optimize_llm, keep, cpu_embedding, kv_cache, backend, mixed_precision
     )
@@ -60,4 +78,6 @@ def optimize_model(
     calibration = check_calibration(calibration, settings.low_bit, any(packed_weights(model)))
     optimize_in_place(model, settings, None if calibration is None else gather(model, calibration))
     load_head(model)
+    if dtype is not None:
+        model.to(dtype)
     return model

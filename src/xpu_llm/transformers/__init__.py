@@ -6,8 +6,11 @@ from typing import Any
 import transformers
 
 from ..loading import auto
+from ..loading.importing import model_of
+from ..mixins import extend
 from ..parallel.ranks import init_pipeline_parallel
 from .arguments import translated
+from .timing import TimedModel
 
 __all__ = [
     "AutoModel",
@@ -21,6 +24,7 @@ __all__ = [
     "AutoModelForSequenceClassification",
     "AutoModelForSpeechSeq2Seq",
     "AutoModelForTokenClassification",
+    "Qwen2VLForConditionalGeneration",
     "init_pipeline_parallel",
 ]
 
@@ -31,7 +35,17 @@ class IpexStyleModel(auto.LowBitAuto):
         cls, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any
     ) -> Any:
         """As `xpu_llm.AutoModelForCausalLM.from_pretrained`, and docs/migrating.md."""
-        return super().from_pretrained(pretrained_model_name_or_path, *args, **translated(kwargs))
+        # Transformers refuses it for a model with several configs, such as Qwen2-VL.
+        use_cache = kwargs.pop("use_cache", None)
+        result = super().from_pretrained(pretrained_model_name_or_path, *args, **translated(kwargs))
+        model = model_of(result)
+        if use_cache is not None:
+            model.config.get_text_config().use_cache = use_cache
+            if model.can_generate():
+                model.generation_config.use_cache = use_cache
+        if (kwargs.get("pipeline_parallel_stages") or 1) > 1 and model.can_generate():
+            extend(model, TimedModel)
+        return result
 
 
 class AutoModelForCausalLM(IpexStyleModel, auto.AutoModelForCausalLM):
@@ -55,6 +69,10 @@ class AutoModel(IpexStyleModel):
 
 class AutoModelForImageTextToText(IpexStyleModel):
     stock = transformers.AutoModelForImageTextToText
+
+
+class Qwen2VLForConditionalGeneration(AutoModelForImageTextToText):
+    pass
 
 
 class AutoModelForMaskedLM(IpexStyleModel):

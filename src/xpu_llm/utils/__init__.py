@@ -1,0 +1,1 @@
+"""Stands in for `ipex_llm.utils`."""

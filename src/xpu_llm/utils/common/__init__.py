@@ -1,0 +1,5 @@
+"""Stands in for `ipex_llm.utils.common`."""
+
+from .log4Error import invalidInputError
+
+__all__ = ["invalidInputError"]
