@@ -13,7 +13,7 @@ ROWS = [
     ["__init__", "__main__"],
     ["cli"],
     ["serving", "doctor", "llm_patching"],
-    ["transformers", "optimize", "explain"],
+    ["transformers", "utils", "optimize", "explain"],
     ["loading"],
     ["importers"],
     ["checkpoints"],

@@ -167,7 +167,9 @@ def in_ipex_style(folder, stages):
     model = xpu_llm.transformers.AutoModelForCausalLM.from_pretrained(
         folder, optimize_model=True, pipeline_parallel_stages=stages
     )
-    return observed(model)
+    result = observed(model)
+    assert model.first_token_time > 0 and model.rest_cost_mean > 0
+    return result
 
 
 def weight_of(folder, name, tp=1, **options):
