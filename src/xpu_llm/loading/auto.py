@@ -52,7 +52,8 @@ def _hub_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def _load_gguf(stock: Any, found: Found, given: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     options = {key: value for key, value in kwargs.items() if key not in _NOT_FOR_GGUF}
-    return load_found(stock, found, Settings(**given | {"low_bit": None}), **options)
+    settings = Settings(None, **{key: value for key, value in given.items() if key != "low_bit"})
+    return load_found(stock, found, settings, **options)
 
 
 class LowBitAuto:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE, Unigram, WordPiece
 
@@ -63,13 +64,16 @@ def sentencepiece(
     tokenizer: Tokenizer, ids: dict[str, int], scores: list[float], unknown: Any, adds_space: bool
 ) -> None:
     """Any two tokens merge that make a third, and the one with the best score first."""
-    ranked = [
-        (-scores[index], -cut, -len(token), token[:cut], token[cut:])
-        for token, index in ids.items()
+    found = [
+        (left, right)
+        for token in ids
         for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
+        if (left := token[:cut]) in ids and (right := token[cut:]) in ids
     ]
-    merges = [each[3:] for each in sorted(ranked)]
+    # Among equals the longer come first, which joins a run of spaces from the left.
+    lefts, rights = ([len(pair[side]) for pair in found] for side in (0, 1))
+    keys: Any = [rights, lefts, [scores[ids[left + right]] for left, right in found]]
+    merges = [found[index] for index in np.lexsort(keys)[::-1].tolist()]
     tokenizer.model = BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     _mark_spaces(tokenizer, [], adds_space)
 

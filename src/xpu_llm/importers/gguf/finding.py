@@ -76,7 +76,7 @@ class Found:
     def _check(self, with_tokenizer: bool) -> None:
         header = self.model.header()
         try:
-            check(header, self.projector and self.projector.header())
+            check(header, self.projector.header() if self.projector else None)
             if with_tokenizer and not (vocabulary := Vocabulary(header)).is_absent:
                 vocabulary.check()
         except ValueError as error:
@@ -88,7 +88,7 @@ class Found:
         """The paths of the model and the projector. What would not load is not downloaded."""
         if any(each and each.place.lacks(each.names) for each in (self.model, self.projector)):
             self._check(with_tokenizer)
-        return self.model.fetch(), self.projector and self.projector.fetch()
+        return self.model.fetch(), self.projector.fetch() if self.projector else None
 
 
 def _within(place: Folder, name: str, tag: str, hub: dict[str, Any]) -> Found:
@@ -105,7 +105,8 @@ def _within(place: Folder, name: str, tag: str, hub: dict[str, Any]) -> Found:
 def _from_ollama(manifest: Path, name: str) -> Found:
     own = ollama.pulled(manifest, name)
     notes = [f"Ollama's settings are not applied: {', '.join(own.unused)}"] * bool(own.unused)
-    return Found(Files.at(own.model), own.projector and Files.at(own.projector), own.stops, notes)
+    projector = Files.at(own.projector) if own.projector else None
+    return Found(Files.at(own.model), projector, own.stops, notes)
 
 
 def _split_tag(name: str) -> tuple[str, str]:

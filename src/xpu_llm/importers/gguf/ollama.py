@@ -49,7 +49,7 @@ def short_name(name: str, tag: str) -> str:
 
 
 def _blobs(manifest: Path, name: str) -> dict[str, Path]:
-    layers, blobs = read_object(manifest).get("layers"), {}
+    layers, blobs = read_object(manifest).get("layers"), dict[str, Path]()
     again = f"Run `ollama pull {name}`."
     for layer in layers if isinstance(layers, list) else []:
         digest = str(layer.get("digest")) if isinstance(layer, dict) else ""

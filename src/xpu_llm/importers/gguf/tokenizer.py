@@ -205,8 +205,8 @@ class Vocabulary:
                 for token, index in self._ids.items()
             }
             lowercase = self._get(_BERT_KEYS[0], bool, True)
-            options = lowercase, self._get(_BERT_KEYS[1], bool, lowercase)
-            algorithms.wordpiece(backend, ids, self._token_of("unk"), *options)
+            strips = self._get(_BERT_KEYS[1], bool, lowercase)
+            algorithms.wordpiece(backend, ids, self._token_of("unk"), lowercase, strips)
         if self._get("normalizer.nfc", bool, self._has_merges and SPLITTINGS[self._pre].composes):
             nfc, rest = normalizers.NFC(), backend.normalizer
             backend.normalizer = nfc if rest is None else normalizers.Sequence([nfc, rest])
