@@ -13,7 +13,9 @@ from ..checkpoints.contradictions import Expectations, with_tied
 from ..errors import CheckpointError
 from ..quant.convert import packed_weights
 from ..quant.matrix import PackedMatrix
+from ..quant.mixtures import stacks_of
 from ..quant.modules import CONVERTIBLE
+from ..quant.stack import ExpertStack
 from ..quant.state_dicts import without_labels
 
 
@@ -23,8 +25,11 @@ class Imported:
     """The file or folder, for messages."""
     model: Any
     """The one that the tensors are for, which needs no weights of its own."""
-    tensors: dict[str, Tensor | PackedMatrix]
-    """In host memory, under the names of the model's state dict. A matrix has outputs as rows."""
+    tensors: dict[str, Tensor | PackedMatrix | ExpertStack]
+    """In host memory, under the names of the model's state dict.
+
+    Floats have the model's shapes. A matrix, and each expert of a stack, has outputs as rows.
+    """
     notes: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     """Those that the float tensors are mapped from."""
@@ -40,13 +45,24 @@ class Imported:
             raise CheckpointError(f"{self.source} holds {min(extra)}, which a {kind} has not.")
         for name, tensor in self.tensors.items():
             if isinstance(tensor, Tensor):
-                shape = list(tensor.shape)
-            elif isinstance(module := model.get_submodule(name.rpartition(".")[0]), CONVERTIBLE):
-                shape = [tensor.rows, tensor.columns][:: -1 if isinstance(module, Conv1D) else 1]
+                expectations.check_shape(name, tensor.shape, expected[name].shape)
+            elif (sizes := packed_sizes(model, name)) is not None:
+                expectations.check_shape(name, tensor.sizes, sizes)
             else:
                 raise ValueError(f"{name} of a {kind} cannot be low-bit. Use the float checkpoint.")
-            expectations.check_shape(name, shape, expected[name].shape)
         return new
+
+
+def packed_sizes(model: Any, name: str) -> tuple[int, ...] | None:
+    """A parameter's experts, if any, then its outputs and inputs. None if it cannot be packed."""
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    shape = getattr(module, attribute).shape
+    if stacking := stacks_of(module).get(attribute):
+        return tuple(stacking.as_stack(torch.empty(shape, device="meta")).shape)
+    if attribute == "weight" and isinstance(module, CONVERTIBLE):
+        return tuple(shape)[:: -1 if isinstance(module, Conv1D) else 1]
+    return None
 
 
 def skeleton(stock: Any, config: Any, model_class: Any = None, **options: Any) -> Any:

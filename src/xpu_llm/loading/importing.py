@@ -11,7 +11,7 @@ from ..checkpoints.repository import HUB_ARGUMENTS, Entries, Repository
 from ..importers import gguf, hub
 from ..importers.imported import Imported
 from ..parallel import join
-from ..quant.matrix import PackedMatrix
+from ..quant.packed_data import PackedData
 from ..settings import Settings, add_notes
 from .config import LowBitConfig
 from .request import Request, requesting
@@ -30,11 +30,17 @@ def model_of(result: Any) -> Any:
 
 def _assemble(imported: Imported, settings: Settings, options: dict[str, Any]) -> Any:
     """`settings.low_bit` applies to the float weights. `options` go to `from_pretrained`."""
-    packed = {k: each for k, each in imported.tensors.items() if isinstance(each, PackedMatrix)}
+    packed = {k: each for k, each in imported.tensors.items() if isinstance(each, PackedData)}
     state = imported.tensors | {name: matrix.data for name, matrix in packed.items()}
     folder = options.get("offload_folder")
     ranks = join(options, lambda: imported.model)
-    request = Request(imported=packed, files=imported.files, offload_folder=folder, ranks=ranks)
+    request = Request(
+        imported=packed,
+        has_own_names=True,
+        files=imported.files,
+        offload_folder=folder,
+        ranks=ranks,
+    )
     with requesting(request):
         result = type(imported.model).from_pretrained(
             None,

@@ -24,6 +24,7 @@ from ..importers.undescribed import check_holds_floats
 from ..parallel import Ranks, Share, Sizes
 from ..quant import huge_pages
 from ..quant.convert import Target, check_names, pack, select
+from ..quant.experts import PackedExperts
 from ..quant.formats import Format
 from ..quant.mixtures import stacks_of
 from ..quant.modules import install
@@ -170,7 +171,7 @@ class LowBitQuantizer(HfQuantizer):
             self.streamed = {
                 name
                 for name, each in self._targets.items()
-                if each.attribute in stacks_of(each.module)
+                if each.attribute in stacks_of(each.module) and name not in self._request.imported
             }
         self._formats = {name: target.format for name, target in self._targets.items()}
         self._formats |= {name: each.format for name, each in self._request.imported.items()}
@@ -193,6 +194,8 @@ class LowBitQuantizer(HfQuantizer):
             # Saved tensors have the model's own names and layouts, and packed ones can't be turned.
             renamings = [each for each in conversions if not isinstance(each, WeightConverter)]
             return renamings if self._saved.renames else []
+        if self._request.has_own_names:
+            return []
         if self._targets:
             conversions = copy.deepcopy(conversions)
             for each in conversions:
@@ -215,9 +218,13 @@ class LowBitQuantizer(HfQuantizer):
         expected = getattr(module, attribute)
         if name in self._request.imported:
             matrix = self._request.imported[name].with_data(tensor)
-            weight = PackedWeight(matrix, expected.dtype, isinstance(module, Conv1D))
-            install(module, weight.as_parameter())
-            return module.weight
+            if stacking := stacks_of(module).get(attribute):
+                form = stacking.transposed, stacking.flat_count is not None
+                weight: PackedWeight = PackedExperts(matrix, expected.dtype, *form)
+            else:
+                weight = PackedWeight(matrix, expected.dtype, isinstance(module, Conv1D))
+            install(module, weight.as_parameter(), attribute)
+            return getattr(module, attribute)
         share = self._share if self._share is not None and name in self._share.names else None
         if name not in self._targets and share is None:
             return tensor.to(expected.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..parallel import Ranks
 from ..quant.calibration import Statistics
-from ..quant.matrix import PackedMatrix
+from ..quant.packed_data import PackedData
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,10 @@ class Request:
     overrides: dict[str, Any] = field(default_factory=dict)
     """Options that replace saved ones: Transformers ignores the caller's config for those."""
     statistics: Statistics = field(default_factory=dict)
-    imported: dict[str, PackedMatrix] = field(default_factory=dict)
+    imported: dict[str, PackedData] = field(default_factory=dict)
     """Weights whose data is in the state dict already packed."""
+    has_own_names: bool = False
+    """Whether the state dict's names and layouts are the model's, and not a checkpoint's."""
     files: Sequence[Path] = ()
     """Those that the state dict's tensors are mapped from."""
     offload_folder: Any = None
