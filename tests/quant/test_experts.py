@@ -13,7 +13,7 @@ from torch import nn
 from support import EXACT, dequantized, error, ids_of, pair, same_tensors, tiny
 from xpu_llm import AutoModelForCausalLM, CheckpointError, explain, optimize_model
 from xpu_llm.checkpoints.mapped import MappedFiles
-from xpu_llm.quant import FORMATS, PackedExperts, PackedWeight, convert
+from xpu_llm.quant import CHOICES, PackedExperts, PackedWeight, convert
 from xpu_llm.quant.matrix import PackedMatrix
 
 IDS = ids_of(2, 5)
@@ -85,7 +85,7 @@ def test_routers_stay_float(kind):
     assert all(len(w) > 4 for _, w in convert.packed_weights(model) if type(w) is PackedWeight)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", CHOICES)
 def test_every_format_is_laid_out_for_the_kernels(format):
     model = experts_of(moe("qwen2_moe", moe_intermediate_size=42))
     ours, stock = pair(model, format)

@@ -10,7 +10,7 @@ from torch import nn
 from support import error
 from xpu_llm import optimize_model
 from xpu_llm.mixins import original_class
-from xpu_llm.quant import FORMATS, LowBitLinear, PackedWeight
+from xpu_llm.quant import CHOICES, LowBitLinear, PackedWeight
 
 
 def linear(inputs=70, outputs=20, low_bit="sym_int4", dtype=None, **options):
@@ -62,7 +62,7 @@ def test_an_input_of_the_wrong_width():
         linear()(torch.randn(2, 35))
 
 
-@pytest.mark.parametrize("low_bit", FORMATS)
+@pytest.mark.parametrize("low_bit", CHOICES)
 def test_casts_never_touch_packed_data(low_bit):
     module = linear(low_bit=low_bit)
     before = module.state_dict()["weight"].clone()
@@ -113,7 +113,7 @@ def test_a_write_to_one_row_leaves_the_others_as_they_were(low_bit):
 def test_a_state_dict_with_other_extras_loads_exactly(backend):
     """Format version 1 has no column scales, and an imported weight may have a permutation."""
     module, x = linear(backend=backend), torch.randn(2, 70)
-    format, scaled = FORMATS["sym_int4"], module.state_dict()["weight"].clone()
+    format, scaled = CHOICES["sym_int4"], module.state_dict()["weight"].clone()
     permuted = torch.cat([scaled, torch.randperm(70).int().view(torch.uint8)])
     for data in (format.encode(torch.randn(20, 70)), permuted, scaled):
         module(x)

@@ -5,7 +5,7 @@ import torch
 
 from support import ROUNDED, dequantized, error, ids_of, pair, same_tensors, tiny
 from xpu_llm import AutoModelForCausalLM, explain, optimize_model
-from xpu_llm.quant import FORMATS
+from xpu_llm.quant import CHOICES
 from xpu_llm.quant.convert import packed_weights
 
 IDS = ids_of(1, 4)
@@ -18,7 +18,7 @@ def formats_of(model):
     }
 
 
-@pytest.mark.parametrize("low_bit", FORMATS)
+@pytest.mark.parametrize("low_bit", CHOICES)
 def test_every_format_runs_fused(low_bit, backend, runs):
     ours, stock = pair(tiny(), low_bit, backend=backend)
     runs.clear()
@@ -26,7 +26,7 @@ def test_every_format_runs_fused(low_bit, backend, runs):
     assert runs.fused == [backend] and formats_of(ours)["layers.0.mlp.up_proj"] == low_bit
 
 
-@pytest.mark.parametrize("low_bit", FORMATS)
+@pytest.mark.parametrize("low_bit", CHOICES)
 def test_every_format_is_saved_exactly(low_bit, tmp_path):
     model = optimize_model(tiny(), {"*": low_bit, "embed_tokens": low_bit})
     model.save_low_bit(tmp_path)

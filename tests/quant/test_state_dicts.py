@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from support import DATA, error, ids_of, same_tensors, tiny
 from xpu_llm import AutoModelForCausalLM, optimize_model
 from xpu_llm.optimize import load_low_bit
-from xpu_llm.quant import FORMATS
+from xpu_llm.quant import CHOICES
 
 IDS = ids_of(2, 5)
 # Each pair stores a weight in the same number of bytes.
@@ -105,7 +105,7 @@ def test_a_damaged_entry_is_refused():
         module.load_state_dict(state)
 
 
-@pytest.mark.parametrize("low_bit", FORMATS)
+@pytest.mark.parametrize("low_bit", CHOICES)
 def test_floats_are_quantized(low_bit):
     floats, module = nn.Linear(70, 20, bias=False), linear(low_bit)
     expected = optimize_model(copy.deepcopy(floats), low_bit).weight.dequantize()

@@ -6,7 +6,7 @@ from torch import nn
 
 from support import error, tiny
 from xpu_llm import optimize_model
-from xpu_llm.quant import FORMATS, PackedWeight
+from xpu_llm.quant import CHOICES, PackedWeight
 
 EDITS = {
     "add_": lambda w, change: w.add_(change),
@@ -53,7 +53,7 @@ def test_a_small_edit_raises_and_a_large_one_is_kept(edit, make):
     assert (weight.dequantize() - expected).norm() < 0.2 * (expected - before).norm()
 
 
-@pytest.mark.parametrize("low_bit", FORMATS)
+@pytest.mark.parametrize("low_bit", CHOICES)
 @pytest.mark.parametrize("share", [0.001, 0.01, 0.1, 1])
 def test_noise_of_any_size_in_any_format(low_bit, share):
     weight = matrix(low_bit)

@@ -92,6 +92,6 @@ def fit(search: Search, x: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
     `importance` is [group, weight], and weighs the squared errors.
     """
     importance = divided(importance, importance.sum(-1, keepdim=True))
-    if type(x) is Tensor and x.is_cpu and cpu.is_available():
+    if type(x) is Tensor and x.is_cpu and x.shape[-1] <= MAX_GROUP and cpu.is_available():
         return fit_natively(search, x, importance)
     return fit_in_torch(search, x, importance)

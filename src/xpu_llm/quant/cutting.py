@@ -62,7 +62,7 @@ def _fill(part: PackedMatrix, matrix: PackedMatrix, rows: Tensor, columns: range
         picked = places * TILE_ROWS + some % TILE_ROWS
         for name, (_, group) in format.scaling.fields.items():
             field = fields[name][picked, kept.start // group : -(-kept.stop // group)]
-            fields[name] = field.masked_fill_(is_blank, 0)
+            fields[name] = torch.where(is_blank, torch.zeros_like(field), field)
         slab.copy_(format.pack(codes[picked, kept], fields))
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..errors import choose
 from . import scalings
-from .levels import Floats, Integers, Table
+from .levels import Floats, Fractions, Integers, Table
 from .tiles import TileFormat
 
 
@@ -46,8 +46,13 @@ class FloatFormat:
 
 Format = FloatFormat | TileFormat
 
-# The quantiles of a normal distribution that QLoRA uses, in 127ths.
-_NF4 = Table((-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127))
+# The quantiles of a normal distribution that QLoRA uses.
+_NF4 = Fractions(
+    (
+        *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0.0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+    )
+)
 # E2M1, in halves.
 _FP4 = Table((0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 _IQ4_NL = Table((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
@@ -56,22 +61,35 @@ _TABLE: tuple[Format, ...] = (
     TileFormat("sym_int4", 4, Integers(-8, 7), scalings.Symmetric()),
     TileFormat("asym_int4", 4, Integers(0, 15), scalings.Affine()),
     TileFormat("zp_int4", 4, Integers(0, 15), scalings.ZeroPoint()),
-    TileFormat("nf4", 4, _NF4, scalings.Symmetric()),
+    TileFormat("nf4", 4, _NF4.rounded, scalings.Symmetric()),
     TileFormat("fp4", 4, _FP4, scalings.Symmetric()),
     TileFormat("iq4_nl", 4, _IQ4_NL, scalings.Symmetric()),
     TileFormat("q4_k", 4, Integers(0, 15), scalings.SuperBlockAffine()),
     TileFormat("sym_int5", 5, Integers(-16, 15), scalings.Symmetric()),
     TileFormat("asym_int5", 5, Integers(0, 31), scalings.Affine()),
     TileFormat("q5_k", 5, Integers(0, 31), scalings.SuperBlockAffine()),
-    TileFormat("q6_k", 6, Integers(-32, 31), scalings.SuperBlockSymmetric()),
+    TileFormat("q6_k", 6, Integers(-32, 31), scalings.SuperBlockSymmetric(16)),
     TileFormat("sym_int8", 8, Integers(-128, 127), scalings.Symmetric()),
     TileFormat("fp8_e4m3", 8, Floats(torch.float8_e4m3fn), scalings.Wide()),
     TileFormat("fp8_e5m2", 8, Floats(torch.float8_e5m2), scalings.Wide()),
     FloatFormat("fp16", torch.float16),
     FloatFormat("bf16", torch.bfloat16),
 )
-FORMATS = {format.name: format for format in _TABLE}
-_NAMES = FORMATS | {"fp8": FORMATS["fp8_e5m2"]}
+# These hold other tools' weights as they are. Their quantizers are for edits of such weights.
+_IMPORTED: tuple[Format, ...] = (
+    TileFormat("zp_int4_g64", 4, Integers(0, 15), scalings.GroupZeroPoint(64)),
+    TileFormat("zp_int4_g128", 4, Integers(0, 15), scalings.GroupZeroPoint(128)),
+    TileFormat("nf4_g64", 4, _NF4, scalings.Absmax()),
+    TileFormat("mxfp4", 4, _FP4, scalings.PowerOfTwo()),
+    TileFormat("nvfp4", 4, _FP4, scalings.Fp8Scales()),
+    TileFormat("q2_k", 2, Integers(0, 3), scalings.HalfBlockAffine()),
+    TileFormat("q3_k", 3, Integers(-4, 3), scalings.SuperBlockSymmetric(16)),
+    TileFormat("iq4_xs", 4, _IQ4_NL, scalings.SuperBlockSymmetric(32)),
+)
+FORMATS = {format.name: format for format in _TABLE + _IMPORTED}
+CHOICES = {format.name: format for format in _TABLE}
+"""What `low_bit` may name."""
+_NAMES = CHOICES | {"fp8": FORMATS["fp8_e5m2"]}
 
 # How the kernels read a weight that was left as an ordinary parameter.
 PLAIN_FORMATS: dict[torch.dtype, Format] = {
@@ -82,6 +100,15 @@ PLAIN_FORMATS: dict[torch.dtype, Format] = {
 
 
 def get_format(name: object) -> Format:
+    return FORMATS[choose("low-bit format", name, FORMATS)]
+
+
+def chosen_format(name: object) -> Format:
+    if isinstance(name, str) and name.lower() in FORMATS.keys() - CHOICES.keys():
+        raise ValueError(
+            f"{name} is only for weights that another tool has quantized. Open such a checkpoint "
+            f"or GGUF file without naming a format, or choose one of {', '.join(CHOICES)}."
+        )
     return _NAMES[choose("low-bit format", name, _NAMES)]
 
 

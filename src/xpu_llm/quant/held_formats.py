@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from .convert import packed_weights, vocabulary_modules
-from .formats import Format
+from .formats import CHOICES, Format
 from .recipe import Recipe, layer_index, matches
 
 
@@ -32,7 +32,8 @@ def _held_by(model: nn.Module) -> list[_Held]:
 
 def held_recipe(model: nn.Module, given: Recipe) -> Recipe:
     """`given` while that is true, or else one format, or else `given` with exceptions."""
-    held = _held_by(model)
+    # No recipe can name the formats that only importers give.
+    held = [each for each in _held_by(model) if each.format.name in CHOICES]
     layers = 1 + max(layer_index(name) or 0 for name, _ in model.named_modules())
 
     def exceptions(recipe: Recipe) -> list[_Held]:

@@ -58,6 +58,24 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Fractions:
+    """One of 16 floats from -1 to 1. Kernels that multiply integers round them to 127ths."""
+
+    values: tuple[float, ...]
+    low, high, parts = -1, 1, 127
+
+    @property
+    def rounded(self) -> Table:
+        return Table(tuple(round(self.parts * each) for each in self.values))
+
+    def of(self, codes: Tensor) -> Tensor:
+        return _take(_lookups(self.values, codes.device)[0], codes)
+
+    def codes_for(self, x: Tensor) -> Tensor:
+        return self.rounded.codes_for(x.mul_(self.parts))
+
+
+@dataclass(frozen=True)
 class Floats:
     dtype: torch.dtype
 
@@ -76,7 +94,7 @@ class Floats:
         return x.clamp_(self.low, self.high).to(self.dtype).view(torch.uint8)
 
 
-Levels = Integers | Table | Floats
+Levels = Integers | Table | Fractions | Floats
 
 
 def _take(table: Tensor, indices: Tensor) -> Tensor:
@@ -89,7 +107,7 @@ def _half_steps(x: Tensor) -> Tensor:
 
 
 @cache
-def _lookups(values: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def _lookups(values: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """The level of each code, and the nearest level and code for each half step."""
     with torch.inference_mode(False):
         levels = torch.tensor(values, dtype=torch.float32, device=device)

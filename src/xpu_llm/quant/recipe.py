@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
-from .formats import FORMATS, Format, get_format, vocabulary_format
+from .formats import FORMATS, Format, chosen_format, vocabulary_format
 
 LowBit = str | Mapping[str, str | None] | None
 EVERY_OTHER = "*"
@@ -80,13 +80,15 @@ def check_kept(keep: Sequence[str], names: Collection[str]) -> None:
 def checked(low_bit: object) -> LowBit:
     """With each format under its own name."""
     if not isinstance(low_bit, Mapping):
-        return None if low_bit is None else get_format(low_bit).name
+        return None if low_bit is None else chosen_format(low_bit).name
     if not low_bit or not all(isinstance(pattern, str) for pattern in low_bit):
         raise ValueError(
             'A low_bit mapping goes from module names to formats, such as {"*": "sym_int4", '
             '"down_proj": "q6_k"}.'
         )
-    return {key: None if name is None else get_format(name).name for key, name in low_bit.items()}
+    return {
+        key: None if name is None else chosen_format(name).name for key, name in low_bit.items()
+    }
 
 
 def layer_index(name: str) -> int | None:

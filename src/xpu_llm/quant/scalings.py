@@ -1,22 +1,25 @@
 """The ways in which a format turns levels into weights: `weight = scale * level + minimum`.
 
 A scaling stores fields, each a [row, group of columns] tensor. It says how they give every group's
-scale and minimum, how to choose them, and where their bytes go. csrc/tiles.h reads the same bytes.
+scale and minimum, how to choose them, and where their bytes go. csrc/scalings.h reads them too.
 """
 
+# ruff: noqa: RUF012 (`Layout` is read-only)
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends.ops import BLOCK
 from ..backends.search import divided, fit, peak_of
 from . import search
-from .levels import Integers, Levels
+from .levels import Fractions, Integers, Levels
 
 Fields = dict[str, Tensor]
+Layout = Mapping[str, tuple[torch.dtype, int]]
 _HALF_MAX = torch.finfo(torch.float16).max
 
 
@@ -39,8 +42,10 @@ class Scaling(ABC):
     header: tuple[Slot, ...] = ()
     trailer: tuple[Slot, ...] = ()
     """What follows each block's codes."""
-    fields: ClassVar[dict[str, tuple[torch.dtype, int]]]
+    fields: Layout
     """Each field's dtype, and the number of columns that share one value of it."""
+    largest = _HALF_MAX
+    """The largest scale."""
 
     @abstractmethod
     def terms(self, fields: Fields) -> tuple[Tensor, Tensor | None]:
@@ -95,8 +100,12 @@ def _bytes(words: Tensor) -> Tensor:
     return reinterpreted(words.flatten(1), torch.uint8)
 
 
+def _paired(nibbles: Tensor) -> Tensor:
+    return nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+
+
 def _nibble_words(nibbles: Tensor) -> Tensor:
-    return _words(nibbles[:, 0::2] | nibbles[:, 1::2] << 4, 4)
+    return _words(_paired(nibbles), 4)
 
 
 def _nibbles(words: Tensor) -> Tensor:
@@ -106,7 +115,7 @@ def _nibbles(words: Tensor) -> Tensor:
 
 class Symmetric(Scaling):
     trailer = (_HALF,)
-    fields: ClassVar = {"scale": (torch.float16, BLOCK)}
+    fields: Layout = {"scale": (torch.float16, BLOCK)}
 
     def terms(self, fields: Fields) -> tuple[Tensor, None]:
         return fields["scale"].float(), None
@@ -120,7 +129,7 @@ class Symmetric(Scaling):
 
 class Affine(Scaling):
     trailer = (_HALF, _HALF)
-    fields: ClassVar = {"scale": (torch.float16, BLOCK), "minimum": (torch.float16, BLOCK)}
+    fields: Layout = {"scale": (torch.float16, BLOCK), "minimum": (torch.float16, BLOCK)}
 
     def terms(self, fields: Fields) -> tuple[Tensor, Tensor]:
         return fields["scale"].float(), fields["minimum"].float()
@@ -136,7 +145,7 @@ class ZeroPoint(Scaling):
     super_block = 8
     header = (Slot(torch.int32),)
     trailer = (_HALF,)
-    fields: ClassVar = {"scale": (torch.float16, BLOCK), "zero": (torch.uint8, BLOCK)}
+    fields: Layout = {"scale": (torch.float16, BLOCK), "zero": (torch.uint8, BLOCK)}
 
     def terms(self, fields: Fields) -> tuple[Tensor, Tensor]:
         scale = fields["scale"].float()
@@ -154,6 +163,24 @@ class ZeroPoint(Scaling):
         return {"zero": _nibbles(slots[0]), "scale": slots[1][..., 0]}
 
 
+class GroupZeroPoint(ZeroPoint):
+    """The same for groups of 64 or 128, whose scales are in the header too."""
+
+    def __init__(self, group: int) -> None:
+        self.group, self._count = group, self.super_block * BLOCK // group
+        self.header, self.trailer = (Slot(torch.float16, self._count), Slot(torch.int16)), ()
+        self.fields = {"scale": (torch.float16, group), "zero": (torch.uint8, group)}
+
+    def to_slots(self, fields: Fields) -> list[Tensor]:
+        scale, zero = (fields[name].unflatten(1, (-1, self._count)) for name in self.fields)
+        nibbles = F.pad(zero, (0, 4 - self._count)).flatten(1)
+        return [scale, reinterpreted(_paired(nibbles), torch.int16)[..., None]]
+
+    def from_slots(self, slots: list[Tensor]) -> Fields:
+        zero = _nibbles(slots[1]).unflatten(1, (-1, 4))[..., : self._count]
+        return {"scale": slots[0].flatten(1), "zero": zero.flatten(1)}
+
+
 class SuperBlockAffine(Scaling):
     """`scale * steps * code - minimum_scale * minimum_steps`, as in the K-quants Q4_K and Q5_K.
 
@@ -162,12 +189,13 @@ class SuperBlockAffine(Scaling):
 
     super_block = 8
     header = (_HALF, _HALF, Slot(torch.int32, 2), Slot(torch.int32))
-    fields: ClassVar = {
+    fields: Layout = {
         "scale": (torch.float16, 8 * BLOCK),
         "minimum_scale": (torch.float16, 8 * BLOCK),
         "steps": (torch.uint8, BLOCK),
         "minimum_steps": (torch.uint8, BLOCK),
     }
+    _most_steps = 63
 
     def terms(self, fields: Fields) -> tuple[Tensor, Tensor]:
         minimum = -_times(fields["minimum_scale"], fields["minimum_steps"])
@@ -175,8 +203,9 @@ class SuperBlockAffine(Scaling):
 
     def fit(self, x: Tensor, importance: Tensor, levels: Levels) -> Fields:
         scales, minimums = _fit_through_zero(x, importance, levels)
-        scale, steps = _in_steps(scales, self.super_block, 0, 63)
-        minimum_scale, minimum_steps = _in_steps(-minimums, self.super_block, 0, 63)
+        groups = self.super_block * BLOCK // self.group
+        scale, steps = _in_steps(scales, groups, 0, self._most_steps)
+        minimum_scale, minimum_steps = _in_steps(-minimums, groups, 0, self._most_steps)
         chosen = scale, minimum_scale, steps.to(torch.uint8), minimum_steps.to(torch.uint8)
         return dict(zip(self.fields, chosen, strict=True))
 
@@ -196,25 +225,49 @@ class SuperBlockAffine(Scaling):
         return dict(zip(self.fields, found, strict=True))
 
 
-class SuperBlockSymmetric(Scaling):
-    """`scale * steps * level`, with signed 8-bit steps for half a block: Q6_K."""
+class HalfBlockAffine(SuperBlockAffine):
+    """The same with 4-bit steps for half a block: Q2_K."""
 
     group = BLOCK // 2
+    header = (_HALF, _HALF, Slot(torch.int32, 4))
+    fields: Layout = {
+        **SuperBlockAffine.fields,
+        "steps": (torch.uint8, group),
+        "minimum_steps": (torch.uint8, group),
+    }
+    _most_steps = 15
+
+    def to_slots(self, fields: Fields) -> list[Tensor]:
+        both = _words(fields["steps"] | fields["minimum_steps"] << 4, 2 * self.super_block)
+        return [fields["scale"][..., None], fields["minimum_scale"][..., None], both]
+
+    def from_slots(self, slots: list[Tensor]) -> Fields:
+        both = _bytes(slots[2])
+        found = slots[0][..., 0], slots[1][..., 0], both & 15, both >> 4
+        return dict(zip(self.fields, found, strict=True))
+
+
+class SuperBlockSymmetric(Scaling):
+    """`scale * steps * level`, with signed 8-bit steps: Q6_K, Q3_K and IQ4_XS."""
+
     super_block = 8
-    header = (_HALF, Slot(torch.int32, 4))
-    fields: ClassVar = {"scale": (torch.float16, 8 * BLOCK), "steps": (torch.int8, BLOCK // 2)}
+
+    def __init__(self, group: int) -> None:
+        self.group, self._count = group, self.super_block * BLOCK // group
+        self.header = (_HALF, Slot(torch.int32, self._count // 4))
+        self.fields = {"scale": (torch.float16, 8 * BLOCK), "steps": (torch.int8, group)}
 
     def terms(self, fields: Fields) -> tuple[Tensor, None]:
         return _times(fields["scale"], fields["steps"]), None
 
     def fit(self, x: Tensor, importance: Tensor, levels: Levels) -> Fields:
         scales, _ = fit(search.symmetric(levels), x, importance)
-        scale, steps = _in_steps(scales, 2 * self.super_block, -127, 127)
+        scale, steps = _in_steps(scales, self._count, -127, 127)
         return {"scale": scale, "steps": steps.to(torch.int8)}
 
     def to_slots(self, fields: Fields) -> list[Tensor]:
         biased = fields["steps"].view(torch.uint8) ^ 128
-        return [fields["scale"][..., None], _words(biased, 2 * self.super_block)]
+        return [fields["scale"][..., None], _words(biased, self._count)]
 
     def from_slots(self, slots: list[Tensor]) -> Fields:
         return {"scale": slots[0][..., 0], "steps": (_bytes(slots[1]) ^ 128).view(torch.int8)}
@@ -226,10 +279,85 @@ class Wide(Scaling):
     group = 4 * BLOCK
     super_block = 4
     header = (Slot(torch.float32),)
-    fields: ClassVar = {"scale": (torch.float32, 4 * BLOCK)}
+    fields: Layout = {"scale": (torch.float32, 4 * BLOCK)}
 
     def terms(self, fields: Fields) -> tuple[Tensor, None]:
         return fields["scale"], None
 
     def fit(self, x: Tensor, importance: Tensor, levels: Levels) -> Fields:
         return {"scale": peak_of(x).abs() / levels.high}
+
+
+class _HeaderScales(Scaling):
+    """One field, in a header for 128 columns."""
+
+    super_block = 4
+
+    def to_slots(self, fields: Fields) -> list[Tensor]:
+        (field,) = fields.values()
+        by_header = field.unflatten(1, (-1, self.super_block * BLOCK // self.group))
+        return [reinterpreted(by_header, self.header[0].dtype)]
+
+    def from_slots(self, slots: list[Tensor]) -> Fields:
+        ((name, (dtype, _)),) = self.fields.items()
+        return {name: reinterpreted(slots[0].flatten(1), dtype)}
+
+
+class Absmax(_HeaderScales):
+    """A float16 scale for 64 columns, as bitsandbytes has it."""
+
+    group = 2 * BLOCK
+    header = (Slot(torch.float16, 2),)
+    fields: Layout = {"scale": (torch.float16, group)}
+
+    def terms(self, fields: Fields) -> tuple[Tensor, None]:
+        return fields["scale"].float(), None
+
+    def fit(self, x: Tensor, importance: Tensor, levels: Levels) -> Fields:
+        assert isinstance(levels, Fractions)
+        scale, _ = fit(search.symmetric(levels.rounded), x, importance)
+        return {"scale": _half(scale * levels.parts)}
+
+
+class PowerOfTwo(_HeaderScales):
+    """MXFP4's E8M0 scale, halved because the levels count halves. An exponent of 0 gives zero."""
+
+    header = (Slot(torch.int32),)
+    fields: Layout = {"exponent": (torch.uint8, BLOCK)}
+    largest = 2.0**123
+
+    def terms(self, fields: Fields) -> tuple[Tensor, None]:
+        return (fields["exponent"].int() << 23).view(torch.float32) / 2, None
+
+    def fit(self, x: Tensor, importance: Tensor, levels: Levels) -> Fields:
+        def error(exponent: Tensor) -> Tensor:
+            unit = divided(x, self.terms({"exponent": exponent})[0][..., None])
+            return ((levels.of(levels.codes_for(unit.clone())) - unit).square() * importance).sum(
+                -1
+            )
+
+        # The first that clips no weight, or the one below it, whose errors count a quarter.
+        upper = ((peak_of(x).abs() / levels.high).log2().ceil() + 128).clamp_(1, 252)
+        upper = upper.nan_to_num_(1).to(torch.uint8)
+        return {"exponent": torch.where(error(upper - 1) < 4 * error(upper), upper - 1, upper)}
+
+
+class Fp8Scales(_HeaderScales):
+    """NVFP4's E4M3 scale for 16 columns, halved because the levels count halves."""
+
+    group = BLOCK // 2
+    header = (Slot(torch.int32, 2),)
+    fields: Layout = {"scale": (torch.float8_e4m3fn, group)}
+    largest = torch.finfo(torch.float8_e4m3fn).max / 2
+
+    def terms(self, fields: Fields) -> tuple[Tensor, None]:
+        return fields["scale"].float() / 2, None
+
+    def fit(self, x: Tensor, importance: Tensor, levels: Levels) -> Fields:
+        scale = fit(search.symmetric(levels), x, importance)[0].abs().clamp_max(self.largest)
+        return {"scale": (2 * scale).to(torch.float8_e4m3fn)}
+
+    def to_slots(self, fields: Fields) -> list[Tensor]:
+        if (fields["scale"].view(torch.uint8) > 128).any():
+            raise ValueError("The scales of nvfp4 cannot be negative.")
+        return super().to_slots(fields)

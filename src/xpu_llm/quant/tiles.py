@@ -12,6 +12,7 @@ from .levels import Floats, Levels
 from .scalings import Fields, Scaling, Slot, reinterpreted
 
 _LOW_NIBBLES = 0x0F0F0F0F
+_LOWEST_BITS = 0x11111111
 # A lookup copies a whole tile for each id, so it takes this many at a time.
 _IDS_AT_ONCE = 64
 
@@ -43,7 +44,7 @@ class TileFormat:
     def largest(self) -> float:
         if isinstance(self.levels, Floats):
             return torch.finfo(torch.float32).max / 2
-        return torch.finfo(torch.float16).max * max(1, -self.levels.low)
+        return self.scaling.largest * max(1, -self.levels.low)
 
     def stored_shape(self, rows: int, columns: int) -> tuple[int, ...]:
         tiles, blocks = -(-rows // TILE_ROWS), -(-columns // BLOCK)
@@ -86,8 +87,8 @@ class TileFormat:
                     f"{given.dtype} {list(given.shape)}."
                 )
             whole[name] = _padded(given, rows, columns // group)
-        slots, in_header = self.scaling.to_slots(whole), len(self.scaling.header)
-        words = _pack_codes(_padded(codes, rows, columns), self.bits)
+        words, *slots = self._to_slots(_padded(codes, rows, columns), whole)
+        in_header = len(self.scaling.header)
         data = torch.cat([_interleaved(each) for each in [words, *slots[in_header:]]], -1)
         if in_header:
             super_blocks = data.unflatten(1, (-1, self.scaling.super_block)).flatten(2)
@@ -106,7 +107,13 @@ class TileFormat:
         header = _read_slots(super_blocks[..., :header_size], scaling.header, lanes)
         body = super_blocks[..., header_size:].unflatten(2, (scaling.super_block, -1)).flatten(1, 2)
         words, *trailer = _read_slots(body, self._block, lanes)
-        return _unpack_codes(words, self.bits), scaling.from_slots([*header, *trailer])
+        return self._from_slots(words, [*header, *trailer])
+
+    def _to_slots(self, codes: Tensor, fields: Fields) -> list[Tensor]:
+        return [_pack_codes(codes, self.bits), *self.scaling.to_slots(fields)]
+
+    def _from_slots(self, words: Tensor, slots: list[Tensor]) -> tuple[Tensor, Fields]:
+        return _unpack_codes(words, self.bits), self.scaling.from_slots(slots)
 
     def _values(self, codes: Tensor, fields: Fields, columns: int) -> Tensor:
         scale, minimum = self.scaling.terms(fields)
@@ -133,6 +140,8 @@ def _size(slots: tuple[Slot, ...]) -> int:
 def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
     if matrix.shape == (rows, columns):
         return matrix
+    if matrix.dtype == torch.float8_e4m3fn:
+        return _padded(matrix.view(torch.uint8), rows, columns).view(matrix.dtype)
     return F.pad(matrix, (0, columns - matrix.shape[1], 0, rows - len(matrix)))
 
 
@@ -154,10 +163,19 @@ def _read_slots(data: Tensor, slots: tuple[Slot, ...], lanes: Tensor | None) -> 
     return found
 
 
-def _high_bit_places(bits: int, device: torch.device) -> tuple[Tensor, int]:
-    """For the quads that share a word of high bits: each one's shift, and their mask."""
-    extra = bits - 4
-    return torch.arange(0, 8, extra, dtype=torch.int32, device=device), (2**extra - 1) * 0x01010101
+def _places(bits: int, device: torch.device) -> tuple[Tensor, int]:
+    """For quads that share a word, with `bits` of each code: each one's shift, and their mask."""
+    return torch.arange(0, 8, bits, dtype=torch.int32, device=device), (2**bits - 1) * 0x01010101
+
+
+def _in_planes(quads: Tensor, bits: int) -> Tensor:
+    shifts, mask = _places(bits, quads.device)
+    return ((quads & mask).unflatten(2, (bits, -1)) << shifts).sum(-1, dtype=torch.int32)
+
+
+def _from_planes(words: Tensor) -> Tensor:
+    shifts, mask = _places(words.shape[2], words.device)
+    return (words[..., None] >> shifts & mask).flatten(2)
 
 
 def _pack_codes(codes: Tensor, bits: int) -> Tensor:
@@ -165,20 +183,24 @@ def _pack_codes(codes: Tensor, bits: int) -> Tensor:
     quads = reinterpreted(codes, torch.int32).unflatten(1, (-1, BLOCK // 4))
     if bits == 8:
         return quads
-    low = quads if bits == 4 else quads & _LOW_NIBBLES
+    if bits == 2:
+        return _in_planes(quads, 2)
+    low = quads if bits <= 4 else quads & _LOW_NIBBLES
     words = low[..., 0::2] | low[..., 1::2] << 4
-    if bits == 4:
-        return words
-    shifts, mask = _high_bit_places(bits, codes.device)
-    high = (quads >> 4 & mask).unflatten(2, (bits - 4, -1)) << shifts
-    return torch.cat([words, high.sum(-1, dtype=torch.int32)], -1)
+    if bits == 3:
+        # The fourth word's codes go into the top bits of the other words' nibbles.
+        spread = [words[..., i] | (words[..., 3] >> i & _LOWEST_BITS) << 3 for i in range(3)]
+        return torch.stack(spread, -1)
+    return words if bits == 4 else torch.cat([words, _in_planes(quads >> 4, bits - 4)], -1)
 
 
 def _unpack_codes(words: Tensor, bits: int) -> Tensor:
-    quads = words
-    if bits < 8:
+    quads = _from_planes(words) if bits == 2 else words
+    if bits == 3:
+        a, b, c = (words >> 3 & _LOWEST_BITS).split(1, -1)
+        words = torch.cat([words & 7 * _LOWEST_BITS, a | b << 1 | c << 2], -1)
+    if 2 < bits < 8:
         quads = torch.stack([words[..., :4], words[..., :4] >> 4], -1).flatten(2) & _LOW_NIBBLES
     if 4 < bits < 8:
-        shifts, mask = _high_bit_places(bits, words.device)
-        quads |= (words[..., 4:, None] >> shifts & mask).flatten(2) << 4
+        quads |= _from_planes(words[..., 4:]) << 4
     return reinterpreted(quads, torch.uint8).flatten(1)
