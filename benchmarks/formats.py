@@ -12,7 +12,7 @@ import psutil
 
 from compare import LARGE
 from engines import Ours, Work, in_own_process
-from xpu_llm.quant import FORMATS
+from xpu_llm.quant import CHOICES
 
 WORKS = Work(new=12), Work(prompt=128)
 
@@ -25,7 +25,7 @@ def ratio(work, runs, engine, baseline):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=LARGE, help="a hub name or a folder")
-    parser.add_argument("--formats", nargs="+", default=list(FORMATS), help="+mixed may follow one")
+    parser.add_argument("--formats", nargs="+", default=list(CHOICES), help="+mixed may follow one")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--device", default="cpu", help="cpu, xpu or xpu:N")

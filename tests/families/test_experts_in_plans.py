@@ -7,12 +7,12 @@ from transformers.models.qwen3_moe import modeling_qwen3_moe
 from census import tiny_model
 from support import EXACT, ROUNDED, error, pair
 from xpu_llm import SlowPathWarning, explain, optimize_model
-from xpu_llm.quant import FORMATS
+from xpu_llm.quant import CHOICES
 
 IDS = torch.randint(8, 80, (1, 90), generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", CHOICES)
 @pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
 def test_every_format_in_one_native_call(family, format, runs):
     model = tiny_model(family, num_hidden_layers=2, hidden_size=72, intermediate_size=40)

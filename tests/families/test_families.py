@@ -13,7 +13,7 @@ from support import CACHE, EXACT, ROUNDED, error, greedy, in_steps, needs_sycl, 
 from support.native_models import LONGROPE, tiny_phi3small, tiny_qwen
 from xpu_llm import AutoModelForCausalLM, SlowPathWarning, explain, optimize_model
 from xpu_llm.kv import CACHES
-from xpu_llm.quant import FORMATS
+from xpu_llm.quant import CHOICES
 from xpu_llm.runtime import runner
 
 NAMED = [
@@ -84,7 +84,7 @@ def test_16_bit_models_pass_the_self_check_and_generate(family, runs):
 
 
 @native
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", CHOICES)
 @pytest.mark.parametrize("family", COMPLETE)
 def test_every_format(family, format, backend, runs):
     ours, stock = pair(model_of(family, num_hidden_layers=2), format, backend=backend)

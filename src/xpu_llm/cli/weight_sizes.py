@@ -26,7 +26,7 @@ from ..loading.expert_split import Weights, packed_sizes
 from ..loading.restoring import SavedCheckpoint
 from ..models import MODEL_TYPES
 from ..quant.convert import empty_weight, select
-from ..quant.formats import FORMATS
+from ..quant.formats import CHOICES, FORMATS
 from ..quant.recipe import Recipe
 from .foreign_formats import foreign_format
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from .model import ModelOptions
 
 AS_STORED = "as stored"
-_EVERY_FORMAT = {name: Recipe(name) for name in FORMATS} | {KEEP_WEIGHTS: Recipe(None)}
+_EVERY_FORMAT = {name: Recipe(name) for name in CHOICES} | {KEEP_WEIGHTS: Recipe(None)}
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,10 @@ _CHECKED = (
 HEAD_PREFIX = "mtp_head."
 """From version 3 on, it starts the names of the MTP head's tensors."""
 _IN_VERSION_1 = ("sym_int4", "sym_int8", "fp16", "bf16")
+IN_VERSION_2 = {
+    *(*_IN_VERSION_1, "asym_int4", "zp_int4", "nf4", "fp4", "iq4_nl", "q4_k", "sym_int5"),
+    *("asym_int5", "q5_k", "q6_k", "fp8_e4m3", "fp8_e5m2"),
+}
 _REMEDY = f"{CONFIG_REMEDY} For another format, start from the float model."
 
 

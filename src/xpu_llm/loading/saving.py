@@ -24,7 +24,7 @@ from ..quant.matrix import PackedMatrix
 from ..quant.stack import ExpertStack
 from .adapting import settings_to_save
 from .config import FORMAT_VERSION, METHOD
-from .description import HEAD_PREFIX, attention_heads_of, checksum_of
+from .description import HEAD_PREFIX, IN_VERSION_2, attention_heads_of, checksum_of
 
 _ANY_WEIGHTS = (*OUR_WEIGHTS, "pytorch_model*.bin")
 _UNSUPPORTED = ("push_to_hub", "variant", "distributed_checkpoint")
@@ -48,6 +48,7 @@ def _describe(model: nn.Module, hashes: dict[str, str]) -> dict[str, Any]:
     segments = {name: segment_of(weight.matrix) for name, weight in packed_weights(model)}
     if (head := head_of(model)) is not None:
         segments |= {HEAD_PREFIX + n: segment_of(each.matrix) for n, each in packed_weights(head)}
+    used = {each["format"] for each in segments.values()}
     rounded = {
         name: str(buffer.dtype).removeprefix("torch.")
         for name, buffer in rope_buffers(model).items()
@@ -55,8 +56,8 @@ def _describe(model: nn.Module, hashes: dict[str, str]) -> dict[str, Any]:
     }
     return {
         "quant_method": METHOD,
-        # Version 3 adds only the head, so earlier releases can open a checkpoint without one.
-        "format_version": 2 if head is None else FORMAT_VERSION,
+        # The lowest that can describe it, so that earlier releases open what they can.
+        "format_version": 2 if head is None and used <= IN_VERSION_2 else FORMAT_VERSION,
         **settings,
         "attention_heads": attention_heads_of(model),
         "segments": segments,
