@@ -1,12 +1,10 @@
 """The bytes that a model's weights will take, found on a model without memory."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import gguf
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -16,9 +14,8 @@ from ..checkpoints.contradictions import Expectations
 from ..checkpoints.json_files import readable
 from ..checkpoints.repository import Entries, Repository
 from ..importers import hub, ipex_llm
-from ..importers.gguf.config import architecture_of, read_config
+from ..importers.gguf import check
 from ..importers.gguf.header import read_header
-from ..importers.gguf.tensors import check_type, format_for
 from ..importers.imported import skeleton
 from ..kv import cache_name
 from ..loading.config import METHOD, LowBitConfig
@@ -88,16 +85,9 @@ def _of_foreign(model: Any, repository: Repository) -> WeightSizes:
 
 
 def _of_gguf(path: Path, dtype: torch.dtype | None) -> WeightSizes:
-    header = read_header(path)
-    model = skeleton(AutoModelForCausalLM, read_config(header, architecture_of(header)))
-    model, total = model.to(dtype or model.dtype), 0
-    for stored in header.tensors.values():
-        check_type(stored)
-        if len(stored.shape) == 2 and stored.type != gguf.GGMLQuantizationType.F32:
-            format = format_for(stored.type)
-            total += math.prod(format.stored_shape(*stored.shape)) * format.stored_dtype.itemsize
-        else:
-            total += math.prod(stored.shape) * model.dtype.itemsize
+    found = check(read_header(path))
+    model = found.model.to(dtype or found.model.dtype)
+    total = sum(each.size(model.dtype) for each in found.parameters.values())
     return WeightSizes(model, {AS_STORED: Weights({"": total}, {})})
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .llama import NORMS_AFTER, LlamaLayer, with_attention
+from .gguf import EVERY_NORM, Architecture, Keys, Options
+from .llama import NORMS_AFTER, LlamaLayer, with_attention, with_local_rope
 from .spec import Family, LayerSpec
 
 _BEFORE = "input_layernorm", "pre_feedforward_layernorm"
@@ -29,4 +30,30 @@ FAMILIES = {
     "vaultgemma": Family(
         replace(_SANDWICH, norms=_BEFORE), norm_weight_offset=1, finish_logits=capped
     ),
+}
+
+
+def soft_cap(keys: Keys, of: str = "final", default: float = 0.0) -> Options:
+    return {f"{of}_logit_softcapping": keys.real(f"{of}_logit_softcapping", 1e6, default) or None}
+
+
+def _later_gemma(keys: Keys, layers_of_27b: int) -> Options:
+    # No key holds the scale of attention. As in llama.cpp, the depth tells the one exception.
+    scalar = keys.width // keys.heads if keys.layers == layers_of_27b else keys.head_dim
+    return keys.decoder(query_pre_attn_scalar=scalar)
+
+
+def _gguf_gemma2(keys: Keys) -> Options:
+    caps = soft_cap(keys, "attn", 50.0) | soft_cap(keys, "final", 30.0)
+    return _later_gemma(keys, 46) | keys.windows(2, 4096) | caps
+
+
+def _gguf_gemma3(keys: Keys) -> Options:
+    return with_local_rope(keys, _later_gemma(keys, 62) | keys.windows(6) | soft_cap(keys), 1e4)
+
+
+GGUF = {
+    "gemma": Architecture("gemma", raised_norms=EVERY_NORM),
+    "gemma2": Architecture("gemma2", _gguf_gemma2, raised_norms=EVERY_NORM),
+    "gemma3": Architecture("gemma3_text", _gguf_gemma3, raised_norms=EVERY_NORM),
 }

@@ -1,12 +1,15 @@
 """Gemma 3n: AltUp's streams around each layer, with LAuReL, and Gemma 4's keys and inputs."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .gemma import capped
-from .gemma4 import shared_attention
+from .gemma import capped, soft_cap
+from .gemma4 import LAYER_INPUT_NAMES, layer_input_options, shared_attention, shared_layers
+from .gguf import Architecture, Keys, Names, Options
+from .llama import with_local_rope
 from .reading import activation_of, mlp_of, norm_of
 from .spec import (
     AltUp,
@@ -110,3 +113,49 @@ FAMILIES = {
         ties_last_states=False,
     )
 }
+
+
+def _sparsities(keys: Keys) -> list[float]:
+    """The file has their quantiles of a normal distribution."""
+    usual = [1.6448536 if index < 10 else -math.inf for index in range(keys.layers)]
+    quantiles = keys.listed("activation_sparsity_scale", float, usual)
+    if len(quantiles) != keys.layers or not all(each < 5 for each in quantiles):
+        keys.doubt("its activation_sparsity_scale is not a number for each layer")
+    return [round((1 + math.erf(each / 2**0.5)) / 2, 6) for each in quantiles]
+
+
+def _gguf_options(keys: Keys) -> Options:
+    options = (
+        keys.sizes()
+        | keys.windows(5)
+        | layer_input_options(keys)
+        | {
+            **soft_cap(keys, "final", 30.0),
+            "rms_norm_eps": keys.epsilon,
+            "rope_parameters": keys.rope(keys.head_dim),
+            "intermediate_size": keys.by_layer("feed_forward_length"),
+            "altup_num_inputs": keys.count("altup.num_inputs", 4, 64),
+            "altup_active_idx": keys.count("altup.active_idx", 0, 3),
+            "laurel_rank": keys.rows("blk.0.laurel_l.weight"),
+            "num_kv_shared_layers": shared_layers(keys, max(keys.layers - 20, 0)),
+            "activation_sparsity_pattern": _sparsities(keys),
+        }
+    )
+    return with_local_rope(keys, options, 1e4)
+
+
+_NAMES: Names = {
+    **LAYER_INPUT_NAMES,
+    "altup_projections.*": lambda place: place("altup_proj").entry(place.index),
+    "altup_unembed_projections.*": lambda place: place("altup_unembd_proj").entry(place.index),
+    "altup.correct_output_scale": "altup_correct_scale",
+    "altup.correction_coefs": "altup_correct_coef",
+    "altup.prediction_coefs": "altup_predict_coef",
+    "altup.modality_router": "altup_router",
+    "altup.router_norm": "altup_router_norm",
+    "laurel.linear_left": "laurel_l",
+    "laurel.linear_right": "laurel_r",
+    "laurel.post_laurel_norm": "laurel_post_norm",
+}
+
+GGUF = {"gemma3n": Architecture("gemma3n_text", _gguf_options, _NAMES)}

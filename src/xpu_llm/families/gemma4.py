@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..backends.ops import Heads, Routing
-from .gemma import capped
+from .gemma import capped, soft_cap
+from .gguf import Architecture, Keys, Names, Options, Place, experts_names
 from .reading import (
     activation_of,
     attention_of,
@@ -110,3 +111,89 @@ FAMILIES = {
     "gemma4_text": replace(_UNIFIED, layer_inputs=_layer_inputs),
     "gemma4_unified_text": _UNIFIED,
 }
+
+
+def shared_layers(keys: Keys, default: int = 0) -> int:
+    """They read an earlier layer's keys and values. Checkpoints keep weights for their own."""
+    count = keys.count("attention.shared_kv_layers", default, keys.layers - 1)
+    for index in range(keys.layers - count, keys.layers):
+        keys.consumed |= {f"blk.{index}.attn_{part}.weight" for part in ("k", "v", "k_norm")}
+    return count
+
+
+def layer_input_options(keys: Keys) -> Options:
+    width = keys.count("embedding_length_per_layer_input")
+    rows = keys.rows("per_layer_token_embd.weight" if width else "token_embd.weight")
+    return {"hidden_size_per_layer_input": width, "vocab_size_per_layer_input": rows}
+
+
+def _global_rope(keys: Keys, head_dim: int) -> Options:
+    """The file stops the frequencies that Gemma leaves out, by dividing them by a huge number."""
+    keys.require("rope.dimension_count", head_dim)
+    divisors = keys.divisors("rope_freqs.weight", head_dim // 2)
+    turning, rope = int((divisors == 1).sum()), keys.rope(head_dim)
+    if rope["rope_type"] != "default" or (divisors[turning:] < 1e20).any():
+        keys.refuse("its rope is scaled")
+    return rope | {"rope_type": "proportional", "partial_rotary_factor": turning / len(divisors)}
+
+
+def _gguf_options(keys: Keys) -> Options:
+    options = keys.windows(6) | layer_input_options(keys) | soft_cap(keys)
+    kinds, dims = options["layer_types"], (keys.head_dim, keys.size("attention.key_length_swa"))
+    if kinds[-1] != "full_attention":
+        keys.refuse("its last layer has a window")
+    keys.require("attention.value_length_swa", dims[1])
+    keys.require("rope.dimension_count_swa", dims[1])
+    heads = dict(zip(kinds, keys.by_layer("attention.head_count_kv", keys.heads), strict=True))
+    if not all(each and keys.heads % each == 0 for each in heads.values()):
+        keys.doubt(f"it claims {keys.heads} heads, and {[*heads.values()]} for keys")
+    own = {"head_dim": dims[0], "num_key_value_heads": heads["full_attention"]}
+    widths, first = keys.by_layer("feed_forward_length"), kinds.index("full_attention")
+    if keys.count("expert_count"):
+        options |= keys.experts() | {"enable_moe_block": True}
+        options["top_k_experts"] = options.pop("num_experts_per_tok")
+    return options | {
+        "hidden_size": keys.width,
+        "num_hidden_layers": keys.layers,
+        "max_position_embeddings": keys.context,
+        "rms_norm_eps": keys.epsilon,
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "num_attention_heads": keys.heads,
+        "num_key_value_heads": heads.get("sliding_attention", own["num_key_value_heads"]),
+        "head_dim": dims[1],
+        "per_layer_config": {i: own for i, kind in enumerate(kinds) if kind == "full_attention"},
+        "attention_k_eq_v": not any(keys.has(f"blk.{first}.attn_{x}.weight") for x in ("v", "qkv")),
+        "num_kv_shared_layers": shared_layers(keys),
+        "rope_parameters": {
+            "full_attention": _global_rope(keys, dims[0]),
+            "sliding_attention": keys.local_rope(),
+        },
+    }
+
+
+def _layer_scalar(place: Place) -> Any:
+    return place("layer_output_scale") if place.has("layer_output_scale") else place.given(1.0)
+
+
+LAYER_INPUT_NAMES: Names = {
+    "embed_tokens_per_layer": "per_layer_token_embd",
+    "per_layer_model_projection": "per_layer_model_proj",
+    "per_layer_projection_norm": "per_layer_proj_norm",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+}
+_NAMES: Names = {
+    **LAYER_INPUT_NAMES,
+    **experts_names("experts"),
+    "layer_scalar": _layer_scalar,
+    "router.proj": "ffn_gate_inp",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+}
+
+GGUF = {"gemma4": Architecture("gemma4_text", _gguf_options, _NAMES)}

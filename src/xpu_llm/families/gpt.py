@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .gguf import Architecture, Keys, Names, Options, Place, by_module, dealt
 from .reading import attention_of, first_of, mlp_of, norm_of, rope_of
 from .spec import Family, LayerSpec, NotFusable
 
@@ -81,4 +82,69 @@ FAMILIES = {
     "falcon": Family(_falcon_layer, "h", "ln_f"),
     "gpt_neox": Family(_neox_layer, final_norm="final_layer_norm"),
     "persimmon": Family(_neox_layer, final_norm="final_layernorm"),
+}
+
+
+def _gguf_gpt2(keys: Keys) -> Options:
+    keys.require("attention.key_length", keys.width // keys.heads)
+    return {
+        "n_embd": keys.width,
+        "n_inner": keys.in_all_layers("feed_forward_length"),
+        "n_layer": keys.layers,
+        "n_head": keys.heads,
+        "n_positions": keys.context,
+        "layer_norm_epsilon": keys.epsilon,
+    }
+
+
+def _gguf_bloom(keys: Keys) -> Options:
+    sizes = {"hidden_size": keys.width, "n_layer": keys.layers, "n_head": keys.heads}
+    return sizes | {"layer_norm_epsilon": keys.epsilon}
+
+
+def _gguf_falcon(keys: Keys) -> Options:
+    options = keys.decoder("layer_norm_epsilon")
+    heads, has_two_norms = options.pop("num_key_value_heads"), keys.has("attn_norm_2.weight")
+    del options["head_dim"]
+    return options | {
+        "ffn_hidden_size": options.pop("intermediate_size"),
+        "num_kv_heads": heads,
+        "new_decoder_architecture": heads > 1 or has_two_norms,
+        "num_ln_in_parallel_attn": 1 + has_two_norms,
+    }
+
+
+def _gguf_neox(keys: Keys) -> Options:
+    is_parallel = keys.flag("use_parallel_residual", True)
+    return keys.decoder("layer_norm_eps", is_partial=True, use_parallel_residual=is_parallel)
+
+
+def _by_kv_head(place: Place) -> Any:
+    """The file has all queries, then all keys, then all values."""
+    keys = place.keys
+    groups = keys.in_all_layers("attention.head_count_kv", keys.heads)
+    sizes = keys.heads * keys.head_dim, groups * keys.head_dim
+    return place("attn_qkv").reordered(lambda rows: dealt(rows, groups, sizes))
+
+
+_NAMES: Names = by_module(
+    {
+        "position_embd": "wpe",
+        "token_embd_norm": "word_embeddings_layernorm",
+        "attn_norm": "ln_1 ln_mlp",
+        "attn_norm_2": "ln_attn",
+        "ffn_norm": "ln_2",
+        "attn_qkv": "attn.c_attn",
+        _by_kv_head: "attention.query_key_value self_attention.query_key_value",
+        "attn_output": "attn.c_proj attention.dense self_attention.dense",
+        "output": "embed_out",
+    }
+)
+
+GGUF = {
+    "bloom": Architecture("bloom", _gguf_bloom, _NAMES),
+    "falcon": Architecture("falcon", _gguf_falcon, _NAMES),
+    "gpt2": Architecture("gpt2", _gguf_gpt2, _NAMES),
+    "gptneox": Architecture("gpt_neox", _gguf_neox, _NAMES),
+    "starcoder": Architecture("gpt_bigcode", _gguf_gpt2, _NAMES),
 }

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..backends.ops import Routing
+from .gguf import SIGMOID, Architecture, Keys, Names, Options
 from .llama import LlamaLayer
 from .mixtures import either_mlp
 from .reading import experts_of
@@ -32,4 +33,38 @@ def _family(*norms_after: str) -> Family:
 FAMILIES = {
     **dict.fromkeys(["lfm2", "lfm2_moe"], _family()),
     "lfm3": _family("post_operator_norm", "post_ffn_norm"),
+}
+
+
+def _gguf_options(keys: Keys) -> Options:
+    keys.require("attention.sliding_window", 0)
+    attends = keys.by_layer("attention.head_count_kv")
+    options = keys.decoder("norm_eps") | {
+        "layer_types": ["full_attention" if each else "conv" for each in attends],
+        "conv_L_cache": keys.size("shortconv.l_cache"),
+    }
+    if dense := keys.last("ffn_down.weight"):
+        # Some files' key has the width from before LFM2 adjusts it.
+        options["intermediate_size"] = dense.shape[-1]
+    if not keys.count("expert_count"):
+        return options | {"block_auto_adjust_ff_dim": False}
+    keys.require("expert_gating_func", SIGMOID)
+    return options | keys.experts() | {"num_dense_layers": keys.count("leading_dense_block_count")}
+
+
+_NAMES: Names = {
+    "embedding_norm": "output_norm|token_embd_norm",
+    "operator_norm": "attn_norm",
+    "ffn_norm": "ffn_norm",
+    **{f"conv.{part}": f"shortconv.{part}" for part in ("conv", "in_proj", "out_proj")},
+    "feed_forward.w1": "ffn_gate",
+    "feed_forward.w2": "ffn_down",
+    "feed_forward.w3": "ffn_up",
+    "feed_forward.gate": "ffn_gate_inp",
+    "feed_forward.expert_bias": "exp_probs_b.bias",
+}
+
+GGUF = {
+    "lfm2": Architecture("lfm2", _gguf_options, _NAMES),
+    "lfm2moe": Architecture("lfm2_moe", _gguf_options, _NAMES),
 }

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..backends.ops import BlockPattern, Routing
+from .gguf import Architecture, Keys, Options, mlp_names
 from .llama import LlamaLayer
 from .mixtures import either_mlp
 from .reading import attention_of, experts_of, first_of, norm_of, rope_of
@@ -46,3 +47,26 @@ _LAYER = LlamaLayer(read_mlp=either_mlp(_experts, "feed_forward"), read_mixer=_a
 FAMILIES = {
     "llama4_text": Family(_LAYER, query_scales=_temperatures, places_are_cache_indices=True)
 }
+
+
+def _gguf_options(keys: Keys) -> Options:
+    """No key holds its chunks and temperatures, which are the config's defaults."""
+    if keys.sets("attention.sliding_window") and not keys.window():
+        keys.refuse("it is a llama4 without chunked attention")
+    options = keys.decoder()
+    return options | {
+        **keys.experts("num_local_experts", "intermediate_size"),
+        "intermediate_size_mlp": options["intermediate_size"],
+        "interleave_moe_layer_step": keys.size("interleave_moe_layer_step"),
+        "no_rope_layers": [*map(int, keys.pattern("attention.rope_pattern", 4))],
+        # As in llama.cpp, the experts tell Maverick, which has none.
+        "use_qk_norm": keys.size("expert_count") != 128,
+    }
+
+
+_NAMES = {
+    "feed_forward.router": "ffn_gate_inp",
+    **mlp_names("feed_forward.shared_expert", "_shexp"),
+}
+
+GGUF = {"llama4": Architecture("llama4_text", _gguf_options, _NAMES)}

@@ -8,16 +8,21 @@ from typing import Any
 from torch import Tensor
 
 from ..backends.ops import Routing
+from .gguf import SIGMOID, SOFTMAX, Architecture, Keys, Options, Place, mlp_kinds, mlp_names
 from .llama import (
     COHERE,
+    GLM4_NAMES,
     GLM4_NORMS,
     GRANITE,
     NORMS_AFTER,
     NORMS_FOLLOW_ROPE,
     LlamaLayer,
+    as_qwen_vl,
     cohere_layer,
+    cohere_options,
     exaone_has_rope,
     granite_swa_layer,
+    with_local_rope,
 )
 from .reading import experts_of, first_of, mlp_of
 from .spec import BlockList, ExpertsSpec, Family, Gating, MlpSpec, NotFusable, as_blocks
@@ -162,4 +167,186 @@ FAMILIES = {
         plain_sigmoid_experts, norms=GLM4_NORMS, windows="by_type", has_rope=exaone_has_rope
     ),
     "minicpm5_moe": _mixture(sigmoid_experts, attention_fields=(("gated", True),)),
+}
+
+
+def qwen_experts(keys: Keys, normalizes: bool = True) -> Options:
+    """Only Ollama's files tell whether the router `normalizes`."""
+    options = keys.experts() | {"norm_topk_prob": keys.flag("norm_top_k_prob", normalizes)}
+    if shared := keys.last("ffn_down_shexp.weight"):
+        options["shared_expert_intermediate_size"] = shared.shape[-1]
+    return options
+
+
+def _gguf_qwen3(keys: Keys) -> Options:
+    return keys.decoder() | qwen_experts(keys)
+
+
+def shared_count(keys: Keys) -> int:
+    shared, stack = (keys.last(f"ffn_down_{kind}.weight") for kind in ("shexp", "exps"))
+    return shared.shape[-1] // stack.shape[-1] if shared and stack else 0
+
+
+def deepseek_experts(keys: Keys, gating: int = SIGMOID) -> Options:
+    return {
+        **keys.experts("n_routed_experts"),
+        **keys.routing(gating),
+        "n_shared_experts": shared_count(keys),
+        "first_k_dense_replace": keys.count("leading_dense_block_count"),
+    }
+
+
+def _gguf_glm(keys: Keys) -> Options:
+    options = keys.decoder(is_partial=True, use_qk_norm=keys.has("attn_q_norm.weight"))
+    return options | deepseek_experts(keys)
+
+
+def _gguf_gpt_oss(keys: Keys) -> Options:
+    options = keys.decoder(**keys.windows(2)) | keys.experts(width="intermediate_size")
+    if (rope := options["rope_parameters"])["rope_type"] == "yarn":
+        # As it was trained. Only late converters say so.
+        rope["truncate"] = keys.flag("rope.scaling.yarn_truncate", False)
+    return options
+
+
+def _alternating(suffix: str) -> Callable[[Place], Any]:
+    def read(place: Place) -> Any:
+        both = place(f"ffn_gate_exps.{suffix}+ffn_up_exps.{suffix}")
+        return both.reordered(lambda rows: rows.reshape(2, -1).T.ravel())
+
+    return read
+
+
+def _gguf_minimax(keys: Keys) -> Options:
+    keys.require("expert_gating_func", SIGMOID)
+    return keys.decoder(is_partial=True) | keys.experts(width="intermediate_size")
+
+
+def _gguf_ernie(keys: Keys) -> Options:
+    return keys.decoder(use_bias=keys.has("attn_q.bias")) | {
+        **keys.experts("moe_num_experts"),
+        "moe_num_shared_experts": shared_count(keys),
+        "moe_layer_start_index": keys.count("leading_dense_block_count"),
+        "moe_layer_interval": keys.size("interleave_moe_layer_step"),
+    }
+
+
+def _sigmoid_mixture(keys: Keys) -> Options:
+    return (
+        keys.decoder(num_shared_experts=shared_count(keys)) | keys.experts() | keys.routing(SIGMOID)
+    )
+
+
+def _gguf_exaone(keys: Keys) -> Options:
+    return _sigmoid_mixture(keys) | keys.windows(4) | {"mlp_layer_types": mlp_kinds(keys)}
+
+
+def _gguf_afmoe(keys: Keys) -> Options:
+    keys.require("expert_weights_norm", True)
+    options = _sigmoid_mixture(keys) | keys.windows(4) | {"mup_enabled": True}
+    dense = keys.count("leading_dense_block_count")
+    return options | {"route_scale": options["routed_scaling_factor"], "num_dense_layers": dense}
+
+
+def _gguf_hy3(keys: Keys) -> Options:
+    keys.require("expert_weights_norm", True)
+    options = _sigmoid_mixture(keys) | {"mlp_layer_types": mlp_kinds(keys)}
+    return options | {"router_scaling_factor": options["routed_scaling_factor"]}
+
+
+def _gguf_mellum(keys: Keys) -> Options:
+    keys.require("expert_gating_func", SOFTMAX)
+    options = keys.decoder(**keys.windows(4), mlp_layer_types=mlp_kinds(keys)) | keys.experts()
+    options["norm_topk_prob"] = keys.flag("expert_weights_norm", True)
+    if heads := keys.count("nextn_predict_layers"):
+        slides = keys.listed("attention.sliding_window_pattern", bool, [])[keys.layers :][:1]
+        kind = "sliding_attention" if any(slides) else "full_attention"
+        options |= {"num_mtp_layers": heads, "mtp_layer_types": [kind] * heads}
+    return with_local_rope(keys, options, keys.theta)
+
+
+def _gguf_kolibri(keys: Keys) -> Options:
+    keys.require("expert_gating_func", SIGMOID)
+    options = keys.decoder(**keys.windows(4)) | qwen_experts(keys)
+    return options | {"norm_topk_prob": keys.flag("expert_weights_norm", False)}
+
+
+def _gguf_flint(keys: Keys) -> Options:
+    keys.require("expert_weights_scale", 1.0)
+    options = _gguf_kolibri(keys)
+    slides = [kind == "sliding_attention" for kind in options["layer_types"]]
+    if keys.pattern("attention.rope_pattern", 0) != slides:
+        keys.refuse("it has rope in other layers than the sliding ones")
+    return options | {"mlp_only_layers": [*range(keys.count("leading_dense_block_count"))]}
+
+
+def _gguf_cohere(keys: Keys) -> Options:
+    keys.require("expert_weights_scale", 1.0, 0.0)
+    if not keys.sets("attention.sliding_window_pattern"):
+        keys.doubt("it lacks cohere2moe.attention.sliding_window_pattern")
+    options = cohere_options(keys) | keys.windows(4)
+    is_softmax = keys.count("expert_gating_func", 0, SIGMOID) == SOFTMAX
+    return options | {
+        **keys.experts(width="intermediate_size"),
+        "prefix_dense_intermediate_size": options.get("intermediate_size"),
+        "rms_norm_eps": keys.real("attention.layer_norm_rms_epsilon", 1, 0.0) or None,
+        "mlp_layer_types": mlp_kinds(keys),
+        "num_shared_experts": shared_count(keys),
+        "expert_selection_fn": "softmax" if is_softmax else "sigmoid",
+        "norm_topk_prob": keys.flag("expert_weights_norm", False),
+    }
+
+
+GGUF = {
+    "afmoe": Architecture(
+        "afmoe",
+        _gguf_afmoe,
+        {
+            "self_attn.gate_proj": "attn_gate",
+            "pre_mlp_layernorm": "ffn_norm",
+            "post_mlp_layernorm": "post_ffw_norm",
+            "mlp.router.gate": "ffn_gate_inp",
+            "mlp.expert_bias": "exp_probs_b.bias",
+        },
+    ),
+    "cohere2moe": Architecture("cohere2_moe", _gguf_cohere),
+    "dots1": Architecture(
+        "dots1", lambda keys: keys.decoder(sliding_window=None) | deepseek_experts(keys)
+    ),
+    "ernie4_5-moe": Architecture(
+        "ernie4_5_moe",
+        _gguf_ernie,
+        {"mlp.gate.moe_statics.e_score_correction_bias": "exp_probs_b.bias"},
+    ),
+    "exaone-moe": Architecture("exaone_moe", _gguf_exaone),
+    "flint": Architecture("flint", _gguf_flint),
+    "glm4moe": Architecture("glm4_moe", _gguf_glm, has_mtp=True),
+    "gpt-oss": Architecture(
+        "gpt_oss",
+        _gguf_gpt_oss,
+        {
+            "mlp.experts.gate_up_proj": _alternating("weight"),
+            "mlp.experts.gate_up_proj_bias": _alternating("bias"),
+            "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+        },
+    ),
+    "hunyuan-moe": Architecture(
+        "hunyuan_v1_moe",
+        lambda keys: keys.decoder() | keys.experts(width="intermediate_size"),
+        {"mlp.gate.wg": "ffn_gate_inp", **mlp_names("mlp.shared_mlp", "_shexp")},
+    ),
+    "hy_v3": Architecture(
+        "hy_v3", _gguf_hy3, {"mlp.e_score_correction_bias": "exp_probs_b|exp_probs_b.bias"}
+    ),
+    "kolibri1": Architecture("kolibri1", _gguf_kolibri, GLM4_NAMES),
+    "mellum": Architecture("mellum", _gguf_mellum, has_mtp=True),
+    "minimax-m2": Architecture("minimax_m2", _gguf_minimax),
+    "olmoe": Architecture(
+        "olmoe", lambda keys: keys.decoder() | keys.experts(width="intermediate_size")
+    ),
+    "qwen2moe": Architecture("qwen2_moe", lambda keys: keys.decoder() | qwen_experts(keys, False)),
+    "qwen3moe": Architecture("qwen3_moe", _gguf_qwen3),
+    "qwen3vlmoe": Architecture(
+        "qwen3_moe", lambda keys: as_qwen_vl(keys, _gguf_qwen3(keys), "qwen3_vl_moe_text")
+    ),
 }

@@ -1,10 +1,14 @@
 """Qwen4: Qwen3.5's blocks between hyper-connections, with sparse attention and n-grams."""
 
+from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 from torch import Tensor
 
+from .gguf import Architecture, Keys, Names, Options, Place
 from .mixtures import either_mlp, softmax_experts
+from .qwen3_5 import DELTA_NET_NAMES, RAISED_NORMS, delta_net_options
 from .reading import attention_of, norm_of, rope_of
 from .recurrent import delta_net_of
 from .spec import (
@@ -94,3 +98,76 @@ FAMILIES = dict.fromkeys(
         streams=_streams,
     ),
 )
+
+
+def _ngram_options(keys: Keys) -> Options:
+    if not (layers := keys.listed("ple.layers", int, [])):
+        return {}
+    size, heads = keys.size("ple.ngram_size"), keys.size("ple.heads_per_ngram")
+    primes = keys.listed("ple.head_vocab_sizes", int)
+    if len(layers) > 1 or not 0 < len(primes) == (size - 1) * heads <= 256:
+        keys.doubt(f"it claims n-grams in the layers {layers[:4]}, with {len(primes)} heads")
+    rows = keys.rows("per_layer_token_embd.weight")
+    starts = keys.listed("ple.head_offsets", int)
+    if min(primes) < 2 or sum(primes) > rows or starts != [0, *accumulate(primes[:-1])]:
+        keys.doubt("its n-gram heads do not fit their table")
+    return {
+        "ple_layer_ids": [layers[0] + 1],
+        "ngram_size": size,
+        "heads_per_ngram": heads,
+        "ple_conv_kernel_size": keys.size("ple.conv_kernel"),
+        "ple_embed_dim": keys.size("embedding_length_per_layer_input") * len(primes),
+        "eos_token_id": keys.count("ple.eos_token_id", 0, keys.rows("token_embd.weight") - 1),
+        # These two give the file's primes and rows again.
+        "ngram_vocab_size_base": primes[0],
+        "make_ngram_vocab_size_divisible_by": rows,
+    }
+
+
+def _gguf_options(keys: Keys) -> Options:
+    return (
+        delta_net_options(keys)
+        | _ngram_options(keys)
+        | {
+            "output_gate_type": "sigmoid",
+            "hc_count": keys.size("hyper_connection.count"),
+            "hc_lowrank": keys.size("hyper_connection.low_rank"),
+            "indexer_n_heads": keys.size("attention.indexer.head_count"),
+            "indexer_kv_heads": 1,
+            "indexer_head_dim": keys.size("attention.indexer.key_length"),
+            "indexer_budget": keys.size("attention.indexer.top_k"),
+            "indexer_compress_ratio": keys.in_all_layers("attention.compress_ratios"),
+        }
+    )
+
+
+def _connection_names(module: str, name: str) -> Names:
+    return {
+        f"{module}.hc_norm": f"{name}_norm",
+        f"{module}.input_mix_weight_down": f"{name}_down",
+        f"{module}.input_mix_weight_up": f"{name}_up",
+        f"{module}.block_inject_weight": f"{name}_inject",
+    }
+
+
+def _listed(key: str) -> Callable[[Place], Any]:
+    return lambda place: place.given(place.keys.listed(f"ple.{key}", int))
+
+
+_NAMES: Names = {
+    **DELTA_NET_NAMES,
+    **_connection_names("attn_hyper_connection", "hc_attn"),
+    **_connection_names("mlp_hyper_connection", "hc_ffn"),
+    **_connection_names("hyper_connection_mixer", "output_hc"),
+    "self_attn.indexer.index_qk_proj": "indexer.q_proj+indexer.k_proj",
+    "self_attn.indexer.q_layernorm": "indexer.q_norm",
+    "self_attn.indexer.k_layernorm": "indexer.k_norm",
+    **{f"ple.{part}_proj": f"ple_{part}" for part in ("key", "value")},
+    **{f"ple.{part}": f"ple_{part}" for part in ("norm_key", "norm_query", "norm_conv", "conv1d")},
+    "ple.ple_embedding.ngram_embedding": "/per_layer_token_embd",
+    "ple.ple_embedding.layer_multipliers": _listed("layer_multipliers"),
+    "ple.ple_embedding.ngram_heads_offsets": _listed("head_offsets"),
+    "ple.ple_embedding.ngram_heads_vocab_sizes": _listed("head_vocab_sizes"),
+}
+
+GGUF = {"qwen4exp": Architecture("qwen4_exp_text", _gguf_options, _NAMES, RAISED_NORMS)}

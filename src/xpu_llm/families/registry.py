@@ -22,6 +22,7 @@ from . import (
     qwen3_5,
     qwen4,
 )
+from .gguf import Architecture
 from .spec import Family
 
 _FILES = (
@@ -44,6 +45,10 @@ _FILES = (
 FAMILIES: dict[str, Family] = {
     name: family for module in _FILES for name, family in module.FAMILIES.items()
 }
+ARCHITECTURES: dict[str, Architecture] = {
+    name: each for module in _FILES for name, each in getattr(module, "GGUF", {}).items()
+}
+"""By `general.architecture` in a GGUF file."""
 _from_users: set[str] = set()
 _RECOGNIZED = "recognized_family"
 _MODEL_PACKAGES = ("transformers.models.", "xpu_llm.models.")

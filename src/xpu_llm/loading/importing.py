@@ -14,6 +14,7 @@ from ..parallel import join
 from ..quant.packed_data import PackedData
 from ..settings import Settings, add_notes
 from .config import LowBitConfig
+from .mtp import load_head
 from .request import Request, requesting
 
 _HUB_DEFAULTS = dict.fromkeys(HUB_ARGUMENTS) | {
@@ -111,4 +112,8 @@ def import_gguf(
     if attention := getattr(imported.model.config, "attn_implementation", None):
         options.setdefault("attn_implementation", attention)
     options.setdefault("generation_config", imported.model.generation_config)
-    return _assemble(imported, settings, options), tokenizer
+    is_split = options.get("distributed_config") is not None
+    result = _assemble(imported, settings, options)
+    if imported.head and not is_split:
+        load_head(model_of(result), imported.head)
+    return result, tokenizer

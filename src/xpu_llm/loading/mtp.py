@@ -20,9 +20,12 @@ from ..families.spec import NotFusable
 from ..importers.matching import renamer
 from ..patches.generation.mtp import MtpHead, attach_head, head_of
 from ..quant.convert import Target, empty_weight, pack, packed_weights, select
+from ..quant.experts import PackedExperts
 from ..quant.formats import vocabulary_format
 from ..quant.modules import install
 from ..quant.recipe import Recipe
+from ..quant.stack import ExpertStack
+from ..quant.weight import PackedWeight
 from ..settings import add_notes, settings_of
 from .description import HEAD_PREFIX, Segment
 from .restoring import SavedCheckpoint
@@ -191,6 +194,20 @@ def _restored(
     return head
 
 
+def _imported(decoder: Any, tensors: Mapping[str, Any], backend: str) -> MtpHead:
+    """An importer has checked these, and they keep their formats."""
+    head = _empty_head(decoder)
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Tensor):
+            _put(head, name, tensor)
+            continue
+        module, attribute = _owner(head, name)
+        kind = PackedExperts if isinstance(tensor, ExpertStack) else PackedWeight
+        weight = kind(tensor.on_backend(backend), getattr(module, attribute).dtype)
+        install(module, weight.as_parameter(), attribute)
+    return head
+
+
 def _source_files(model: Any) -> list[Path]:
     """Those that Transformers has loaded the model from, if they are still on this machine."""
     name = model.config.name_or_path
@@ -206,7 +223,9 @@ def _quantize(model: Any, head: MtpHead) -> None:
         install(target.module, pack(target, weight, settings_of(model).backend), target.attribute)
 
 
-def load_head(model: Any, source: SavedCheckpoint | Sequence[Path] | None = None) -> None:
+def load_head(
+    model: Any, source: SavedCheckpoint | Sequence[Path] | Mapping[str, Any] | None = None
+) -> None:
     """Give an optimized model the head in `source`, or in the checkpoint that it came from.
 
     The model is whole without one, so a head that does not fit is left out, with a note.
@@ -222,6 +241,8 @@ def load_head(model: Any, source: SavedCheckpoint | Sequence[Path] | None = None
                 head = _restored(decoder, tensors, segments, backend) if tensors else None
                 if head is not None and not source.is_packed:
                     _quantize(model, head)
+            elif isinstance(source, Mapping):
+                head = _imported(decoder, source, backend)
             elif head is not None:
                 _quantize(model, head)
             else:
