@@ -1,11 +1,9 @@
 """The bytes that a model's weights will take, found on a model without memory."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import gguf
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -15,10 +13,8 @@ from ..checkpoints.contradictions import Expectations
 from ..checkpoints.json_files import readable
 from ..checkpoints.repository import Entries, Repository
 from ..importers import hub, ipex_llm
-from ..importers.gguf.config import architecture_of, read_config
+from ..importers.gguf import check
 from ..importers.gguf.header import Header
-from ..importers.gguf.rope import FACTOR_TENSORS
-from ..importers.gguf.tensors import check_type, format_for
 from ..importers.imported import skeleton
 from ..kv import cache_name
 from ..loading.config import METHOD, LowBitConfig
@@ -26,7 +22,7 @@ from ..loading.expert_split import Weights, packed_sizes
 from ..loading.restoring import SavedCheckpoint
 from ..models import MODEL_TYPES
 from ..quant.convert import empty_weight, select
-from ..quant.formats import FORMATS
+from ..quant.formats import CHOICES, FORMATS
 from ..quant.recipe import Recipe
 from .foreign_formats import foreign_format
 
@@ -34,7 +30,7 @@ if TYPE_CHECKING:
     from .model import ModelOptions
 
 AS_STORED = "as stored"
-_EVERY_FORMAT = {name: Recipe(name) for name in FORMATS} | {KEEP_WEIGHTS: Recipe(None)}
+_EVERY_FORMAT = {name: Recipe(name) for name in CHOICES} | {KEEP_WEIGHTS: Recipe(None)}
 
 
 @dataclass(frozen=True)
@@ -88,17 +84,9 @@ def _of_foreign(model: Any, repository: Repository) -> WeightSizes:
 
 
 def _of_gguf(header: Header, dtype: torch.dtype | None) -> WeightSizes:
-    # The config would read these, and the file may be remote.
-    header.tensors = {n: each for n, each in header.tensors.items() if n not in FACTOR_TENSORS}
-    model = skeleton(AutoModelForCausalLM, read_config(header, architecture_of(header)))
-    model, total = model.to(dtype or model.dtype), 0
-    for stored in header.tensors.values():
-        check_type(stored)
-        if len(stored.shape) == 2 and stored.type != gguf.GGMLQuantizationType.F32:
-            format = format_for(stored.type)
-            total += math.prod(format.stored_shape(*stored.shape)) * format.stored_dtype.itemsize
-        else:
-            total += math.prod(stored.shape) * model.dtype.itemsize
+    found = check(header)
+    model = found.model.to(dtype or found.model.dtype)
+    total = sum(each.size(model.dtype) for each in found.parameters.values())
     return WeightSizes(model, {AS_STORED: Weights({"": total}, {})})
 
 

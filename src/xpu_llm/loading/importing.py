@@ -11,9 +11,10 @@ from ..checkpoints.repository import HUB_ARGUMENTS, Entries, Repository
 from ..importers import gguf, hub
 from ..importers.imported import Imported
 from ..parallel import join
-from ..quant.matrix import PackedMatrix
+from ..quant.packed_data import PackedData
 from ..settings import Settings, add_notes
 from .config import LowBitConfig
+from .mtp import load_head
 from .request import Request, requesting
 
 _HUB_DEFAULTS = dict.fromkeys(HUB_ARGUMENTS) | {
@@ -30,11 +31,17 @@ def model_of(result: Any) -> Any:
 
 def _assemble(imported: Imported, settings: Settings, options: dict[str, Any]) -> Any:
     """`settings.low_bit` applies to the float weights. `options` go to `from_pretrained`."""
-    packed = {k: each for k, each in imported.tensors.items() if isinstance(each, PackedMatrix)}
+    packed = {k: each for k, each in imported.tensors.items() if isinstance(each, PackedData)}
     state = imported.tensors | {name: matrix.data for name, matrix in packed.items()}
     folder = options.get("offload_folder")
     ranks = join(options, lambda: imported.model)
-    request = Request(imported=packed, files=imported.files, offload_folder=folder, ranks=ranks)
+    request = Request(
+        imported=packed,
+        has_own_names=True,
+        files=imported.files,
+        offload_folder=folder,
+        ranks=ranks,
+    )
     with requesting(request):
         result = type(imported.model).from_pretrained(
             None,
@@ -105,4 +112,8 @@ def import_gguf(
     if attention := getattr(imported.model.config, "attn_implementation", None):
         options.setdefault("attn_implementation", attention)
     options.setdefault("generation_config", imported.model.generation_config)
-    return _assemble(imported, settings, options), tokenizer
+    is_split = options.get("distributed_config") is not None
+    result = _assemble(imported, settings, options)
+    if imported.head and not is_split:
+        load_head(model_of(result), imported.head)
+    return result, tokenizer
