@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from census import tiny_model
 from support import DATA, cache_of, ids_of, needs_sycl, tiny
 from support.cli import command, saved
-from support.gguf_writer import converted
+from support.gguf_writer import converted, encoded
 from support.simulated_xpu import SimulatedXpu, needs_simulation
 from xpu_llm import AutoModelForCausalLM, explain, optimize_model
 from xpu_llm.cli.model import ModelOptions
@@ -104,6 +104,27 @@ def test_experts_go_to_the_host_as_it_shows(tmp_path, monkeypatch):
     assert done.status == 0 and "3 of 4 layers' experts" in done.err and " fused," in done.err
     places = [each.down_proj.device.type for each in routed_experts(models[0][0]).values()]
     assert places == ["xpu", "cpu", "cpu", "cpu"]
+
+
+@needs_sycl
+@needs_simulation
+def test_a_gguf_files_experts_go_to_the_host(tmp_path, monkeypatch):
+    contents = converted(tiny(intermediate_size=64), Type.Q8_0)
+    for name in [each for each in contents.tensors if each.endswith("ffn_up.weight")]:
+        contents.add_floats(name.replace("up", "gate_inp"), torch.randn(4, 96))
+        for part, shape in {"up": (64, 96), "gate": (64, 96), "down": (96, 64)}.items():
+            del contents.tensors[name.replace("up", part)]
+            stack = encoded(torch.randn(4, *shape) / 8, Type.Q8_0)
+            contents.tensors[name.replace("up", f"{part}_exps")] = stack, Type.Q8_0
+    path = contents.update({"*.expert_count": 4, "*.expert_used_count": 2}).write(tmp_path / "a")
+    whole = told(path, "--context", 64, "--gpu-memory", 1)["splits"]["as stored"]["64"]
+    SimulatedXpu(monkeypatch)
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: 1)
+    options = {"gpu_memory": (whole["gpu_bytes"] - 100) / 0.9e9, "max_model_len": 64}
+    tokenizer = str(saved(tmp_path / "words", tiny()))
+    model, _ = ModelOptions(str(path), backend="torch", tokenizer=tokenizer, **options).load()
+    assert [each.down_proj.device.type for each in routed_experts(model).values()] == ["xpu", "cpu"]
+    assert "--tokenizer" in command("generate", path, "w5", "--device=cpu").failure
 
 
 def test_the_memory_of_a_gpu_is_checked(tmp_path):

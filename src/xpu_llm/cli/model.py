@@ -107,12 +107,15 @@ class ModelOptions:
             return free_bytes(torch.device(self.best_device()))
         return int(self.gpu_memory * 1e9)
 
+    def _has_experts(self) -> bool:
+        if self.gguf:
+            return any("_exps." in name for name in self.gguf.model.header().tensors)
+        return bool(routed_experts(empty_model(self.repository(), self.trust_remote_code)))
+
     def _host_experts(self, recipe: Recipe) -> dict[str, int]:
         """Those that `fit` shows on the host."""
         device = torch.device(self.best_device())
-        if device.type == "cpu" or not routed_experts(
-            empty_model(self.repository(), self.trust_remote_code)
-        ):
+        if device.type == "cpu" or not self._has_experts():
             return {}
         sizes = weight_sizes(self, {"": recipe})
         (weights,), empty = sizes.by_format.values(), sizes.empty
@@ -144,17 +147,21 @@ class ModelOptions:
             options["kv_cache"] = self.kv_cache
         if self.dtype:
             options["dtype"] = getattr(torch, self.dtype)
-        if self.gguf:
-            model, own = AutoModelForCausalLM.from_gguf(
-                self.model, with_tokenizer=not self.tokenizer, **options
-            )
-            return model, self.load_tokenizer() if own is None else own
         default = DEFAULT_FORMAT if self.is_quantized_on_load() else None
         # First, because the weights can take minutes.
-        tokenizer = self.load_tokenizer()
+        tokenizer = None if self.gguf and not self.tokenizer else self.load_tokenizer()
         recipe = Recipe(self._format or default, options.get("mixed_precision", False))
         if hosted := self._host_experts(recipe):
             options["device_map"] = {"": self.best_device()} | dict.fromkeys(hosted, "cpu")
+        if self.gguf:
+            model, own = AutoModelForCausalLM.from_gguf(
+                self.model, with_tokenizer=tokenizer is None, **options
+            )
+            if tokenizer is None and own is None:
+                raise ValueError(
+                    f"{self.model} has no tokenizer. Name the original model with --tokenizer."
+                )
+            return model, tokenizer if own is None else own
         model, report = AutoModelForCausalLM.from_pretrained(
             self.model,
             load_in_low_bit=self._format or default,

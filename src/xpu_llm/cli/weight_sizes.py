@@ -86,8 +86,8 @@ def _of_foreign(model: Any, repository: Repository) -> WeightSizes:
 def _of_gguf(header: Header, dtype: torch.dtype | None) -> WeightSizes:
     found = check(header)
     model = found.model.to(dtype or found.model.dtype)
-    total = sum(each.size(model.dtype) for each in found.parameters.values())
-    return WeightSizes(model, {AS_STORED: Weights({"": total}, {})})
+    sizes = {name: each.size(model.dtype) for name, each in found.parameters.items()}
+    return WeightSizes(model, {AS_STORED: Weights.of(model, sizes)})
 
 
 def empty_model(repository: Repository, trust_remote_code: bool) -> Any:

@@ -203,4 +203,4 @@ class AutoModelForCausalLM(LowBitAuto):
         # A bad option should fail before anything is downloaded.
         Settings(None, **given)
         found = find(local(path), _hub_arguments(kwargs), kwargs.get("gguf_file"))
-        return _load_gguf(cls.stock, found, given, kwargs)
+        return _load_gguf(cls.stock, found, given, {"use_kernels": False} | kwargs)
