@@ -35,12 +35,22 @@ class MappedFiles:
         start = tensor.data_ptr()
         return any(start in each and start + tensor.nbytes <= each.stop for each in self._ranges)
 
+    def release_file(self, tensor: Tensor) -> None:
+        """Drop all the pages of the mapping that holds `tensor`, none of which may have changed."""
+        if self.holds(tensor):
+            found = next(each for each in self._ranges or () if tensor.data_ptr() in each)
+            _drop(found.start, found.stop)
+
     def release(self, tensor: Tensor) -> None:
         """Drop the pages that lie wholly within `tensor`, which must not be needed again."""
         if not self.holds(tensor):
             return
         start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
         end = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
-        if start < end:
-            size = ctypes.c_size_t(end - start)
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
+        _drop(start, end)
+
+
+def _drop(start: int, end: int) -> None:
+    if start < end:
+        size = ctypes.c_size_t(end - start)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
