@@ -151,6 +151,11 @@ def eager_experts_forward(forward: Any) -> Callable[..., Any]:
     return forward.__wrapped__ if origin == "transformers.integrations.moe" else forward
 
 
+def gating_of(experts: nn.Module) -> Callable[[Tensor], Tensor] | None:
+    """From the gates and ups side by side, to the input of the down projection."""
+    return getattr(experts, "_apply_gate", None)
+
+
 def has_own_adapters(model: nn.Module) -> bool:
     """Whether `save_pretrained` would write a PEFT adapter instead of the model."""
     return getattr(model, "_hf_peft_config_loaded", False)
