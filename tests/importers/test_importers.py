@@ -14,76 +14,22 @@ from safetensors.torch import load_file, save_file
 
 import xpu_llm
 from data.imported.remake import RECIPES, ROW_STEP, digest
-from support import DATA, EXACT, ROUNDED, dequantized, error, greedy, ids_of, same_tensors, tiny
+from support import EXACT, ROUNDED, dequantized, error, greedy, ids_of, same_tensors, tiny
+from support.foreign import SAMPLES, Folder, has_note, packed
 from xpu_llm import CheckpointError, explain
 from xpu_llm.importers import repacking
 from xpu_llm.quant import PackedWeight, matrix
 from xpu_llm.transformers import AutoModel
 
-SAMPLES = DATA / "imported"
 IDS = ids_of(2, 7) % 32
 LAYER = "model.layers.0"
 DOWN = f"{LAYER}.mlp.down_proj"
 load = xpu_llm.AutoModelForCausalLM.from_pretrained
 
 
-class Folder:
-    """A checkpoint to change. `load` writes it first."""
-
-    def __init__(self, path, config, tensors):
-        self.path, self.config, self.tensors = path, config, tensors
-        self.quantization = config["quantization_config"]
-
-    def write(self):
-        self.path.mkdir(parents=True, exist_ok=True)
-        (self.path / "config.json").write_text(json.dumps(self.config))
-        tensors = {name: each.contiguous().clone() for name, each in self.tensors.items()}
-        # A model that was loaded earlier still maps the old file.
-        (self.path / "model.safetensors").unlink(missing_ok=True)
-        save_file(tensors, self.path / "model.safetensors")
-        return self.path
-
-    def load(self, **options):
-        return load(self.write(), **options)
-
-
 @pytest.fixture
 def sample(tmp_path):
-    def copy(name):
-        config = json.loads((SAMPLES / name / "config.json").read_text())
-        return Folder(tmp_path / name, config, load_file(SAMPLES / name / "model.safetensors"))
-
-    return copy
-
-
-def words_of(codes, order=range(8)):
-    eights = codes.long().unflatten(1, (-1, 8))[..., list(order)]
-    return (eights << torch.arange(0, 32, 4)).sum(-1).int()
-
-
-def packed(model, path, method, suffixes=("_proj", "c_fc", "c_attn")):
-    """A checkpoint of `model` with random 4-bit weights, which `model` gets as floats."""
-    tensors = {name: each.clone() for name, each in model.state_dict().items()}
-    for name, module in model.named_modules():
-        if not name.endswith(suffixes):
-            continue
-        weight = module.weight.T if isinstance(module, torch.nn.Linear) else module.weight
-        codes = torch.randint(16, weight.shape)
-        zeros = torch.randint(5, 11, (-(-len(codes) // 32), codes.shape[1]))
-        scales, groups = (
-            (torch.rand(zeros.shape) / 50 + 0.01).half(),
-            torch.arange(len(codes)) // 32,
-        )
-        weight.copy_((codes - zeros[groups]) * scales[groups].float())
-        order = (0, 2, 4, 6, 1, 3, 5, 7) if method == "awq" else range(8)
-        del tensors[f"{name}.weight"]
-        tensors |= {
-            f"{name}.qweight": words_of(codes, order) if method == "awq" else words_of(codes.T).T,
-            f"{name}.qzeros": words_of(zeros - int(method == "gptq"), order),
-            f"{name}.scales": scales,
-        }
-    quantization = {"quant_method": method, "bits": 4, "group_size": 32}
-    return Folder(path, model.config.to_dict() | {"quantization_config": quantization}, tensors)
+    return lambda name: Folder.copy_of(SAMPLES / name, tmp_path / name)
 
 
 def matrices(model):
@@ -93,10 +39,6 @@ def matrices(model):
 
 def values(model, name=DOWN):
     return matrices(model)[name].decode(torch.float32)
-
-
-def has_note(model, words):
-    return any(words in note for note in explain(model).notes)
 
 
 def float_twin(model):
@@ -148,9 +90,9 @@ def test_runs_fused_and_loads_back_the_same(name, runs, tmp_path):
     ("name", "module", "format", "extras"),
     [
         ("autogptq_old", "mlp.up_proj", "sym_int4", ()),
-        ("autogptq_act_order", "mlp.down_proj", "zp_int4", ("column_scale", "permutation")),
+        ("autogptq_act_order", "mlp.down_proj", "zp_int4_g64", ("column_scale", "permutation")),
         ("gptqmodel_v2", "self_attn.v_proj", "sym_int8", ("column_scale", "permutation")),
-        ("gptqmodel_v2", "mlp.up_proj", "zp_int4", ()),
+        ("gptqmodel_v2", "mlp.up_proj", "zp_int4_g64", ()),
         ("autoawq", "mlp.up_proj", "zp_int4", ()),
         ("compressed_int4", "mlp.up_proj", "sym_int4", ()),
         ("compressed_fp8", "mlp.up_proj", "fp8_e4m3", ()),
@@ -303,7 +245,7 @@ def test_modelopt_with_only_its_side_file(low_bit, sample):
     side = Path(shutil.copy(SAMPLES / "modelopt_fp8" / "hf_quant_config.json", folder.write()))
     model = load(folder.path, load_in_low_bit=low_bit)
     assert torch.equal(values(model), values(load(SAMPLES / "modelopt_fp8")))
-    side.write_text(side.read_text().replace('"FP8"', '"NVFP4"'))
+    side.write_text(side.read_text().replace('"FP8"', '"NVFP4_AWQ"'))
     with pytest.raises(ValueError, match=r"hf_quant_config\.json asks for ModelOpt's NVFP4"):
         load(folder.path, load_in_low_bit=low_bit)
 
@@ -506,24 +448,30 @@ def weights_of(folder):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("autoawq", {"quant_method": "bitsandbytes"}, "the bitsandbytes method"),
+        ("autoawq", {"quant_method": "exl2"}, "the exl2 method"),
         ("autoawq", {"version": "GEMV"}, "gemv layout"),
         ("autoawq", {"backend": "llm-awq"}, "llm-awq layout"),
         ("autoawq", {"bits": 8}, "8-bit AWQ"),
-        ("gptqmodel_v1", {"bits": 3}, "3-bit GPTQ"),
-        ("gptqmodel_v1", {"dynamic": {".*down_proj": {"bits": 2}}}, "2-bit GPTQ"),
+        ("gptqmodel_v1", {"bits": 5}, "5-bit GPTQ"),
+        ("gptqmodel_v1", {"dynamic": {".*down_proj": {"bits": 6}}}, "6-bit GPTQ"),
         ("gptqmodel_v1", {"checkpoint_format": "bitblas"}, "bitblas layout"),
         ("gptqmodel_v1", {"is_marlin_format": True}, "marlin layout"),
         ("gptqmodel_v1", {"pack_dtype": "int16"}, "packed into int16"),
         ("gptqmodel_fp8", {"weight_scale_semantics": "log"}, "log scales"),
         ("gptqmodel_fp8", {"weight_scale_method": "column"}, "column scales"),
         ("modelopt_fp8", {"quant_algo": "W4A16_AWQ"}, "ModelOpt's W4A16_AWQ"),
-        ("compressed_int4", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("compressed_int4", {"format": "marlin-24"}, "marlin-24"),
         ("compressed_int4", {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
-        ("compressed_int4", {"num_bits": 3}, "3-bit int"),
-        ("compressed_int4", {"type": "float"}, "4-bit float"),
+        ("compressed_int4", {"num_bits": 1}, "1-bit int"),
+        ("compressed_int8", {"type": "float", "num_bits": 4}, "4-bit float"),
         ("compressed_int4", {"strategy": "tensor_group"}, "tensor_group scales"),
-        ("compressed_int8", {"symmetric": False}, "asymmetric 8-bit"),
+        ("compressed_fp8", {"symmetric": False}, "asymmetric 8-bit float"),
+        ("transformers_fp8", {"expert_dtype": "fp4"}, "fp4 experts"),
+        ("models/autoround_mixed", {"packing_format": "auto_round:mlx"}, "auto_round:mlx packing"),
+        ("models/autoround_mixed", {"data_type": "mx_int"}, "4-bit mx_int"),
+        ("models/autoround_awq", {"bits": 5}, "5-bit AWQ"),
+        ("models/modelopt_stacked", {"group_size": 32}, "NVFP4 in blocks of 32"),
+        ("models/modelopt_mixed", {"quantized_layers": {"a": {"quant_algo": "W8A16"}}}, "W8A16"),
     ],
 )
 def test_refuses_an_unsupported_configuration(name, change, message, sample):
@@ -541,6 +489,13 @@ def test_refuses_an_unsupported_configuration(name, change, message, sample):
         ("gptqmodel_v2", ["dynamic", r".*\.up_proj"], "adapter"),
         ("autoround_gptq", [], "spinquant_config"),
         ("autoawq", [], "rotation"),
+        (
+            "models/autoround_mixed",
+            ["extra_config", "model.layers.0.self_attn.q_proj"],
+            "rotation_config",
+        ),
+        ("models/bitsandbytes_nf4", [], "bnb_4bit_rotation"),
+        ("models/gpt_oss", [], "swizzled"),
         ("transformers_fp8", [], "scale_layout"),
         ("modelopt_fp8", [], "pre_quant_scale"),
         ("compressed_int4", [], "transform_config"),
@@ -555,7 +510,7 @@ def test_refuses_an_unknown_key_unless_it_is_off(name, within, key, sample):
     with pytest.raises(ValueError, match=rf"config\.json sets {key} to .* may change"):
         folder.load()
     entries[key] = None
-    assert torch.equal(values(folder.load()), values(load(SAMPLES / name)))
+    assert same_tensors(folder.load().state_dict(), load(SAMPLES / name).state_dict())
 
 
 @pytest.mark.parametrize(
@@ -593,31 +548,28 @@ def test_early_autoround_names_itself_in_its_side_file(sample):
     assert torch.equal(values(folder.load()), values(load(SAMPLES / "autoround_gptq")))
 
 
-def test_refuses_weights_that_no_format_holds(sample):
-    folder = sample("transformers_fp8")
-    folder.quantization["weight_block_size"] = [32, 64]
-    folder.tensors[f"{DOWN}.weight_scale_inv"] = torch.ones(1, 4)
-    with pytest.raises(ValueError, match="group size of 64, and not a multiple of 128"):
+def test_weights_that_no_format_holds_grow_to_float16(sample):
+    folder, scales = sample("transformers_fp8"), torch.tensor([[1.0, 2, 4, 8]]) / 1024
+    folder.quantization["dynamic"] = {".*down_proj": {"weight_block_size": [32, 64]}}
+    folder.tensors[f"{DOWN}.weight_scale_inv"] = scales
+    model, codes = folder.load(), folder.tensors[f"{DOWN}.weight"].float()
+    assert torch.equal(values(model), codes * scales.repeat_interleave(64, 1))
+    assert has_note(model, "1 weights grew to fp16, since no format has their groups")
+    folder.tensors[f"{DOWN}.weight_scale_inv"] = scales * 1e9
+    with pytest.raises(ValueError, match="beyond the range of fp16"):
         folder.load()
-    folder = sample("gptqmodel_v2")
-    folder.tensors[f"{LAYER}.self_attn.v_proj.qzeros"][0, 0] += 1
-    with pytest.raises(ValueError, match=r"model\.safetensors holds asymmetric 8-bit"):
-        folder.load()
+
+    folder, name = sample("gptqmodel_v2"), f"{LAYER}.self_attn.v_proj"
+    expected, columns = values(folder.load(), name), folder.tensors[f"{name}.g_idx"] == 0
+    folder.tensors[f"{name}.qzeros"][0, 0] += 1
+    expected[0, columns] -= folder.tensors[f"{name}.scales"][0, 0]
+    assert torch.equal(values(folder.load(), name), expected.half().float())
+
+
+def test_refuses_a_weight_that_was_not_compressed(sample):
     folder = sample("compressed_int8")
     folder.tensors[f"{DOWN}.weight"] = folder.tensors[f"{DOWN}.weight"].half()
     with pytest.raises(ValueError, match="saved without compression"):
-        folder.load()
-
-
-@pytest.mark.parametrize(
-    ("family", "expert"),
-    [("mixtral", "block_sparse_moe.experts.0.w1"), ("gpt_oss", "mlp.experts.x")],
-)
-def test_refuses_experts_in_one_parameter(family, expert, tmp_path):
-    folder = packed(tiny(family, num_local_experts=4), tmp_path, "gptq")
-    folder.tensors = {key: each for key, each in folder.tensors.items() if "experts" not in key}
-    folder.tensors[f"{LAYER}.{expert}.qweight"] = torch.zeros(12, 136, dtype=torch.int32)
-    with pytest.raises(ValueError, match="all experts in one 3-D parameter"):
         folder.load()
 
 

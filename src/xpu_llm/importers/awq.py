@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoints.repository import Entries
-from .layout import WORDS, Layout, Quantized, count, group_size
+from .layout import WORDS, Layout, count, group_size
+from .quantized import INTEGERS, Quantized, Reader
 from .stored import FLOATS, Layer
 
 # Where a word keeps each of its outputs: the even ones come first.
@@ -17,26 +18,49 @@ def _by_output(words: Tensor) -> Tensor:
     return (words.T.contiguous()[:, None] >> shifts).to(torch.uint8).flatten(0, 1) & 15
 
 
-def _activation_scales(layer: Layer) -> Tensor | None:
+def _activation(layer: Layer) -> Layer | None:
     """In an MLP without a gate, AWQ divides the activation by what it multiplied the weight by."""
     rows, columns = layer.shape
     parent = layer.name.rpartition(".")[0]
     for activation in ("act", "gelu_impl"):
-        sibling = Layer(layer.stored, f"{parent}.{activation}", "", layer.module, "scales")
-        scales = sibling.peek("scales")
+        sibling = Layer(layer.stored, f"{parent}.{activation}", "", "scales", layer.shape)
         # The MLP's first projection widens, and its second takes the activation.
-        if scales is not None and columns > rows:
-            scales = sibling.take("scales", FLOATS, (columns,)).float()
-            if not (scales.isfinite() & scales.reciprocal().isfinite()).all():
-                raise sibling.damaged("scales", "holds a scale that is zero or not finite")
-            return scales
+        if sibling.peek("scales") is not None and columns > rows:
+            return sibling
     return None
 
 
-def _group(entries: Entries) -> int | None:
+def awq_group(entries: Entries) -> int | None:
     if (bits := entries.need(int, "bits", "w_bit")) != 4:
         raise entries.unsupported(f"{bits}-bit AWQ", "a 4-bit checkpoint")
     return group_size(entries, "group_size", "q_group_size")
+
+
+def read_awq(layer: Layer, entries: Entries) -> Reader:
+    rows, columns = layer.shape
+    if issubclass(layer.kind, nn.Embedding):
+        raise layer.unsupported("is an embedding in AWQ's layout")
+    group = awq_group(entries) or columns
+    groups, width = count(columns, group), count(rows, 8)
+    words = layer.take("qweight", WORDS, (columns, width))
+    zero_words = layer.take("qzeros", WORDS, (groups, width))
+    scales = layer.take("scales", FLOATS, (groups, rows))
+    if activation := _activation(layer):
+        divisors = activation.take("scales", FLOATS, (columns,))
+
+    def codes(some: slice) -> Tensor:
+        found = _by_output(words[:, some.start // 8 : count(some.stop, 8)])
+        return found[some.start % 8 :][: some.stop - some.start]
+
+    def read() -> Quantized:
+        found = Quantized(INTEGERS, 4, codes, (1, group), scales.T, _by_output(zero_words)[:rows])
+        if activation:
+            found.column_scale = divisors.float().reciprocal()
+            if not (divisors.isfinite() & found.column_scale.isfinite()).all():
+                raise activation.damaged("scales", "holds a scale that is zero or not finite")
+        return found
+
+    return read
 
 
 class Awq(Layout):
@@ -44,7 +68,7 @@ class Awq(Layout):
     # The zero points are stored in any case, and reordered columns would need a `g_idx`.
     keys = """
         bits w_bit group_size q_group_size version format checkpoint_format dynamic pack_dtype
-        zero_point sym desc_act
+        extra_config zero_point sym desc_act
         """
 
     def __init__(self, entries: Entries) -> None:
@@ -54,26 +78,7 @@ class Awq(Layout):
             layout = "llm-awq"
         if layout != "gemm":
             raise entries.unsupported(f"AWQ's {layout} layout", "the gemm layout")
-        _group(entries)
+        awq_group(entries)
 
-    def read(self, layer: Layer) -> Quantized:
-        rows, columns = layer.shape
-        if isinstance(layer.module, nn.Embedding):
-            raise layer.unsupported("is an embedding in AWQ's layout")
-        group = _group(self.entries_for(layer)) or columns
-        groups, width = count(columns, group), count(rows, 8)
-        words = layer.take("qweight", WORDS, (columns, width))
-        zero_words = layer.take("qzeros", WORDS, (groups, width))
-
-        def codes(some: slice) -> Tensor:
-            found = _by_output(words[:, some.start // 8 : count(some.stop, 8)])
-            return found[: some.stop - some.start]
-
-        return Quantized(
-            "sym_int4",
-            codes,
-            (1, group),
-            layer.take("scales", FLOATS, (groups, rows)).T,
-            lambda: _by_output(zero_words)[:rows],
-            input_divisors=_activation_scales(layer),
-        )
+    def read(self, layer: Layer) -> Reader:
+        return read_awq(layer, self.entries_for(layer))

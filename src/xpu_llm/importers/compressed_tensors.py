@@ -1,7 +1,7 @@
 """compressed-tensors, which LLM Compressor writes: groups of modules, each with a scheme."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,19 +14,27 @@ from .layout import (
     INDICES,
     WORDS,
     Layout,
-    Quantized,
     block_size,
     column_order,
     count,
     group_size,
     matches,
-    read_fp8,
     take_per_block,
     unpacked,
 )
+from .quantized import INTEGERS, Quantized, Reader
+from .small_floats import MX_BLOCK, NV_BLOCK, read_fp8, read_mxfp4, read_nvfp4
 from .stored import FLOATS, Layer
 
-_FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
+_FORMATS = (
+    "pack-quantized",
+    "float-quantized",
+    "int-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+)
 # These leave the format to each group, or quantize no weight.
 _OTHER_FORMATS = ("mixed-precision", "dense")
 _SMALL_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -61,7 +69,7 @@ def _block(weights: Entries) -> tuple[int | None, int | None]:
             return None, None
         case "channel":
             return 1, None
-        case "group":
+        case "group" | "tensor_group":
             return 1, group_size(weights, "group_size")
         case "block":
             return block_size(weights, "block_structure")
@@ -72,12 +80,16 @@ def _block(weights: Entries) -> tuple[int | None, int | None]:
 def _scheme(weights: Entries) -> _Scheme:
     kind, bits = weights.get(str, "type", default="int"), weights.get(int, "num_bits", default=8)
     is_symmetric = weights.get(bool, "symmetric", default=True)
-    if (kind, bits) != ("int", 4) and not (kind in ("int", "float") and bits == 8 and is_symmetric):
+    block = _block(weights)
+    is_float = kind == "float" and is_symmetric
+    is_fp4 = is_float and bits == 4 and block in (MX_BLOCK, NV_BLOCK)
+    if not (is_fp4 or (is_float and bits == 8) or (kind == "int" and 2 <= bits <= 8)):
         raise weights.unsupported(
             f"{'' if is_symmetric else 'a'}symmetric {bits}-bit {kind} weights",
-            "4-bit integers, or symmetric 8-bit integers or floats",
+            "integers, FP8, NVFP4 or MXFP4",
         )
-    block = _block(weights)
+    if weights.values.get("strategy") == "tensor_group" and not is_fp4:
+        raise weights.unsupported(f"tensor_group scales of {bits}-bit {kind} weights", "NVFP4")
     check_keys(weights, _WEIGHT_KEYS)
     is_reordered = weights.values.get("actorder") in (True, "group", "dynamic")
     return _Scheme(kind == "float", bits, is_symmetric, block, is_reordered)
@@ -96,19 +108,14 @@ def _codes(layer: Layer, bits: int) -> Callable[[slice], Tensor]:
         weight = layer.take("weight", (torch.int8,), layer.shape)
         return lambda some: _unsigned(layer, "weight", weight[some], bits)
     words = layer.take("weight_packed", WORDS, (rows, count(columns * bits, 32)))
-    if layer.peek("weight_shape") is not None:
-        shape = layer.take("weight_shape", INDICES, (2,)).tolist()
-        if shape != [rows, columns]:
-            problem = f"says {shape}, but the configuration makes it {[rows, columns]}"
-            raise layer.damaged("weight_shape", problem)
     return lambda some: unpacked(words[some], bits, columns)
 
 
-def _zeros(layer: Layer, scheme: _Scheme, block: tuple[int, int]) -> Callable[[], Tensor] | None:
+def _zeros(layer: Layer, scheme: _Scheme, block: tuple[int, int]) -> Callable[[], Tensor | None]:
     part, bits = "weight_zero_point", scheme.bits
     stored = layer.peek(part)
     if stored is None and scheme.is_symmetric:
-        return None
+        return lambda: None
     if stored is not None and stored.dtype == torch.int8:
         values = take_per_block(layer, part, (torch.int8,), block)
         return lambda: _unsigned(layer, part, values, bits)
@@ -117,16 +124,17 @@ def _zeros(layer: Layer, scheme: _Scheme, block: tuple[int, int]) -> Callable[[]
     return lambda: unpacked(words.T, bits, rows).T
 
 
-def _order(layer: Layer, scheme: _Scheme, group: int) -> Tensor | None:
-    part, columns = "weight_g_idx", layer.shape[1]
-    stored = layer.peek(part)
-    if stored is None and not (scheme.is_reordered and group < columns):
-        return None
-    # The library fills it with -1 until an algorithm reorders the columns.
-    if stored is not None and stored.dtype in INDICES and (stored == -1).all():
-        layer.take(part, INDICES, (columns,))
-        return None
-    return column_order(layer, part, group)
+def _integers(layer: Layer, scheme: _Scheme, block: tuple[int, int]) -> Reader:
+    codes = _codes(layer, scheme.bits)
+    scales = take_per_block(layer, "weight_scale", FLOATS, block)
+    zeros = _zeros(layer, scheme, block)
+    return lambda: Quantized(INTEGERS, scheme.bits, codes, block, scales, zeros())
+
+
+def _floats(layer: Layer, scheme: _Scheme, block: tuple[int, int]) -> Reader:
+    if scheme.bits == 8:
+        return read_fp8(layer, "weight_scale", block)
+    return read_mxfp4(layer) if block == MX_BLOCK else read_nvfp4(layer)
 
 
 class CompressedTensors(Layout):
@@ -155,40 +163,51 @@ class CompressedTensors(Layout):
             if (weights := group.child("weights")).values:
                 targets = map(str, group.need(list, "targets"))
                 self._schemes |= dict.fromkeys(targets, _scheme(weights))
+        self._patterns = sorted(each for each in self._schemes if each.startswith("re:"))
 
     def _scheme_for(self, layer: Layer) -> _Scheme:
         """A module's name goes before a pattern, and a pattern before its class."""
-        patterns = sorted(each for each in self._schemes if each.startswith("re:"))
         for target in (
             layer.name,
             layer.name_in_model,
-            *(each for each in patterns if matches(self.entries, each[3:], layer)),
-            *sorted(cls.__name__ for cls in type(layer.module).__mro__),
+            *(each for each in self._patterns if matches(self.entries, each[3:], layer)),
+            *sorted(cls.__name__ for cls in layer.kind.__mro__),
         ):
             if target in self._schemes:
                 return self._schemes[target]
+        # The writer may have had other names for the modules than it saved them under.
+        if len(schemes := set(self._schemes.values())) == 1:
+            return schemes.pop()
         raise self.entries.damaged(f"has no scheme for {layer.name}, which is stored quantized")
 
-    def read(self, layer: Layer) -> Quantized:
-        if isinstance(layer.module, Conv1D):
+    def read(self, layer: Layer) -> Reader:
+        if issubclass(layer.kind, Conv1D):
             raise layer.unsupported("is a Conv1D in the layout of compressed-tensors")
         if (weight := layer.peek("weight")) is not None and weight.dtype in FLOATS:
             raise layer.unsupported("belongs to a weight that was saved without compression")
         scheme, (rows, columns) = self._scheme_for(layer), layer.shape
         block = scheme.block[0] or rows, scheme.block[1] or columns
-        if scheme.is_float:
-            quantized = read_fp8(layer, "weight_scale", block)
-            if layer.peek(part := "weight_zero_point") is not None:
-                zeros = take_per_block(layer, part, _SMALL_FLOATS + FLOATS, block)
-                if zeros.float().any():
-                    raise layer.damaged(part, "is not zero, though the weights are symmetric")
-        else:
-            quantized = Quantized(
-                f"sym_int{scheme.bits}",
-                _codes(layer, scheme.bits),
-                block,
-                take_per_block(layer, "weight_scale", FLOATS, block),
-                _zeros(layer, scheme, block),
-            )
-        quantized.order = _order(layer, scheme, block[1])
-        return quantized
+        reader = (_floats if scheme.is_float else _integers)(layer, scheme, block)
+        zeros = shape = g_idx = None
+        if scheme.is_float and layer.peek("weight_zero_point") is not None:
+            zeros = take_per_block(layer, "weight_zero_point", _SMALL_FLOATS + FLOATS, block)
+        whole, sizes = replace(layer, expert=None), [*(layer.expert or ())[1:], rows, columns]
+        if whole.peek("weight_shape") is not None:
+            shape = whole.take("weight_shape", INDICES, (len(sizes),))
+        if layer.peek("weight_g_idx") is not None or (scheme.is_reordered and block[1] < columns):
+            g_idx = layer.take("weight_g_idx", INDICES, (columns,))
+
+        def read() -> Quantized:
+            if zeros is not None and zeros.float().any():
+                problem = "is not zero, though the weights are symmetric"
+                raise layer.damaged("weight_zero_point", problem)
+            if shape is not None and shape.tolist() != sizes:
+                problem = f"says {shape.tolist()}, but the configuration makes it {sizes}"
+                raise layer.damaged("weight_shape", problem)
+            quantized = reader()
+            # The library fills it with -1 until an algorithm reorders the columns.
+            if g_idx is not None and (g_idx != -1).any():
+                quantized.order = column_order(layer, "weight_g_idx", g_idx, block[1])
+            return quantized
+
+        return read

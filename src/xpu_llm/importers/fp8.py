@@ -1,7 +1,9 @@
 """FP8 codes with a scale for each matrix, row or block."""
 
 from ..checkpoints.repository import Entries
-from .layout import FLOATS_ONLY, Layout, Quantized, block_size, read_fp8
+from .layout import FLOATS_ONLY, Layout, block_size
+from .quantized import Reader
+from .small_floats import read_fp8
 from .stored import Layer
 
 
@@ -41,38 +43,16 @@ class Fp8(Layout):
     def __init__(self, entries: Entries) -> None:
         super().__init__(entries)
         _block(entries)
+        if (experts := entries.get(str, "expert_dtype", default="fp8")) != "fp8":
+            raise entries.unsupported(f"{experts} experts among FP8 weights", "a GGUF file")
         # GPTQModel's export quantizes weights alone.
         if not _divides(entries):
             self.notes.append(FLOATS_ONLY)
 
-    def read(self, layer: Layer) -> Quantized:
+    def read(self, layer: Layer) -> Reader:
         entries, (rows, columns) = self.entries_for(layer), layer.shape
         (height, width), divides = _block(entries), _divides(entries)
+        if layer.is_turned and height != 1:
+            height, width = width, height
         part = "weight_scale_inv" if divides else layer.marker
-        quantized = read_fp8(layer, part, (height or rows, width or columns))
-        if divides:
-            quantized.scales = quantized.scales.float().reciprocal()
-        return quantized
-
-
-class ModelOpt(Layout):
-    """NVIDIA's Model Optimizer, with one scale for each matrix."""
-
-    markers = ("weight_scale",)
-    keys = """
-        quant_algo config_groups group_size quant_library kv_cache_quant_algo
-        kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported
-        """
-
-    def __init__(self, entries: Entries) -> None:
-        # hf_quant_config.json nests the keys that config.json has at the top.
-        values = entries.values | entries.child("quantization").values | {"quantization": None}
-        entries = Entries(values, entries.file)
-        # Without an algorithm, only the KV cache is quantized.
-        if (algorithm := entries.get(str, "quant_algo", default="FP8")) != "FP8":
-            raise entries.unsupported(f"ModelOpt's {algorithm} weights", "its FP8 export")
-        super().__init__(entries)
-        self.notes.append(FLOATS_ONLY)
-
-    def read(self, layer: Layer) -> Quantized:
-        return read_fp8(layer, "weight_scale", layer.shape)
+        return read_fp8(layer, part, (height or rows, width or columns), divides)

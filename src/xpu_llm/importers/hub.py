@@ -1,7 +1,9 @@
 """Reads Transformers folders that another tool quantized."""
 
 import copy
+import math
 import textwrap
+import warnings
 from typing import Any
 
 import transformers
@@ -11,24 +13,34 @@ from transformers.models.auto.auto_factory import add_generation_mixin_to_remote
 from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ..checkpoints.contradictions import LAYER_COUNTS
+from ..checkpoints.files import tensors_in
 from ..checkpoints.repository import CONFIG_KEYS, HUB_ARGUMENTS, SIDE_FILES, Entries, Repository
 from . import ipex_llm
+from .autoround import AutoRound
 from .awq import Awq
+from .bitsandbytes import BitsAndBytes
 from .compressed_tensors import CompressedTensors
-from .fp8 import Fp8, ModelOpt
+from .fp8 import Fp8
 from .gptq import Gptq
+from .headers import outlines
 from .imported import Imported, settle_ties, skeleton
 from .layout import Layout
-from .matching import Matcher
-from .repacking import Repacker, outline, tables_of
+from .matching import Matching
+from .modelopt import ModelOpt
+from .progress import importing
+from .repacking import Repacker
+from .small_floats import Mxfp4
 from .stored import StoredTensors
 
 _LAYOUTS: dict[str, type[Layout]] = {
     "gptq": Gptq,
     "awq": Awq,
+    "auto-round": AutoRound,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
+    "bitsandbytes": BitsAndBytes,
 }
 # Masks and position tables are computed from the configuration alone.
 _MOST_BUFFER_BYTES = 4 << 30
@@ -38,9 +50,11 @@ _FOR_READING = (*HUB_ARGUMENTS, *_CODE, "config", "variant", "key_mapping")
 
 
 def layout_of(quantization: Entries) -> Layout:
-    method = quantization.need(str, "quant_method").lower()
+    method = quantization.need(str, "quant_method").lower().removeprefix("intel/")
     if method not in _LAYOUTS:
-        raise quantization.unsupported(f"the {method} method", f"one of {', '.join(_LAYOUTS)}")
+        raise quantization.unsupported(
+            f"the {method} method", f"a GGUF file, one of {', '.join(_LAYOUTS)}"
+        )
     return _LAYOUTS[method](quantization)
 
 
@@ -130,25 +144,32 @@ def without_weights(stock: Any, repository: Repository, kwargs: dict[str, Any]) 
     return _empty_model(stock, repository, kwargs)[0]
 
 
-def _read(model: Any, layout: Layout, stored: StoredTensors, key_mapping: Any) -> Imported:
-    matcher = Matcher(model, stored, key_mapping)
-    layers = {f"{each.name_in_model}.weight": each for each in matcher.layers(layout.markers)}
-    found = {name: layout.read(layer) for name, layer in layers.items()}
-    tensors: dict[str, Any] = matcher.floats()
-    for name, layer in layers.items():
-        if name in tensors:
-            raise layer.damaged("weight", "is stored both quantized and as floats")
-        tensors[name] = outline(layer, found[name])
-    for each in settle_ties(model, tensors):
-        stored.mapped.release(each)
+def _matched(
+    model: Any, layout: Layout, stored: StoredTensors, key_mapping: Any
+) -> tuple[Imported, Matching, Repacker]:
+    """Every name and shape is checked before the first matrix takes memory or time."""
+    matching = Matching(model, stored, layout, key_mapping)
+    repacker = Repacker(model, matching)
+    tensors = matching.floats | {name: repacker.outline(name) for name in matching.coded}
     imported = Imported(str(stored.place), model, tensors, files=stored.paths)
-    # Every name and shape is checked before the first matrix takes memory or time.
     imported.check()
+    return imported, matching, repacker
 
-    repacker, tables = Repacker(), tables_of(model)
-    for name, layer in layers.items():
-        tensors[name] = repacker.repack(layer, found.pop(name), name in tables)
-    imported.notes += dict.fromkeys(layout.notes + matcher.notes + repacker.notes)
+
+def _read(model: Any, layout: Layout, stored: StoredTensors, key_mapping: Any) -> Imported:
+    imported, matching, repacker = _matched(model, layout, stored, key_mapping)
+    if unused := matching.unused:
+        note = f"has no place for {len(unused)} tensors, such as {min(unused)}"
+        imported.notes.append(note := f"a {type(model).__name__} {note}")
+        warnings.warn(f"xpu_llm: {stored.place}: {note}", stacklevel=2)
+    stored.release()
+    for name in importing(repacker.names, lambda name: math.prod(matching.sizes(name))):
+        imported.tensors[name] = repacker.repack(name)
+        stored.release()
+    imported.decoders = matching.decoders()
+    settle_ties(model, imported.tensors)
+    stored.release()
+    imported.notes += dict.fromkeys(layout.notes + matching.notes + repacker.notes)
     return imported
 
 
@@ -166,8 +187,13 @@ def read(
         imported.check()
         return imported, options
     layout = layout_of(_completed(repository, quantization))
-    paths = repository.foreign_weights(layout.file_stems(), kwargs.get("variant"))
-    stored = StoredTensors(repository.place, paths)
-    check_layer_counts(repository.config, len(stored.left))
+    names, key_mapping = (layout.file_stems(), kwargs.get("variant")), kwargs.get("key_mapping")
+    if (headers := outlines(repository, *names)) is not None:
+        stored = StoredTensors(repository.place, headers)
+        check_layer_counts(repository.config, len(stored.tensors))
+        _matched(without_weights(stock, repository, kwargs), layout, stored, key_mapping)
+    files = {path: tensors_in(path) for path in repository.foreign_weights(*names)}
+    stored = StoredTensors(repository.place, files)
+    check_layer_counts(repository.config, len(stored.tensors))
     empty, options = _empty_model(stock, repository, kwargs)
-    return _read(empty, layout, stored, kwargs.get("key_mapping")), options
+    return _read(empty, layout, stored, key_mapping), options

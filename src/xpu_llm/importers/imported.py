@@ -1,6 +1,7 @@
 """What an importer has read, and the model without weights that it is for."""
 
 import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,13 @@ from transformers.pytorch_utils import Conv1D
 from ..checkpoints.contradictions import Expectations, with_tied
 from ..errors import CheckpointError
 from ..quant.convert import packed_weights
-from ..quant.matrix import PackedMatrix
 from ..quant.mixtures import stacks_of
 from ..quant.modules import CONVERTIBLE
-from ..quant.stack import ExpertStack
 from ..quant.state_dicts import without_labels
+from ..quant.unstacked import Unstacked
+
+Decoder = Callable[[Sequence[int]], Tensor]
+"""Gives a weight as floats, or raises unless it has this shape."""
 
 
 @dataclass
@@ -25,14 +28,17 @@ class Imported:
     """The file or folder, for messages."""
     model: Any
     """The one that the tensors are for, which needs no weights of its own."""
-    tensors: dict[str, Tensor | PackedMatrix | ExpertStack]
+    tensors: dict[str, Any]
     """In host memory, under the names of the model's state dict.
 
-    Floats have the model's shapes. A matrix, and each expert of a stack, has outputs as rows.
+    Floats are a tensor or `Unstacked`, in the model's shape. A `PackedMatrix`, and each expert of
+    an `ExpertStack`, has outputs as rows.
     """
     notes: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     """Those that the float tensors are mapped from."""
+    decoders: dict[str, Decoder] = field(default_factory=dict)
+    """For quantized weights that the model has no place for, by their names in the checkpoint."""
 
     def check(self) -> set[str]:
         """Raise unless the tensors fit the model. Returns the names of a new head's tensors."""
@@ -44,7 +50,7 @@ class Imported:
         if extra := self.tensors.keys() - expected.keys():
             raise CheckpointError(f"{self.source} holds {min(extra)}, which a {kind} has not.")
         for name, tensor in self.tensors.items():
-            if isinstance(tensor, Tensor):
+            if isinstance(tensor, Tensor | Unstacked):
                 expectations.check_shape(name, tensor.shape, expected[name].shape)
             elif (sizes := packed_sizes(model, name)) is not None:
                 expectations.check_shape(name, tensor.sizes, sizes)

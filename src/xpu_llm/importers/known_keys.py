@@ -11,7 +11,7 @@ _HARMLESS = {
         quant_method method provider producer meta model_name_or_path model_file_base_name
         modules_to_not_convert modules_to_convert ignore ignored_layers exclude_modules lm_head
         lm_head_quantized block_name_to_quantize modules_in_block_to_quantize quant_block_list
-        to_quant_block_names
+        to_quant_block_names supported_types
         """,
     # How the codes were searched for: GPTQ's options, and then AutoRound's.
     "calibration": """
@@ -19,8 +19,8 @@ _HARMLESS = {
         module_name_preceding_first_block damp_percent damp_auto_increment true_sequential
         static_groups act_group_aware mse hessian gptaq foem v2 v2_alpha fallback failsafe smooth
         smoother pack_impl
-        autoround_version amp iters lr minmax_lr seqlen nsamples n_samples train_bs scale_dtype
-        data_type gradient_accumulate_steps low_gpu_mem_usage enable_quanted_input
+        autoround_version model_free amp iters lr minmax_lr seqlen nsamples n_samples train_bs
+        scale_dtype data_type gradient_accumulate_steps low_gpu_mem_usage enable_quanted_input
         enable_minmax_tuning enable_norm_bias_tuning use_quant_input
         """,
     # Which kernels another runtime should use.

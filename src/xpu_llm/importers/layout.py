@@ -2,44 +2,24 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..checkpoints.repository import Entries
 from .known_keys import check_keys
-from .stored import FLOATS, Layer
+from .quantized import Reader, indices
+from .stored import Layer
 
 WORDS = (torch.int32,)
 INDICES = (torch.int32, torch.int64)
 FLOATS_ONLY = "activations and the KV cache are not quantized as the checkpoint describes"
-
-_FP8_FORMATS = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}
-# The bits that are all set in an infinity or a NaN.
-_NOT_FINITE = {torch.float8_e4m3fn: 0x7F, torch.float8_e5m2: 0x7C}
-_SCALE_DTYPES = (*FLOATS, torch.float8_e8m0fnu)
-
-
-@dataclass
-class Quantized:
-    """A stored matrix, `scale * (code - zero)`. The callables put off reading the file."""
-
-    format: str
-    """Ours for these codes, if `zeros` are all in the middle of their range."""
-    codes: Callable[[slice], Tensor]
-    """uint8 [row, column], for a run of rows that starts at a multiple of 16."""
-    block: tuple[int, int]
-    """The rows and columns that share a scale."""
-    scales: Tensor
-    """One for each block."""
-    zeros: Callable[[], Tensor] | None = None
-    """uint8, one for each block."""
-    order: Tensor | None = None
-    """The columns, in the order in which they form blocks."""
-    input_divisors: Tensor | None = None
+# A config can have more patterns than `re` keeps, and each meets every expert.
+_compile = cache(re.compile)
 
 
 class Layout(ABC):
@@ -60,23 +40,38 @@ class Layout(ABC):
                 check_keys(overrides.child(pattern), self.keys)
         if entries.values.get("activation") or entries.get(int, "act_bits", default=16) < 16:
             self.notes.append(FLOATS_ONLY)
+        self._extra_patterns: list[re.Pattern[str]] | None = None
+
+    def _extra_config(self, layer: Layer) -> dict[str, Any]:
+        """AutoRound takes any key that is no module's name for a pattern."""
+        extra, stored = self.entries.child("extra_config"), layer.stored.tensors
+        if self._extra_patterns is None:
+            modules = {key.rpartition(".")[0] for key in stored} if extra.values else set()
+            self._extra_patterns = [_compiled(extra, k) for k in extra.values if k not in modules]
+        names = layer.name, layer.name_in_model
+        key = next((name for name in names if name in extra.values), None) or next(
+            (p.pattern for p in self._extra_patterns if any(map(p.search, names))), None
+        )
+        overrides = extra.child(key).values if key else {}
+        return {key: each for key, each in overrides.items() if each is not None}
 
     def entries_for(self, layer: Layer) -> Entries:
-        """The first `dynamic` pattern that matches overrides the model's settings."""
-        dynamic = self.entries.child("dynamic")
+        """The first pattern that matches overrides the model's settings."""
+        dynamic, overrides = self.entries.child("dynamic"), self._extra_config(layer)
         for pattern in dynamic.values:
             if matches(dynamic, pattern.removeprefix("+:").removeprefix("-:"), layer):
                 if pattern.startswith("-:"):
                     raise dynamic.damaged(f"excludes {layer.name}, which is stored quantized")
-                return Entries(self.entries.values | dynamic.child(pattern).values, dynamic.file)
-        return self.entries
+                overrides = dynamic.child(pattern).values | overrides
+                break
+        return Entries(self.entries.values | overrides, self.entries.file)
 
     def file_stems(self) -> list[str]:
         return ["model"]
 
     @abstractmethod
-    def read(self, layer: Layer) -> Quantized:
-        """Take the layer's tensors, and check their types and shapes."""
+    def read(self, layer: Layer) -> Reader:
+        """Take the layer's tensors, and check their types and shapes. They may have no values."""
 
 
 def count(total: int, each: int) -> int:
@@ -86,18 +81,24 @@ def count(total: int, each: int) -> int:
 def take_per_block(
     layer: Layer, part: str, dtypes: Sequence[torch.dtype], block: tuple[int, int]
 ) -> Tensor:
-    """A part with a value for each block. Writers leave out the axes of length one."""
+    """A part with a value for each block. Writers leave out axes of length one, or add some."""
     rows, columns = map(count, layer.shape, block)
-    shorter: list[tuple[int, ...]] = [(rows,)] if columns == 1 else []
-    return layer.take(part, dtypes, (rows, columns), *shorter, *[()] * (rows == columns == 1))
+    others: list[tuple[int, ...]] = [(rows, 1, columns, 1), *[(rows,)] * (columns == 1)]
+    return layer.take(part, dtypes, (rows, columns), *others, *[()] * (rows == columns == 1))
 
 
 def unpacked(words: Tensor, bits: int, length: int) -> Tensor:
-    """The first `length` codes of each row, which int32 words hold from their low bits up."""
-    codes = words.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
-    if bits == 4:
-        codes = torch.stack([codes & 15, codes >> 4], -1)
-    return codes.view(len(words), -1)[:, :length]
+    """The first `length` codes of each row, which is a stream of bits from the low ones up."""
+    data = words.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    data, mask = data.view(len(words), -1), 2**bits - 1
+    if 8 % bits:
+        # Eight codes fill `bits` bytes.
+        data = F.pad(data, (0, -data.shape[1] % bits)).unflatten(1, (-1, bits))
+        data = F.pad(data, (0, 8 - bits)).view(torch.int64)[..., 0]
+    if bits < 8:
+        shifts = range(0, 8 * bits if 8 % bits else 8, bits)
+        data = torch.stack([(data >> each).to(torch.uint8) & mask for each in shifts], -1)
+    return data.flatten(1)[:, :length]
 
 
 def group_size(entries: Entries, *keys: str) -> int | None:
@@ -115,35 +116,26 @@ def block_size(entries: Entries, key: str) -> tuple[int, int]:
     return size[0], size[1]
 
 
-def matches(entries: Entries, pattern: str, layer: Layer) -> bool:
+def _compiled(entries: Entries, pattern: str) -> re.Pattern[str]:
     try:
-        return any(re.match(pattern, name) for name in (layer.name, layer.name_in_model))
+        return _compile(pattern)
     except re.error as error:
         raise entries.damaged(f"has the invalid pattern {pattern!r} ({error})") from error
 
 
-def column_order(layer: Layer, part: str, group: int) -> Tensor | None:
+def matches(entries: Entries, pattern: str, layer: Layer) -> bool:
+    return any(map(_compiled(entries, pattern).match, (layer.name, layer.name_in_model)))
+
+
+def column_order(layer: Layer, part: str, groups: Tensor, group: int) -> Tensor | None:
     """From each column's group, as act-order stores it. None if the columns are in order."""
-    columns = layer.shape[1]
-    groups, order = layer.take(part, INDICES, (columns,)).sort(stable=True)
-    last = count(columns, group) - 1
+    columns = len(groups)
+    plain, last = indices(columns) // min(group, columns), count(columns, group) - 1
+    if torch.equal(groups.long(), plain):
+        return None
+    groups, order = groups.sort(stable=True)
     if groups[0] < 0 or groups[-1] > last:
         raise layer.damaged(part, f"names a group outside 0 to {last}")
-    plain = torch.arange(columns, device=order.device)
-    if not torch.equal(groups.long(), plain // min(group, columns)):
+    if not torch.equal(groups.long(), plain):
         raise layer.damaged(part, f"does not give each group {group} columns")
-    return None if torch.equal(order, plain) else order
-
-
-def read_fp8(layer: Layer, scale_part: str, block: tuple[int, int]) -> Quantized:
-    weight = layer.take("weight", tuple(_FP8_FORMATS), layer.shape)
-    scales = take_per_block(layer, scale_part, _SCALE_DTYPES, block)
-    mask = _NOT_FINITE[weight.dtype]
-
-    def codes(rows: slice) -> Tensor:
-        some = weight[rows].view(torch.uint8)
-        if (some & mask).max() == mask:
-            raise layer.damaged("weight", "holds a value that is not finite")
-        return some
-
-    return Quantized(_FP8_FORMATS[weight.dtype], codes, block, scales)
+    return order

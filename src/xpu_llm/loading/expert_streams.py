@@ -1,9 +1,7 @@
 """Packs a layer's experts as they are read, where Transformers would first stack their floats."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -19,25 +17,7 @@ from transformers.core_model_loading import (
 from ..quant.convert import Target, empty_weight
 from ..quant.encoding import extras_for, fill
 from ..quant.mixtures import stacks_of
-
-Release = Callable[[Tensor], None]
-
-
-@dataclass(frozen=True)
-class Unstacked:
-    """Stands for a stack of experts that Transformers would have to make from the checkpoint's."""
-
-    shape: tuple[int, ...]
-    readers: Sequence[tuple[Callable[[], Tensor], ...]]
-    """For each expert, what reads its parts."""
-    join: Callable[[list[Tensor]], Tensor] = itemgetter(0)
-
-    def experts(self, release: Release) -> Iterator[Tensor]:
-        for readers in self.readers:
-            parts = [read() for read in readers]
-            yield self.join(parts)
-            for part in parts:
-                release(part)
+from ..quant.unstacked import Release, Unstacked
 
 
 class StreamingConverter(WeightConverter):

@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..checkpoints.mapped import MappedFiles
@@ -12,6 +13,7 @@ from ..importers import gguf, hub
 from ..importers.imported import Imported
 from ..parallel import join
 from ..quant.packed_data import PackedData
+from ..quant.unstacked import Unstacked
 from ..settings import Settings, add_notes
 from .config import LowBitConfig
 from .request import Request, requesting
@@ -31,13 +33,17 @@ def model_of(result: Any) -> Any:
 def _assemble(imported: Imported, settings: Settings, options: dict[str, Any]) -> Any:
     """`settings.low_bit` applies to the float weights. `options` go to `from_pretrained`."""
     packed = {k: each for k, each in imported.tensors.items() if isinstance(each, PackedData)}
+    unstacked = {k: each for k, each in imported.tensors.items() if isinstance(each, Unstacked)}
     state = imported.tensors | {name: matrix.data for name, matrix in packed.items()}
+    state |= {name: torch.empty(0, dtype=torch.uint8, device="cpu") for name in unstacked}
     folder = options.get("offload_folder")
     ranks = join(options, lambda: imported.model)
     request = Request(
         imported=packed,
+        unstacked=unstacked,
         has_own_names=True,
         files=imported.files,
+        decoders=imported.decoders,
         offload_folder=folder,
         ranks=ranks,
     )

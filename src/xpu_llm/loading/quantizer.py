@@ -108,7 +108,7 @@ class LowBitQuantizer(HfQuantizer):
             self._prepare_for_saved(model, files)
         else:
             self._prepare_for_floats(model, files)
-        self._handled = set(self._formats)
+        self._handled = {*self._formats, *self._request.unstacked}
         if self._request.ranks is not None:
             self._prepare_share(model, self._request.ranks)
         # Casting on the way in would make a float copy, or spoil packed 16-bit weights.
@@ -225,6 +225,10 @@ class LowBitQuantizer(HfQuantizer):
                 weight = PackedWeight(matrix, expected.dtype, isinstance(module, Conv1D))
             install(module, weight.as_parameter(), attribute)
             return getattr(module, attribute)
+        if name in self._request.unstacked:
+            device, tensor = tensor.device, self._request.unstacked[name]
+            if name not in self.streamed:
+                tensor = tensor.stacked(expected.dtype, device, self._mapped.release)
         share = self._share if self._share is not None and name in self._share.names else None
         if name not in self._targets and share is None:
             return tensor.to(expected.dtype)

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..importers.imported import Decoder
 from ..parallel import Ranks
 from ..quant.calibration import Statistics
 from ..quant.packed_data import PackedData
+from ..quant.unstacked import Unstacked
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,14 @@ class Request:
     statistics: Statistics = field(default_factory=dict)
     imported: dict[str, PackedData] = field(default_factory=dict)
     """Weights whose data is in the state dict already packed."""
+    unstacked: dict[str, Unstacked] = field(default_factory=dict)
+    """Floats for which the state dict has only a placeholder."""
     has_own_names: bool = False
     """Whether the state dict's names and layouts are the model's, and not a checkpoint's."""
     files: Sequence[Path] = ()
     """Those that the state dict's tensors are mapped from."""
+    decoders: dict[str, Decoder] = field(default_factory=dict)
+    """For the weights of an MTP head that are quantized in those."""
     offload_folder: Any = None
     ranks: Ranks | None = None
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+import torch
 from torch import Tensor, nn
 
 from .. import internals
@@ -58,6 +59,18 @@ def stacks_of(module: nn.Module) -> dict[str, Stacking]:
 def first_projections(module: nn.Module) -> list[str]:
     """Those of `stacks_of` that multiply the module's own input."""
     return [name for name in stacks_of(module) if name not in _OUTPUT_PROJECTIONS]
+
+
+def is_linear_in_up(module: nn.Module) -> bool:
+    """Whether a factor on the experts' up projections reaches their down projections as it is."""
+    if (gating := internals.gating_of(module)) is None:
+        return type(module).__name__ == "Llama4TextExperts"
+    if hasattr(module, "gate_up_proj_bias") or not getattr(module, "is_concatenated", True):
+        return False
+    # Large enough to meet any clamp.
+    up = torch.logspace(-2, 6, module.get_parameter("down_proj").shape[-1], device="cpu")[None]
+    once, twice = (gating(torch.cat([torch.ones_like(up), by * up], 1)) for by in (1, -2))
+    return torch.equal(-2 * once, twice)
 
 
 def unknown_stacks(model: nn.Module) -> list[str]:

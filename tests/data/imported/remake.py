@@ -199,17 +199,21 @@ def autoawq(folder, model, group, symmetric=False):
 
 def observe(module):
     """Set a module's scales, as a calibration would."""
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     args, weight = module.quantization_scheme.weights, module.weight.data.float()
     if hasattr(module, "weight_g_idx"):
         order = torch.randperm(weight.shape[1])
         module.weight_g_idx.data = (order.argsort() // args.group_size).int()
         weight = weight[:, order]
-    height = 1 if args.strategy in ("channel", "group") else len(weight)
+    height = 1 if args.strategy in ("channel", "group", "tensor_group") else len(weight)
     height, width = args.block_structure or (height, args.group_size or weight.shape[1])
     pool = partial(torch.nn.functional.max_pool2d, kernel_size=(height, width), ceil_mode=True)
-    found = calculate_qparams(-pool(-weight[None])[0], pool(weight[None])[0], args)
+    whole = {}
+    if hasattr(module, "weight_global_scale"):
+        whole["global_scale"] = generate_gparam(weight.min(), weight.max())
+        module.weight_global_scale.data = whole["global_scale"]
+    found = calculate_qparams(-pool(-weight[None])[0], pool(weight[None])[0], args, **whole)
     for part, values in zip(("weight_scale", "weight_zero_point"), found, strict=True):
         if (parameter := getattr(module, part, None)) is not None:
             parameter.data = values.reshape(parameter.shape).to(parameter.dtype)
@@ -239,8 +243,18 @@ def compressed_tensors(folder, model, format, groups, ignore=("lm_head",), **ent
     values = {}
     for name, scheme in schemes.items():
         state = dict(model.get_submodule(name).state_dict())
-        state["weight_scale"] = state["weight_scale"].float()
-        if library.__version__.startswith("0.13."):
+        if state["weight_scale"].itemsize > 1:
+            state["weight_scale"] = state["weight_scale"].float()
+        if "weight_global_scale" in state:
+            # Its decompressor would round to bfloat16.
+            from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+            from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+            pairs, scales = state["weight_packed"], state["weight_scale"].float()
+            levels = unpack_fp4_from_uint8(pairs, len(pairs), 2 * pairs.shape[1], torch.float32)
+            whole = state["weight_global_scale"]
+            values[name] = dequantize(levels, scales, args=scheme.weights, global_scale=whole)
+        elif library.__version__.startswith("0.13."):
             unpacker = BaseCompressor.load_from_registry(format)
             values[name] = unpacker.decompress_weight(state, scheme.weights)
         else:
