@@ -25,6 +25,7 @@ from ..quant.modules import install
 from ..quant.recipe import Recipe
 from ..settings import add_notes, settings_of
 from .description import HEAD_PREFIX, Segment
+from .request import Request, current_request
 from .restoring import SavedCheckpoint
 
 _PARTS = "joined", "embedding_norm", "hidden_norm", "norm", "layer"
@@ -75,7 +76,8 @@ def _owner(head: nn.Module, name: str) -> tuple[nn.Module, str]:
     return head.get_submodule(path), attribute
 
 
-def _checked(name: str, tensor: Tensor | None, shape: Sequence[int]) -> Tensor:
+def _checked(name: str, tensor: Any, shape: Sequence[int]) -> Tensor:
+    tensor = tensor(shape) if callable(tensor) else tensor
     if tensor is None:
         raise ValueError(f"the checkpoint lacks its {name}")
     if not tensor.is_floating_point() or tensor.itemsize == 1:
@@ -109,7 +111,8 @@ class _Floats:
 
     def __init__(self, model: Any, decoder: Any, files: Sequence[Path]) -> None:
         self._model, self._decoder, self._mapped = model, decoder, MappedFiles(files)
-        stored = (each for path in files for each in tensors_in(path).items())
+        stored: list[Any] = [each for path in files for each in tensors_in(path).items()]
+        stored += (current_request() or Request()).decoders.items()
         self._stored = {_OUTER.sub("", name): tensor for name, tensor in stored}
         self._layers, _ = _layers_and_norm(decoder)
         layouts = ([name.format(len(self._layers)) for name in layout] for layout in _LAYOUTS)
@@ -122,7 +125,9 @@ class _Floats:
             for part, name in self.parts.items()
             if (key := f"{name}.weight") in self._stored
         }
-        found |= zip(_PROJECTIONS, found["joined.weight"].chunk(2, -1), strict=True)
+        rows, columns = head.embedding_proj.weight.shape
+        joined = _checked("joined.weight", found["joined.weight"], (rows, 2 * columns))
+        found |= zip(_PROJECTIONS, joined.chunk(2, -1), strict=True)
         # Transformers renames some tensors of a layer, and knows those only in the model.
         like, rename = self._layers[head.like_index], renamer(self._model)
         path = next(f"{name}." for name, each in self._model.named_modules() if each is like)
