@@ -124,6 +124,7 @@ def test_a_gguf_file_to_the_byte(tmp_path):
     [
         *(f"imported/{each}" for each in ("autoawq", "gptqmodel_v2", "transformers_fp8")),
         "imported/modelopt_fp8",
+        *(f"imported/models/{each}" for each in ("gpt_oss", "autoround_nvfp4", "bitsandbytes_nf4")),
         *("imported/compressed_int4", "imported/compressed_int8", "ipex_llm_checkpoints/llama"),
     ],
 )
@@ -142,9 +143,9 @@ def test_the_checkpoint_of_another_tool_within_a_tenth(source, tmp_path):
 
 def test_a_method_that_would_not_load_is_refused(tmp_path):
     config = tiny().config
-    config.quantization_config = {"quant_method": "gptq", "bits": 3, "group_size": 32}
+    config.quantization_config = {"quant_method": "gptq", "bits": 5, "group_size": 32}
     config.save_pretrained(tmp_path)
-    assert "3-bit GPTQ" in command("fit", tmp_path).failure
+    assert "5-bit GPTQ" in command("fit", tmp_path).failure
 
 
 def test_the_table_marks_what_does_not_fit(tmp_path, monkeypatch):

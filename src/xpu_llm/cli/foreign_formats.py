@@ -9,7 +9,7 @@ from ..checkpoints.repository import Entries
 from ..quant.convert import Target
 from ..quant.recipe import matches
 
-_EXCLUSIONS = ("modules_to_not_convert", "ignore", "ignored_layers")
+_EXCLUSIONS = ("modules_to_not_convert", "ignore", "ignored_layers", "llm_int8_skip_modules")
 
 
 def _names(patterns: Any, name: str) -> bool:
@@ -19,8 +19,18 @@ def _names(patterns: Any, name: str) -> bool:
     )
 
 
-def _integers(bits: int, is_symmetric: bool) -> str:
-    return "sym_int8" if bits == 8 else "sym_int4" if is_symmetric else "zp_int4"
+def _integers(bits: int, is_symmetric: bool, group: int | None) -> str:
+    if bits > 4:
+        return "sym_int8" if is_symmetric or bits < 8 else "fp16"
+    if group in (None, -1) or group % 64 == 0:
+        return "zp_int4_g64" if group == 64 else "zp_int4_g128"
+    return "sym_int4" if is_symmetric else "zp_int4"
+
+
+def _floats(bits: int, group: Any) -> str:
+    if bits == 4:
+        return "nvfp4" if group == 16 else "mxfp4"
+    return "fp16" if group == 32 else "fp8_e4m3"
 
 
 def _of_gptq(entries: Entries, name: str) -> str | None:
@@ -31,7 +41,13 @@ def _of_gptq(entries: Entries, name: str) -> str | None:
                 return None
             values = values | overrides
             break
-    return _integers(values["bits"], values.get("sym", True))
+    values = values | entries.child("extra_config").child(name).values
+    bits, group = values["bits"], values.get("group_size")
+    if bits >= 16:
+        return None
+    if "fp" in values.get("data_type", ""):
+        return _floats(bits, group)
+    return _integers(bits, values.get("sym", True), group)
 
 
 def _of_compressed_tensors(entries: Entries, name: str) -> str | None:
@@ -39,9 +55,10 @@ def _of_compressed_tensors(entries: Entries, name: str) -> str | None:
     named = [each for each in groups if _names(each["targets"], name)]
     for group in named or [each for each in groups if "Linear" in each["targets"]]:
         weights = group["weights"]
+        bits, size = weights.get("num_bits", 8), weights.get("group_size")
         if weights.get("type") == "float":
-            return "fp8_e4m3"
-        return _integers(weights.get("num_bits", 8), weights.get("symmetric", True))
+            return _floats(bits, size)
+        return _integers(bits, weights.get("symmetric", True), size)
     return None
 
 
@@ -54,13 +71,17 @@ def foreign_format(entries: Entries | None, model: Any, target: Target) -> str |
     name, is_head = next(iter(target.modules)), target.module is model.get_output_embeddings()
     if any(_names(entries.values.get(key), name) for key in _EXCLUSIONS):
         return None
-    match entries.need(str, "quant_method").lower():
+    match entries.need(str, "quant_method").lower().removeprefix("intel/"):
         case "compressed-tensors":
             return _of_compressed_tensors(entries, name)
-        case "gptq" if not is_head or entries.values.get("lm_head"):
+        case "gptq" | "auto-round" if not is_head or entries.values.get("lm_head"):
             return _of_gptq(entries, name)
         case "awq" if not is_head:
-            return "zp_int4"
+            return _integers(4, False, entries.get(int, "group_size", "q_group_size"))
         case "fp8" | "modelopt" if not is_head:
-            return "fp8_e4m3"
+            return "nvfp4" if "NVFP4" in str(entries.values) else "fp8_e4m3"
+        case "mxfp4" if target.attribute != "weight":
+            return "mxfp4"
+        case "bitsandbytes" if not is_head:
+            return "sym_int8" if entries.values.get("load_in_8bit") else "nf4_g64"
     return None
