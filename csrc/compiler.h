@@ -38,6 +38,9 @@
 // first, and spills their results.
 #if defined(__GNUC__) && defined(__AVX2__)
 #define XPU_LLM_PIN(vector) __asm__("" : "+x"(vector))
+// Has an array read from memory, where GCC would take its vector apart with slower instructions.
+#define XPU_LLM_IN_MEMORY(array) __asm__("" : "+m"(array))
 #else
 #define XPU_LLM_PIN(vector) (void)0
+#define XPU_LLM_IN_MEMORY(array) (void)0
 #endif

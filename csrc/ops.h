@@ -17,21 +17,37 @@ constexpr int kMaxHeadDim = 512;
 constexpr int kMaxLatentKey = 1024;
 
 // Each quantized format's name, and the arguments of its Tile in tiles.h.
-#define XPU_LLM_TILE_FORMATS(ROW)           \
-  ROW(sym_int4, 4, Scaling::symmetric)      \
-  ROW(sym_int8, 8, Scaling::symmetric)      \
-  ROW(asym_int4, 4, Scaling::affine)        \
-  ROW(zp_int4, 4, Scaling::zero_point)      \
-  ROW(nf4, 4, Scaling::symmetric, Nf4)      \
-  ROW(fp4, 4, Scaling::symmetric, Fp4)      \
-  ROW(iq4_nl, 4, Scaling::symmetric, Iq4Nl) \
-  ROW(q4_k, 4, Scaling::super_affine)       \
-  ROW(sym_int5, 5, Scaling::symmetric)      \
-  ROW(asym_int5, 5, Scaling::affine)        \
-  ROW(q5_k, 5, Scaling::super_affine)       \
-  ROW(q6_k, 6, Scaling::super_symmetric)    \
-  ROW(fp8_e4m3, 8, Scaling::wide, E4m3)     \
-  ROW(fp8_e5m2, 8, Scaling::wide, E5m2)
+#define XPU_LLM_GEMM_FORMATS(ROW)                           \
+  ROW(sym_int4, 4, scalings::Symmetric)                     \
+  ROW(sym_int8, 8, scalings::Symmetric)                     \
+  ROW(asym_int4, 4, scalings::Affine)                       \
+  ROW(zp_int4, 4, scalings::ZeroPoint)                      \
+  ROW(nf4, 4, scalings::Symmetric, Nf4)                     \
+  ROW(fp4, 4, scalings::Symmetric, Fp4)                     \
+  ROW(iq4_nl, 4, scalings::Symmetric, Iq4Nl)                \
+  ROW(q4_k, 4, scalings::SuperBlockAffine)                  \
+  ROW(sym_int5, 5, scalings::Symmetric)                     \
+  ROW(asym_int5, 5, scalings::Affine)                       \
+  ROW(q5_k, 5, scalings::SuperBlockAffine)                  \
+  ROW(q6_k, 6, scalings::SuperBlockSymmetric<2>)            \
+  ROW(fp8_e4m3, 8, scalings::Wide, E4m3)                    \
+  ROW(fp8_e5m2, 8, scalings::Wide, E5m2)                    \
+  ROW(zp_int4_g64, 4, scalings::GroupZeroPoint<2>)          \
+  ROW(zp_int4_g128, 4, scalings::GroupZeroPoint<4>)         \
+  ROW(mxfp4, 4, scalings::PowerOfTwo, Fp4)                  \
+  ROW(nvfp4, 4, scalings::Fp8Scales, Fp4)                   \
+  ROW(q2_k, 2, scalings::HalfBlockAffine)                   \
+  ROW(q3_k, 3, scalings::SuperBlockSymmetric<2>)            \
+  ROW(iq4_xs, 4, scalings::SuperBlockSymmetric<1>, Iq4Nl)   \
+  ROW(iq2_xxs, 2, scalings::StepInSigns<8>, Iq2Xxs)         \
+  ROW(iq2_xs, 2, scalings::StepNibbles<8, 2, false>, Iq2Xs) \
+  ROW(iq2_s, 2, scalings::StepNibbles<8, 2, true>, Iq2S)    \
+  ROW(iq3_xxs, 3, scalings::StepInSigns<4>, Iq3Xxs)         \
+  ROW(iq3_s, 3, scalings::StepNibbles<1, 1, true>, Iq3S)
+// With those that have no kernel for XMX.
+#define XPU_LLM_TILE_FORMATS(ROW) \
+  XPU_LLM_GEMM_FORMATS(ROW)       \
+  ROW(nf4_g64, 4, scalings::Absmax, Nf4Fractions)
 
 #define XPU_LLM_FORMAT_NAME(name, ...) name,
 enum class Format : int32_t { f32, f16, bf16, XPU_LLM_TILE_FORMATS(XPU_LLM_FORMAT_NAME) };

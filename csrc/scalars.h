@@ -61,6 +61,13 @@ static inline float from_bits(uint32_t bits) { return __builtin_bit_cast(float, 
 // Magnitudes order as integers, with NaN on top: an integer maximum never loses one.
 static inline uint32_t magnitude_bits(float value) { return bits_of(value) & 0x7FFFFFFF; }
 
+// `zero` plus each byte, or minus it where that byte of `signs` has the bit. `zero` is a power of
+// two above every byte.
+static inline uint32_t signed_bytes(uint32_t bytes, uint32_t signs, int bit, uint32_t zero) {
+  const uint32_t ones = signs >> bit & 0x01010101;
+  return (bytes ^ zero * 0x01010101 ^ ones * (2 * zero - 1)) + ones;
+}
+
 // A huge activation leaves the rest of its block no int8 steps. So where a block's scale is this
 // many times the row's geometric mean, what rounding left over is rounded and multiplied too.
 constexpr float kOutlierRatio = 12;

@@ -2,58 +2,65 @@
 //
 // A format is a row of the table in ops.h. The decoders take a Reader, which holds the address
 // of a header or a block, and gives the values of one row or of all 16 at once:
-//   word(at), half(at), single(at)   the 32-bit integer, float16 or float32 in the run at `at`
+//   word(at), short_word(at)         the 32-bit or 16-bit integer in the run at `at`
+//   half(at), single(at)             the float16 or float32 there
 //   number(word, plus)               word + plus, as a float
+//   with_bits(word, plus)            the float whose bits are word + plus
+//   constant(value), least(a, b)     a float for each row, and the smaller of two
 //   look_up(word, table)             each byte replaced by its entry among 16
+//   gather(table, word)              that entry: a word, or an Octet of them if it has 64 bits
+//   with_signs(word, signs, bit, z)  z plus each byte, or minus if that byte of `signs` has the bit
 #pragma once
 
 #include <type_traits>
 
-#include "compiler.h"
-#include "scalars.h"
+#include "grids.h"
+#include "scalings.h"
 
 namespace xpu_llm {
-
-// src/xpu_llm/quant/scalings.py says what each one computes.
-enum class Scaling { symmetric, affine, zero_point, super_affine, super_symmetric, wide };
 
 // A code is the level plus a zero point.
 struct Integers {};
 
-// A code is an index. The entries have 128 added, like the codes of an 8-bit format.
-template <int... Levels>
-struct Table {
-  static constexpr uint8_t kEntries[16] = {(Levels + 128)...};
+template <int Bits>
+struct Unpacks {
+  static constexpr int kBits = Bits, kFurtherWords = 0;
 };
 
-constexpr int kWordRun = kTileRows * 4;
-constexpr int kHalfRun = kTileRows * 2;
+struct AnyTable {};
+
+// A code is an index. The entries have a zero point added, like the codes of integers.
+template <int... Levels>
+struct Table : AnyTable {
+  static constexpr int kBits = ((-16 < Levels && Levels < 16) && ...) ? 5 : 8, kFurtherWords = 0;
+  static constexpr uint8_t kEntries[16] = {(Levels + (1 << (kBits - 1)))...};
+};
 
 // A row of tiles is made of spans: a header, if there is one, and then up to kSpan blocks.
-template <int Bits, Scaling S, class L = Integers>
+template <int Bits, class S, class L = Integers>
 struct Tile {
+  using Scaling = S;
   using Levels = L;
-  static constexpr bool kIsFloat = S == Scaling::wide;
-  static constexpr bool kIsTable = !kIsFloat && !std::is_same_v<L, Integers>;
-  static constexpr bool kHasMinimum =
-      S == Scaling::affine || S == Scaling::zero_point || S == Scaling::super_affine;
-  static constexpr int kWords = Bits;
+  static constexpr bool kIsFloat = std::is_same_v<S, scalings::Wide>;
+  static constexpr bool kIsTable = std::is_base_of_v<AnyTable, L>;
+  static constexpr bool kIsGrid = std::is_base_of_v<AnyGrid, L>;
+  using Unpacked = std::conditional_t<kIsTable || kIsGrid, L, Unpacks<Bits>>;
+  // The minimum is this times what minimum() gives, since most formats store only its magnitude.
+  static constexpr float kMinimumSign = S::kMinimumSign;
+  static constexpr bool kHasMinimum = kMinimumSign != 0;
+  static constexpr int kCodeWords = Bits;
+  // With what a grid takes from the header.
+  static constexpr int kWords = Bits + Unpacked::kFurtherWords;
   // Of the unsigned values that quad() gives, and what they have beyond the level.
-  static constexpr int kBits = kIsTable ? 8 : Bits;
+  static constexpr int kBits = Unpacked::kBits;
   static constexpr int kZero = kHasMinimum ? 0 : 1 << (kBits - 1);
   // Parts of a block that have a scale of their own.
-  static constexpr int kParts = S == Scaling::super_symmetric ? 2 : 1;
+  static constexpr int kParts = S::kParts;
 
-  static constexpr int kHeaderBytes = S == Scaling::super_affine      ? 2 * kHalfRun + 3 * kWordRun
-                                      : S == Scaling::super_symmetric ? kHalfRun + 4 * kWordRun
-                                      : S == Scaling::zero_point || kIsFloat ? kWordRun
-                                                                             : 0;
-  static constexpr int kSpan = kHeaderBytes == 0 ? 1 : kIsFloat ? 4 : 8;
-  static constexpr int kCodeBytes = kWords * kWordRun;
-  static constexpr int kBlockBytes =
-      kCodeBytes + (S == Scaling::affine                                  ? 2 * kHalfRun
-                    : S == Scaling::symmetric || S == Scaling::zero_point ? kHalfRun
-                                                                          : 0);
+  static constexpr int kHeaderBytes = S::kHeaderBytes;
+  static constexpr int kSpan = S::kSpan;
+  static constexpr int kCodeBytes = Bits * kWordRun;
+  static constexpr int kBlockBytes = kCodeBytes + S::kTrailerBytes;
 
   // Offsets in a row of tiles. Index is 32 bits wide on a GPU.
   template <class Index>
@@ -69,11 +76,30 @@ struct Tile {
     return (blocks + kSpan - 1) / kSpan * kHeaderBytes + blocks * kBlockBytes;
   }
 
-  // A byte for each of inputs 4q to 4q + 3. word_at(i) is the block's i-th word of codes.
+  // One of a block's kWords.
+  template <class Reader>
+  static XPU_LLM_INLINE auto word(BlockPlace<Reader> at, int i) {
+    if constexpr (kWords > Bits) {
+      if (i == Bits) return at.from_byte(kHeaderBytes - 2 * kWordRun, at.index);
+    }
+    return at.block.word(i * kWordRun);
+  }
+
+  // A byte for each of inputs 4q to 4q + 3. word_at(i) is the block's i-th word.
   template <class Reader, class WordAt>
   static XPU_LLM_INLINE auto quad(WordAt word_at, int q) {
-    if constexpr (Bits == 8) {
+    if constexpr (kIsGrid) {
+      const auto both = L::template octet<Reader>(word_at, q / 2);
+      return q % 2 ? both.second : both.first;
+    } else if constexpr (Bits == 8) {
       return word_at(q);
+    } else if constexpr (Bits == 2) {
+      return (word_at(q / 4) >> 2 * (q % 4)) & 0x03030303u;
+    } else if constexpr (Bits == 3) {
+      // The last two quads are in the top bits of the others' nibbles.
+      const auto top = [&](int i) { return (word_at(i) & 0x88888888u) >> (3 - i); };
+      const auto nibbles = q < 6 ? word_at(q / 2) : top(0) | top(1) | top(2);
+      return (q % 2 ? nibbles >> 4 : nibbles) & 0x07070707u;
     } else {
       const auto low = (q % 2 ? word_at(q / 2) >> 4 : word_at(q / 2)) & 0x0F0F0F0Fu;
       if constexpr (kIsTable) {
@@ -90,42 +116,13 @@ struct Tile {
     }
   }
 
-  // `index` is the block's place in its span.
   template <class Reader>
-  static XPU_LLM_INLINE auto scale(Reader header, Reader block, int index, int part) {
-    if constexpr (kIsFloat) {
-      return header.single(0);
-    } else if constexpr (S == Scaling::super_affine) {
-      return header.half(0) * Reader::number(from_byte(header, 2 * kHalfRun, index) & 63u, 0);
-    } else if constexpr (S == Scaling::super_symmetric) {
-      const auto steps = from_byte(header, kHalfRun, 2 * index + part) & 255u;
-      return header.half(0) * Reader::number(steps, -128);
-    } else {
-      return block.half(kCodeBytes);
-    }
+  static XPU_LLM_INLINE auto scale(BlockPlace<Reader> at, int part) {
+    return S::scale(at, part, kCodeBytes);
   }
-
-  // Where only its magnitude is stored, the minimum is the negative of what minimum() gives.
-  static constexpr float kMinimumSign = S == Scaling::affine ? 1.0f : -1.0f;
-
   template <class Reader>
-  static XPU_LLM_INLINE auto minimum(Reader header, Reader block, int index) {
-    if constexpr (S == Scaling::affine) {
-      return block.half(kCodeBytes + kHalfRun);
-    } else if constexpr (S == Scaling::zero_point) {
-      return block.half(kCodeBytes) * Reader::number((header.word(0) >> 4 * index) & 15u, 0);
-    } else {
-      const auto low = (header.word(2 * kHalfRun + 2 * kWordRun) >> 4 * index) & 15u;
-      const auto high = (from_byte(header, 2 * kHalfRun, index) >> 2) & 48u;
-      return header.half(kHalfRun) * Reader::number(low | high, 0);
-    }
-  }
-
- private:
-  // A word whose low byte is byte `index` of a row's words from `at` on.
-  template <class Reader>
-  static XPU_LLM_INLINE auto from_byte(Reader reader, int at, unsigned index) {
-    return reader.word(at + index / 4 * kWordRun) >> 8 * (index % 4);
+  static XPU_LLM_INLINE auto minimum(BlockPlace<Reader> at, int part) {
+    return S::minimum(at, part, kCodeBytes);
   }
 };
 
@@ -141,6 +138,7 @@ struct RowReader {
     return reinterpret_cast<const T*>(bytes + at)[lane];
   }
   XPU_LLM_INLINE uint32_t word(int at) const { return get<uint32_t>(at); }
+  XPU_LLM_INLINE uint32_t short_word(int at) const { return get<uint16_t>(at); }
   XPU_LLM_INLINE float half(int at) const { return to_float(get<Half>(at)); }
   XPU_LLM_INLINE float single(int at) const { return get<float>(at); }
   template <class Fp8>
@@ -150,18 +148,28 @@ struct RowReader {
   static XPU_LLM_INLINE float number(uint32_t word, int plus) {
     return static_cast<float>(static_cast<int32_t>(word) + plus);
   }
+  static XPU_LLM_INLINE float with_bits(uint32_t word, int plus) { return from_bits(word + plus); }
+  static XPU_LLM_INLINE float constant(float value) { return value; }
+  static XPU_LLM_INLINE float least(float a, float b) { return smaller(a, b); }
+  static XPU_LLM_INLINE uint32_t gather(const uint32_t* table, uint32_t i) { return table[i]; }
+  static XPU_LLM_INLINE Octet<uint32_t> gather(const uint64_t* table, uint32_t i) {
+    return {static_cast<uint32_t>(table[i]), static_cast<uint32_t>(table[i] >> 32)};
+  }
+  static XPU_LLM_INLINE uint32_t with_signs(uint32_t word, uint32_t signs, int bit, int zero) {
+    return signed_bytes(word, signs, bit, zero);
+  }
 
   // A GPU has no byte shuffle. But an entry is a polynomial in its index's four bits, with XOR for
   // sums and AND for products, and that can be evaluated on four bytes at once.
-  template <int... Levels>
-  static XPU_LLM_INLINE uint32_t look_up(uint32_t indices, Table<Levels...>) {
+  template <class L>
+  static XPU_LLM_INLINE uint32_t look_up(uint32_t indices, L) {
     uint32_t masks[4];
     XPU_LLM_UNROLL
     for (int bit = 0; bit < 4; ++bit) {
       const uint32_t ones = indices >> bit & 0x01010101;
       masks[bit] = (ones << 8) - ones;
     }
-    return polynomial<Table<Levels...>, 0, 3>(masks);
+    return polynomial<L, 0, 3>(masks);
   }
 
  private:
@@ -189,26 +197,40 @@ struct RowReader {
 template <class Tile, class Reader = RowReader>
 static XPU_LLM_INLINE void decode_quad(const uint8_t* tiles, int lane, uint32_t block, int q,
                                        float* out) {
-  const Reader header(tiles + Tile::header_at(block), lane);
-  const Reader body(tiles + Tile::block_at(block), lane);
-  const int index = block % Tile::kSpan;
-  const uint32_t codes =
-      Tile::template quad<Reader>([&](int i) { return body.word(i * kWordRun); }, q);
-  const float scale = Tile::scale(header, body, index, q * Tile::kParts / 8);
-  XPU_LLM_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const uint8_t code = static_cast<uint8_t>(codes >> 8 * i);
-    if constexpr (Tile::kIsFloat) {
-      out[i] = scale * Reader::value(typename Tile::Levels{code});
-    } else {
-      out[i] = scale * Reader::number(code, -Tile::kZero);
+  const BlockPlace<Reader> at{{tiles + Tile::header_at(block), lane},
+                              {tiles + Tile::block_at(block), lane},
+                              block % Tile::kSpan};
+  const auto word_at = [&](int i) { return Tile::word(at, i); };
+  const int part = q * Tile::kParts / 8;
+  if constexpr (std::is_same_v<typename Tile::Scaling, scalings::Absmax>) {
+    const uint32_t codes = word_at(q / 2) >> 4 * (q % 2);
+    const float absmax = scalings::Absmax::absmax(at, part, 0);
+    XPU_LLM_UNROLL
+    for (int i = 0; i < 4; ++i) out[i] = absmax * Tile::Levels::kFractions[codes >> 8 * i & 15];
+  } else {
+    const uint32_t codes = Tile::template quad<Reader>(word_at, q);
+    const float scale = Tile::scale(at, part);
+    XPU_LLM_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const uint8_t code = static_cast<uint8_t>(codes >> 8 * i);
+      if constexpr (Tile::kIsFloat) {
+        out[i] = scale * Reader::value(typename Tile::Levels{code});
+      } else {
+        out[i] = scale * Reader::number(code, -Tile::kZero);
+      }
+      if constexpr (Tile::kHasMinimum) out[i] += Tile::kMinimumSign * Tile::minimum(at, part);
     }
-    if constexpr (Tile::kHasMinimum)
-      out[i] += Tile::kMinimumSign * Tile::minimum(header, body, index);
   }
 }
 
 using Nf4 = Table<-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127>;
+// Products of integers take the entries, and decode_quad the floats that those were rounded from.
+struct Nf4Fractions : Nf4 {
+  static constexpr float kFractions[16] = {-1.0f,        -0.6961928f,  -0.52507305f,  -0.39491749f,
+                                           -0.28444138f, -0.18477343f, -0.091050036f, 0.0f,
+                                           0.0795803f,   0.1609302f,   0.2461123f,    0.33791524f,
+                                           0.44070983f,  0.562617f,    0.72295684f,   1.0f};
+};
 using Fp4 = Table<0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12>;
 using Iq4Nl = Table<-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113>;
 

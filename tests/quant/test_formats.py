@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import reference
 from xpu_llm.backends import search, structs
 from xpu_llm.backends.cpu import supported_isas
-from xpu_llm.quant import FORMATS
+from xpu_llm.quant import CHOICES, FORMATS
 from xpu_llm.quant.encoding import encode
 from xpu_llm.quant.search import affine, symmetric
 
@@ -29,6 +29,22 @@ EXPECTED = {
     "fp8_e4m3": (8.25, 0.0007),
     "fp8_e5m2": (8.25, 0.0027),
 }
+IMPORTED = {
+    "zp_int4_g64": (4.3125, 0.0085),
+    "zp_int4_g128": (4.1875, 0.0099),
+    "nf4_g64": (4.25, 0.0072),
+    "mxfp4": (4.25, 0.013),
+    # Without a scale for the tensor, those of such small weights are subnormal.
+    "nvfp4": (4.5, 0.0115),
+    "q2_k": (2.625, 0.072),
+    "q3_k": (3.5625, 0.021),
+    "iq4_xs": (4.3125, 0.0056),
+    "iq2_xxs": (2.0625, 0.118),
+    "iq2_xs": (2.3125, 0.09),
+    "iq2_s": (2.5625, 0.065),
+    "iq3_xxs": (3.0625, 0.039),
+    "iq3_s": (3.4375, 0.026),
+}
 each_format = pytest.mark.parametrize("name", EXPECTED)
 
 
@@ -37,7 +53,8 @@ def squared_error(values, weight, importance=1):
 
 
 def test_every_format_has_kernels_a_reference_and_expectations():
-    assert {*EXPECTED} == {*reference.LAYOUTS} == FORMATS.keys() - {"fp16", "bf16"}
+    assert {*EXPECTED, *IMPORTED} == {*reference.LAYOUTS} == FORMATS.keys() - {"fp16", "bf16"}
+    assert {*IMPORTED} == FORMATS.keys() - CHOICES.keys()
     assert {*structs.FORMATS} == {*FORMATS, "fp32"}
 
 
@@ -56,9 +73,10 @@ def test_the_layout_is_as_documented(name, rows, columns, size):
     assert torch.equal(format.pack(codes[:, :columns], fields), data)
 
 
-@each_format
+@pytest.mark.parametrize("name", EXPECTED | IMPORTED)
 def test_size_and_error(name):
-    format, weight, (bits, most) = FORMATS[name], torch.randn(64, 1024) / 50, EXPECTED[name]
+    format, weight = FORMATS[name], torch.randn(64, 1024) / 50
+    bits, most = (EXPECTED | IMPORTED)[name]
     data = format.encode(weight)
     assert 8 * data.nbytes / weight.numel() == 8 * format.bytes_per_weight == bits
     assert squared_error(format.decode(data, 1024), weight) < most

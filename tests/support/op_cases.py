@@ -14,6 +14,7 @@ from xpu_llm.backends import ops
 from xpu_llm.backends.ops import Buffer, Heads
 from xpu_llm.backends.step import Batch, KvPages, KvTable, RecurrentState, Step
 from xpu_llm.quant.formats import FORMATS, PLAIN_FORMATS
+from xpu_llm.quant.grids import grid_of
 
 LARGEST_CODE = {torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344, torch.int8: 127}
 ALL_FORMATS = FORMATS | {"fp32": PLAIN_FORMATS[torch.float32]}
@@ -131,14 +132,14 @@ def huge_activations(machine, format, width, tokens, gated=False):
     )
 
 
-def extreme_codes(machine, format):
+def extreme_codes(machine, format, tokens=2):
     """Every product at its largest, which is where 16-bit sums would overflow or saturate."""
     kind, x, y = ALL_FORMATS[format], Buffer("x", 64), Buffer("y", 16)
     weights = torch.ones(16, 64)
     weights[::2, 1:32], weights[::2, 33:] = -1, -1
     op = ops.Linear((ops.Segment(kind.encode(weights), kind, 16, 64),), x, y)
-    inputs = torch.tensor([[1.0], [-1.0]]).repeat(1, 64)
-    actual = machine.run(op, rows_step(2, {x: inputs}))[y]
+    inputs = torch.tensor([[1.0], [-1.0]])[:tokens].repeat(1, 64)
+    actual = machine.run(op, rows_step(tokens, {x: inputs}))[y]
     assert_close(actual, reference.linear(op, inputs, 0, True))
 
 
@@ -471,19 +472,38 @@ def attention(
     assert_close(actual, torch.cat(expected), machine.tolerance)
 
 
-def every_code(machine, format):
-    """Random bytes, which reach codes and scales that the quantizer never writes."""
-    kind, x, y = ALL_FORMATS[format], Buffer("x", 300), Buffer("y", 16)
-    codes = torch.randint(2**kind.bits, (16, 300), dtype=torch.uint8)
+def random_bytes(format, rows, columns):
+    """These reach codes and scales that the quantizer never writes."""
+    kind = ALL_FORMATS[format]
+    is_grid = format in reference.GRID_DIVISORS
+    codes = torch.randint(2 if is_grid else 2**kind.bits, (rows, columns), dtype=torch.uint8)
     codes[~kind.levels.of(codes).isfinite()] = 0
     fields = {}
     for name, (dtype, group) in kind.scaling.fields.items():
-        shape = 16, -(-300 // group)
-        bounds = {"zero": (0, 16), "steps": (-128, 128) if dtype == torch.int8 else (0, 64)}
-        whole = torch.randint(*bounds.get(name, (0, 64)), shape)
-        fields[name] = (torch.randn(shape) if dtype.is_floating_point else whole).to(dtype)
-    op = ops.Linear((ops.Segment(kind.pack(codes, fields), kind, 16, 300),), x, y)
-    inputs = _away_from_ties(op, torch.randn(1, 300))
+        shape = rows, -(-columns // group)
+        if name == "entry":
+            size = len(grid_of(format, CPU))
+            values = torch.randperm(shape[0] * shape[1]).view(shape) % size
+        elif name == "exponent":
+            values = torch.randint(120, 130, shape) * (torch.rand(shape) < 0.9)
+        elif dtype == torch.float8_e4m3fn:
+            # Subnormal ones too, beside others that do not drown them.
+            values = (torch.randint(24, shape) + 34 * (torch.arange(rows) % 4)[:, None]).byte()
+            values = values.view(dtype)
+        elif dtype.is_floating_point:
+            values = torch.randn(shape)
+        elif dtype == torch.int8:
+            values = torch.randint(-128, 128, shape)
+        else:
+            values = torch.randint(16 if name == "zero" or kind.bits < 4 else 64, shape)
+        fields[name] = values.to(dtype)
+    return ops.Segment(kind.pack(codes, fields), kind, rows, columns)
+
+
+def every_code(machine, format, rows=16, width=300):
+    x, y = Buffer("x", width), Buffer("y", rows)
+    op = ops.Linear((random_bytes(format, rows, width),), x, y)
+    inputs = _away_from_ties(op, torch.randn(1, width))
     actual = machine.run(op, rows_step(1, {x: inputs}))[y]
     assert_close(
         actual, reference.linear(op, inputs, 0, machine.rounds_input(1)), machine.tolerance
@@ -491,14 +511,26 @@ def every_code(machine, format):
 
 
 def _table():
-    for format in reference.LAYOUTS:
+    # There are many of these, and they differ from the others only in how they are decoded.
+    for format in reference.IMPORTED_LAYOUTS:
+        yield partial(every_code, format=format, rows=37, width=600)
+        yield partial(huge_activations, format=format, width=512, tokens=1, gated=True)
+        yield partial(linear, formats=[format], rows=[37], width=600, tokens=70)
+        yield partial(embed, format=format, rows=37, width=333)
+    # Their sums are 16 bits wide.
+    yield from (
+        partial(extreme_codes, format=format, tokens=1) for format in ("nvfp4", "q2_k", "q3_k")
+    )
+    for format in [name for name in reference.LAYOUTS if name not in reference.IMPORTED_LAYOUTS]:
         yield partial(every_code, format=format)
         if reference.has_integer_levels(format):
             yield partial(extreme_codes, format=format)
             yield partial(huge_activations, format=format, width=512, tokens=1, gated=True)
             yield partial(huge_activations, format=format, width=1100, tokens=7)
     # These add a decoder to the kernels of the others, so fewer cases cover them.
-    for format in [name for name in ALL_FORMATS if name not in MAIN_FORMATS]:
+    for format in [
+        name for name in ALL_FORMATS if name not in (*MAIN_FORMATS, *reference.IMPORTED_LAYOUTS)
+    ]:
         for width, rows, tokens in [(1, 1, 3), (1100, 33, 1), (300, 50, 9), (600, 70, 70)]:
             yield partial(linear, formats=[format], rows=[rows], width=width, tokens=tokens)
         case = partial(linear, formats=[format], tokens=2)

@@ -1,5 +1,6 @@
 """The ops and formats in float64, written from the documentation and sharing no code with them."""
 
+import gguf
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -35,13 +36,38 @@ LAYOUTS = {
     "sym_int8": (8, 544, 0, 1),
     **dict.fromkeys(FP8_TYPES, (8, 512, 64, 4)),
 }
+IMPORTED_LAYOUTS = {
+    "zp_int4_g64": (4, 256, 160, 8),
+    "zp_int4_g128": (4, 256, 96, 8),
+    "nf4_g64": (4, 256, 64, 4),
+    "mxfp4": (4, 256, 64, 4),
+    "nvfp4": (4, 256, 128, 4),
+    "q2_k": (2, 128, 320, 8),
+    "q3_k": (3, 192, 288, 8),
+    "iq4_xs": (4, 256, 160, 8),
+    "iq2_xxs": (2, 128, 32, 8),
+    "iq2_xs": (2, 128, 160, 8),
+    "iq2_s": (2, 128, 288, 8),
+    "iq3_xxs": (3, 192, 32, 8),
+    "iq3_s": (3, 192, 224, 8),
+}
+LAYOUTS |= IMPORTED_LAYOUTS
+GRID_DIVISORS = {"iq2_xxs": 8, "iq2_xs": 8, "iq2_s": 8, "iq3_xxs": 4, "iq3_s": 1}
+# bitsandbytes' table.
+NF4 = [
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941),
+    *(0.7229568362236023, 1.0),
+]
 
 
 def has_integer_levels(format):
     return format in LAYOUTS and format not in FP8_TYPES
 
 
-def weights_of(data, format, rows, columns):
+def weights_of(data, format, rows, columns, as_integers=False):
+    """`as_integers` gives those that multiply int8 inputs."""
     if format not in LAYOUTS:
         return data.double()
     bits, block_bytes, header_bytes, span = LAYOUTS[format]
@@ -65,8 +91,41 @@ def weights_of(data, format, rows, columns):
     def own_nibble(run, i):
         return own_byte(run, i // 2) >> 4 * (i % 2) & 15
 
+    def on_grid():
+        kind = getattr(gguf.quants, format.upper())
+        kind.init_grid()
+        width, signs = kind.grid_shape[1], block + 64 * (bits - 1)
+        i, top = column % 32 // width, own_nibble(signs, 7)
+        if format.endswith("xxs"):
+            steps, high = top, 0
+        elif format == "iq2_xs":
+            steps, high = own_nibble(header + 32, column % 256 // 16), top >> i & 1
+        elif format == "iq2_s":
+            steps = own_nibble(header + 32, column % 256 // 16)
+            high = own_byte(header + 160, index) >> 2 * i & 3
+        else:
+            steps, high = own_nibble(header + 32, index), own_byte(header + 96, index) >> i & 1
+
+        def sign(j):
+            return own_byte(signs, j % 4) >> quad // 2 + j // 4 * 4 & 1
+
+        negative = sign(column % 8)
+        if format.endswith("xs"):
+            negative = np.where(column % 8 == 7, sum(map(sign, range(7))) % 2, negative)
+        magnitude = kind.grid[0, 0][own_byte(block, i) + 256 * high, column % width]
+        scale = number(header) * (2 * steps + 1) / GRID_DIVISORS[format]
+        return scale * magnitude * (1 - 2 * negative)
+
+    if format in GRID_DIVISORS:
+        return torch.from_numpy(on_grid())
     if bits == 8:
         code = own_byte(block, column % 32)
+    elif bits == 2:
+        code = own_byte(block, quad // 4 * 4 + column % 4) >> 2 * (quad % 4) & 3
+    elif bits == 3:
+        nibbles = [own_byte(block, 4 * w + column % 4) >> 4 * (quad % 2) for w in range(3)]
+        last = sum((nibble >> 3 & 1) << w for w, nibble in enumerate(nibbles))
+        code = np.choose(quad // 2, [*nibbles, last]) & 7
     else:
         code = own_byte(block, quad // 2 * 4 + column % 4) >> 4 * (quad % 2) & 15
     if bits in (5, 6):
@@ -86,8 +145,30 @@ def weights_of(data, format, rows, columns):
         weights = number(after) * code + number(after + 32)
     elif format == "zp_int4":
         weights = number(after) * (code - own_nibble(header, index))
-    elif format == "q6_k":
-        weights = number(header) * (own_byte(header + 32, column % 256 // 16) - 128) * (code - 32)
+    elif format.startswith("zp_int4_g"):
+        group = column % 256 // int(format.removeprefix("zp_int4_g"))
+        zeros = number(header + header_bytes - 32, "<u2").astype(np.int64)
+        weights = number(header + 32 * group) * (code - (zeros >> 4 * group & 15))
+    elif format == "nf4_g64":
+        table = np.array(TABLES["nf4"]) / 127 if as_integers else np.array(NF4)
+        weights = number(header + 32 * (index // 2)) * table[code]
+    elif format == "mxfp4":
+        exponent = own_byte(header, index)
+        weights = (exponent > 0) * 2.0 ** (exponent - 128) * np.array(TABLES["fp4"])[code]
+    elif format == "nvfp4":
+        scale = torch.from_numpy(own_byte(header, column % 128 // 16)).byte()
+        weights = (
+            scale.view(torch.float8_e4m3fn).double().numpy() * np.array(TABLES["fp4"])[code] / 2
+        )
+    elif format == "q2_k":
+        both = own_byte(header + 64, column % 256 // 16)
+        weights = number(header) * (both & 15) * code - number(header + 32) * (both >> 4)
+    elif format == "iq4_xs":
+        steps = own_byte(header + 32, index) - 128
+        weights = number(header) * steps * np.array(TABLES["iq4_nl"])[code]
+    elif format in ("q3_k", "q6_k"):
+        steps = own_byte(header + 32, column % 256 // 16) - 128
+        weights = number(header) * steps * (code - 2 ** (bits - 1))
     else:
         both = own_byte(header + 64, index)
         minimum = both >> 6 << 4 | own_nibble(header + 192, index)
@@ -147,7 +228,8 @@ def linear(op, x, before, rounds_input):
             columns = in_16_bits(columns, segment.format.name)
         elif rounds_input and has_integer_levels(segment.format.name):
             columns = rounded(columns) + rounded(remainders(columns))
-        y = columns @ weights_of(segment.data, segment.format.name, segment.rows, segment.columns).T
+        sizes = segment.rows, segment.columns
+        y = columns @ weights_of(segment.data, segment.format.name, *sizes, rounds_input).T
         results.append(y if segment.bias is None else y + segment.bias.double())
     activation = ACTIVATIONS[op.activation]
     y = activation(results[0]) * results[1] if op.gated else activation(torch.cat(results, 1))

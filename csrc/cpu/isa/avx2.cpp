@@ -30,6 +30,10 @@ XPU_LLM_INLINE Floats to_floats(NibbleSums sums, int32_t offset) {
   return to_floats(Ints{add_pairs(sums.low), add_pairs(sums.high)}, offset);
 }
 
+XPU_LLM_INLINE Ints times_step(NibbleSums sums, Codes steps, int byte) {
+  return shorts_times_steps({sums.low, sums.high}, steps, byte, byte);
+}
+
 XPU_LLM_INLINE void add_small_products(Ints& sums, Codes codes, const int8_t* four) {
   const __m256i x = _mm256_set1_epi32(load_32(four));
   sums.low = _mm256_add_epi32(sums.low, add_pairs(_mm256_maddubs_epi16(codes.low, x)));

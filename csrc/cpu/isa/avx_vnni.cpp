@@ -25,6 +25,10 @@ XPU_LLM_INLINE void add_nibble_products(NibbleSums& sums, Codes codes, const int
   add_byte_products(sums, codes, four);
 }
 
+XPU_LLM_INLINE Ints times_step(NibbleSums sums, Codes steps, int byte) {
+  return shorts_times_steps(sums, steps, byte, 128);
+}
+
 }  // namespace
 }  // namespace xpu_llm
 

@@ -162,8 +162,52 @@ XPU_LLM_INLINE Codes operator&(Codes a, uint32_t mask) {
 XPU_LLM_INLINE Codes operator|(Codes a, Codes b) {
   return each<Codes>([&](int i) { return vorrq_u8(a.part[i], b.part[i]); });
 }
+XPU_LLM_INLINE Codes splat_word(uint32_t word) {
+  return each<Codes>([&](int) { return vreinterpretq_u8_u32(vdupq_n_u32(word)); });
+}
 XPU_LLM_INLINE Ints as_ints(Codes words) {
   return each<Ints>([&](int i) { return vreinterpretq_s32_u8(words.part[i]); });
+}
+XPU_LLM_INLINE Codes operator^(Codes a, Codes b) {
+  return each<Codes>([&](int i) { return veorq_u8(a.part[i], b.part[i]); });
+}
+XPU_LLM_INLINE Floats as_floats(Codes words, int32_t plus) {
+  return each([&](int i) {
+    return vreinterpretq_f32_s32(vaddq_s32(vreinterpretq_s32_u8(words.part[i]), vdupq_n_s32(plus)));
+  });
+}
+XPU_LLM_INLINE Codes load_shorts(const uint16_t* from) {
+  return each<Codes>(
+      [&](int i) { return vreinterpretq_u8_u32(vmovl_u16(vld1_u16(from + 4 * i))); });
+}
+XPU_LLM_INLINE Codes words_at(const uint32_t* table, Codes indices) {
+  return each<Codes>([&](int i) {
+    const uint32x4_t at = vreinterpretq_u32_u8(indices.part[i]);
+    uint32x4_t words = vld1q_dup_u32(table + vgetq_lane_u32(at, 0));
+    words = vld1q_lane_u32(table + vgetq_lane_u32(at, 1), words, 1);
+    words = vld1q_lane_u32(table + vgetq_lane_u32(at, 2), words, 2);
+    return vreinterpretq_u8_u32(vld1q_lane_u32(table + vgetq_lane_u32(at, 3), words, 3));
+  });
+}
+XPU_LLM_INLINE void words_at(const uint64_t* table, Codes indices, Codes& low, Codes& high) {
+  const auto two = [&](uint32_t first, uint32_t second) {
+    return vreinterpretq_u32_u64(vcombine_u64(vld1_u64(table + first), vld1_u64(table + second)));
+  };
+  XPU_LLM_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const uint32x4_t at = vreinterpretq_u32_u8(indices.part[i]);
+    const uint32x4x2_t halves = vuzpq_u32(two(vgetq_lane_u32(at, 0), vgetq_lane_u32(at, 1)),
+                                          two(vgetq_lane_u32(at, 2), vgetq_lane_u32(at, 3)));
+    low.part[i] = vreinterpretq_u8_u32(halves.val[0]);
+    high.part[i] = vreinterpretq_u8_u32(halves.val[1]);
+  }
+}
+XPU_LLM_INLINE Codes signed_bytes(Codes bytes, Codes signs, int bit, int zero) {
+  const uint8x16_t zeros = vdupq_n_u8(zero), mask = vdupq_n_u8(1 << bit);
+  return each<Codes>([&](int i) {
+    return vbslq_u8(vtstq_u8(signs.part[i], mask), vsubq_u8(zeros, bytes.part[i]),
+                    vaddq_u8(zeros, bytes.part[i]));
+  });
 }
 XPU_LLM_INLINE Codes entries_at(const uint8_t* table, Codes codes) {
   return each<Codes>([&](int i) { return vqtbl1q_u8(vld1q_u8(table), codes.part[i]); });
@@ -190,6 +234,17 @@ XPU_LLM_INLINE void add_small_products(Ints& sums, Codes codes, const int8_t* fo
 XPU_LLM_INLINE void add_byte_products(Ints& sums, Codes codes, const int8_t* four) {
   add_nibble_products(
       sums, each<Codes>([&](int i) { return veorq_u8(codes.part[i], vdupq_n_u8(128)); }), four);
+}
+XPU_LLM_INLINE Ints operator+(Ints a, Ints b) {
+  return each<Ints>([&](int i) { return vaddq_s32(a.part[i], b.part[i]); });
+}
+XPU_LLM_INLINE Ints times_step(NibbleSums sums, Codes steps, int byte) {
+  const Ints top = as_ints((steps << (24 - 8 * byte)) & 0xFF000000u);
+  return each<Ints>([&](int i) { return vmulq_s32(sums.part[i], vshrq_n_s32(top.part[i], 16)); });
+}
+XPU_LLM_INLINE Ints steps_times_pair(Codes steps, int byte, const int16_t* two) {
+  const auto all = [&](int i) { return as_ints(splat_word(static_cast<uint32_t>(two[i]))); };
+  return times_step(all(0), steps, byte) + times_step(all(1), steps, byte + 1);
 }
 XPU_LLM_INLINE Floats to_floats(Ints sums, int32_t offset) {
   return each([&](int i) { return vcvtq_f32_s32(vaddq_s32(sums.part[i], vdupq_n_s32(offset))); });

@@ -148,7 +148,35 @@ XPU_LLM_INLINE Codes operator&(Codes a, uint32_t mask) {
 XPU_LLM_INLINE Codes operator|(Codes a, Codes b) {
   return each_word([&](int i) { return word_of(a, i) | word_of(b, i); });
 }
+XPU_LLM_INLINE Codes operator^(Codes a, Codes b) {
+  return each_word([&](int i) { return word_of(a, i) ^ word_of(b, i); });
+}
+XPU_LLM_INLINE Codes splat_word(uint32_t word) {
+  return each_word([&](int) { return word; });
+}
 XPU_LLM_INLINE Ints as_ints(Codes words) { return __builtin_bit_cast(Ints, words); }
+// The floats whose bits are each word plus a constant.
+XPU_LLM_INLINE Floats as_floats(Codes words, int32_t plus) {
+  return each([&](int i) { return from_bits(word_of(words, i) + plus); });
+}
+// Each lane's word is a 16-bit integer.
+XPU_LLM_INLINE Codes load_shorts(const uint16_t* from) {
+  return each_word([&](int i) { return from[i]; });
+}
+// Each word replaced by that entry.
+XPU_LLM_NOINLINE Codes words_at(const uint32_t* table, Codes indices) {
+  return each_word([&](int i) { return table[word_of(indices, i)]; });
+}
+// The same for the low and the high halves of wider entries.
+XPU_LLM_NOINLINE void words_at(const uint64_t* table, Codes indices, Codes& low, Codes& high) {
+  low = each_word([&](int i) { return static_cast<uint32_t>(table[word_of(indices, i)]); });
+  high = each_word([&](int i) { return static_cast<uint32_t>(table[word_of(indices, i)] >> 32); });
+}
+XPU_LLM_NOINLINE Codes signed_bytes(Codes bytes, Codes signs, int bit, int zero) {
+  return each_word([&](int i) {
+    return xpu_llm::signed_bytes(word_of(bytes, i), word_of(signs, i), bit, zero);
+  });
+}
 
 // Each code, which is below 16, replaced by that entry.
 XPU_LLM_NOINLINE Codes entries_at(const uint8_t* table, Codes codes) {
@@ -174,6 +202,22 @@ XPU_LLM_INLINE void add_nibble_products(NibbleSums& sums, Codes codes, const int
 // For codes below 128.
 XPU_LLM_INLINE void add_small_products(Ints& sums, Codes codes, const int8_t* four) {
   add_byte_products(sums, codes, four);
+}
+XPU_LLM_INLINE Ints operator+(Ints a, Ints b) {
+  XPU_LLM_KEEP_LOOP
+  for (int i = 0; i < 16; ++i) a.lane[i] += b.lane[i];
+  return a;
+}
+// A step is a signed byte of a lane's word, times 256. The sums must fit 16 bits.
+XPU_LLM_NOINLINE Ints times_step(NibbleSums sums, Codes steps, int byte) {
+  for (int i = 0; i < 16; ++i) sums.lane[i] *= 256 * static_cast<int8_t>(steps.byte[4 * i + byte]);
+  return sums;
+}
+// That step and the next, each times one of the same two numbers.
+XPU_LLM_NOINLINE Ints steps_times_pair(Codes steps, int byte, const int16_t* two) {
+  Ints first, second;
+  for (int i = 0; i < 16; ++i) first.lane[i] = two[0], second.lane[i] = two[1];
+  return times_step(first, steps, byte) + times_step(second, steps, byte + 1);
 }
 XPU_LLM_INLINE Floats to_floats(Ints sums, int32_t offset) {
   return each([&](int i) { return static_cast<float>(sums.lane[i] + offset); });

@@ -116,7 +116,47 @@ XPU_LLM_INLINE Codes operator&(Codes a, uint32_t mask) {
 XPU_LLM_INLINE Codes operator|(Codes a, Codes b) {
   return {_mm256_or_si256(a.low, b.low), _mm256_or_si256(a.high, b.high)};
 }
+XPU_LLM_INLINE Codes operator^(Codes a, Codes b) {
+  return {_mm256_xor_si256(a.low, b.low), _mm256_xor_si256(a.high, b.high)};
+}
+XPU_LLM_INLINE Codes splat_word(uint32_t word) {
+  const __m256i each = _mm256_set1_epi32(static_cast<int32_t>(word));
+  return {each, each};
+}
 XPU_LLM_INLINE Ints as_ints(Codes words) { return {words.low, words.high}; }
+XPU_LLM_INLINE Floats as_floats(Codes words, int32_t plus) {
+  const __m256i each = _mm256_set1_epi32(plus);
+  return {_mm256_castsi256_ps(_mm256_add_epi32(words.low, each)),
+          _mm256_castsi256_ps(_mm256_add_epi32(words.high, each))};
+}
+XPU_LLM_INLINE Codes load_shorts(const uint16_t* from) {
+  return {_mm256_cvtepu16_epi32(load_128(from)), _mm256_cvtepu16_epi32(load_128(from + 8))};
+}
+XPU_LLM_INLINE void store_words(uint32_t (&to)[16], Codes words) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), words.low);
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + 8), words.high);
+  XPU_LLM_IN_MEMORY(to);
+}
+XPU_LLM_INLINE Codes words_at(const uint32_t* table, Codes indices) {
+  alignas(32) uint32_t at[16];
+  store_words(at, indices);
+  return {eight_words_at(table, at), eight_words_at(table, at + 8)};
+}
+XPU_LLM_INLINE void words_at(const uint64_t* table, Codes indices, Codes& low, Codes& high) {
+  alignas(32) uint32_t at[16];
+  store_words(at, indices);
+  eight_words_at(table, at, low.low, high.low);
+  eight_words_at(table, at + 8, low.high, high.high);
+}
+XPU_LLM_INLINE Codes signed_bytes(Codes bytes, Codes signs, int bit, int zero) {
+  const auto half = [&](__m256i magnitudes, __m256i bits) {
+    const __m256i never_zero =
+        _mm256_or_si256(_mm256_slli_epi32(bits, 7 - bit), _mm256_set1_epi8(1));
+    return _mm256_add_epi8(_mm256_sign_epi8(magnitudes, never_zero),
+                           _mm256_set1_epi8(static_cast<char>(zero)));
+  };
+  return {half(bytes.low, signs.low), half(bytes.high, signs.high)};
+}
 XPU_LLM_INLINE Codes entries_at(const uint8_t* table, Codes codes) {
   const __m256i twice = _mm256_broadcastsi128_si256(load_128(table));
   return {_mm256_shuffle_epi8(twice, codes.low), _mm256_shuffle_epi8(twice, codes.high)};
@@ -131,6 +171,18 @@ XPU_LLM_INLINE void store_by_input(uint8_t* to, Codes codes) {
   const __m256i low = eights(codes.low), high = eights(codes.high);
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_unpacklo_epi64(low, high));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + 32), _mm256_unpackhi_epi64(low, high));
+}
+XPU_LLM_INLINE Ints operator+(Ints a, Ints b) {
+  return {_mm256_add_epi32(a.low, b.low), _mm256_add_epi32(a.high, b.high)};
+}
+// Each lane's two shorts, times those two steps.
+XPU_LLM_INLINE Ints shorts_times_steps(Ints shorts, Codes steps, int low, int high) {
+  const __m256i shuffle = _mm256_broadcastsi128_si256(bytes_as_shorts(low, high));
+  return {_mm256_madd_epi16(shorts.low, _mm256_shuffle_epi8(steps.low, shuffle)),
+          _mm256_madd_epi16(shorts.high, _mm256_shuffle_epi8(steps.high, shuffle))};
+}
+XPU_LLM_INLINE Ints steps_times_pair(Codes steps, int byte, const int16_t* two) {
+  return shorts_times_steps(as_ints(splat_word(load_32(two))), steps, byte, byte + 1);
 }
 XPU_LLM_INLINE Floats to_floats(Ints sums, int32_t offset) {
   const __m256i shift = _mm256_set1_epi32(offset);

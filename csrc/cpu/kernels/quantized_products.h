@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/rounded_input.h"
+#include "cpu/kernels/stepped_products.h"
 #include "cpu/kernels/stored_tiles.h"
 
 namespace xpu_llm {
@@ -27,14 +28,15 @@ struct Kind {
   // A tile decoded once, for many tokens.
   struct DecodedTile {
     Codes quads[kBlock / 4];
-    Floats terms[Parts + HasMinimum];
+    Floats terms[Parts * (1 + HasMinimum)];
 
     XPU_LLM_INLINE Codes quad(int q) const { return quads[q]; }
     XPU_LLM_INLINE Floats scales(int part) const { return terms[part]; }
-    XPU_LLM_INLINE Floats minimums() const { return terms[Parts]; }
+    XPU_LLM_INLINE Floats minimums(int part) const { return terms[Parts + part]; }
   };
 
   struct Panel {
+    static constexpr bool kHasOctets = false;
     const DecodedTile (*tiles)[kPanelBlocks];
 
     XPU_LLM_INLINE const DecodedTile& at(size_t row, size_t block) const {
@@ -53,8 +55,10 @@ struct Kind {
   }
 };
 
+// Half a block of 5-bit codes sums to no more than a whole one of nibbles.
 template <class Tile>
-using KindOf = Kind<Tile::kBits % 4 ? 7 : Tile::kBits, Tile::kHasMinimum, Tile::kParts>;
+using KindOf = Kind<(1 << Tile::kBits) <= 16 * Tile::kParts ? 4 : larger(7, Tile::kBits),
+                    Tile::kHasMinimum, Tile::kParts>;
 
 // out[t] += tiles . x[t], for Tiles rows of tiles and Tokens tokens.
 template <class K, int Tiles, int Tokens, class Source, bool Near>
@@ -69,12 +73,20 @@ XPU_LLM_NOINLINE void add_tile_products(Source tiles, size_t blocks,
     XPU_LLM_UNROLL
     for (int part = 0; part < K::kParts; ++part) {
       typename K::Sums sums[Tokens][Tiles] = {};
+      [[maybe_unused]] Octet<Codes> octets[Tiles];
       XPU_LLM_UNROLL
       for (int i = 0; i < kQuads; ++i) {
         const int q = part * kQuads + i;
         Codes codes[Tiles];
         XPU_LLM_UNROLL
-        for (int r = 0; r < Tiles; ++r) codes[r] = tiles.at(r, b).quad(q);
+        for (int r = 0; r < Tiles; ++r) {
+          if constexpr (Source::kHasOctets) {
+            if (q % 2 == 0) octets[r] = tiles.at(r, b).octet(q / 2);
+            codes[r] = q % 2 ? octets[r].second : octets[r].first;
+          } else {
+            codes[r] = tiles.at(r, b).quad(q);
+          }
+        }
         XPU_LLM_UNROLL
         for (int t = 0; t < Tokens; ++t) {
           XPU_LLM_UNROLL
@@ -94,7 +106,7 @@ XPU_LLM_NOINLINE void add_tile_products(Source tiles, size_t blocks,
           const Floats dot = to_floats(sums[t][r], K::kHasMinimum ? 0 : block.offsets[part]);
           total = mul_add(dot, scales[r] * splat(block.scale), total);
           if constexpr (K::kHasMinimum)
-            total = mul_add(tiles.at(r, b).minimums(), splat(block.sum), total);
+            total = mul_add(tiles.at(r, b).minimums(part), splat(block.sums[part]), total);
         }
       }
     }
@@ -118,10 +130,16 @@ XPU_LLM_NOINLINE void add_for_all_tokens(Source source, int tiles, int blocks,
 template <class Tile>
 XPU_LLM_INLINE void decode_tile(StoredTile<Tile> tile, typename KindOf<Tile>::DecodedTile& out) {
   XPU_LLM_UNROLL
-  for (int q = 0; q < kBlock / 4; ++q) out.quads[q] = tile.quad(q);
+  for (int o = 0; o < kBlock / 8; ++o) {
+    const Octet<Codes> both = tile.octet(o);
+    out.quads[2 * o] = both.first;
+    out.quads[2 * o + 1] = both.second;
+  }
   XPU_LLM_UNROLL
-  for (int part = 0; part < Tile::kParts; ++part) out.terms[part] = tile.scales(part);
-  if constexpr (Tile::kHasMinimum) out.terms[Tile::kParts] = tile.minimums();
+  for (int part = 0; part < Tile::kParts; ++part) {
+    out.terms[part] = tile.scales(part);
+    if constexpr (Tile::kHasMinimum) out.terms[Tile::kParts + part] = tile.minimums(part);
+  }
 }
 
 template <class Tile>
@@ -133,8 +151,14 @@ void add_block_products(StoredTiles<Tile> stored, int tiles, int blocks,
   constexpr bool kUnpacksCheaply = !Tile::kIsTable && !Tile::kHasMinimum && Tile::kBits % 4 == 0;
   if (tokens == 1) {
     Prefetcher<true> prefetcher{stored.data, kWeightPrefetch, prefetches_for_one_token() * kBytes};
-    for (int r = 0; r < tiles; ++r)
-      add_tile_products<K, 1, 1>(stored.from(r, 0), blocks, x, out->tile + r, prefetcher);
+    for (int r = 0; r < tiles; ++r) {
+      const int done = kIsStepped<Tile> ? blocks / 2 * 2 : 0;
+      if constexpr (kIsStepped<Tile>)
+        add_stepped_products<Tile>(stored.from(r, 0).data, blocks / 2, x.data, out->tile[r],
+                                   prefetcher);
+      add_tile_products<K, 1, 1>(stored.from(r, done), blocks - done, x.at(0, done), out->tile + r,
+                                 prefetcher);
+    }
     return;
   }
 

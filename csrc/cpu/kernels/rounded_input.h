@@ -6,13 +6,25 @@
 namespace xpu_llm {
 namespace {
 
+// Whether one token takes stepped_products.h.
+template <class Tile>
+constexpr bool kIsStepped = Tile::kBits < 4;
+
 template <int Parts>
-struct RoundedBlock {
+struct ShortTerms {};
+// For those formats: each part's offset, or what its minimum multiplies without the scale.
+template <>
+struct ShortTerms<2> {
+  int16_t short_terms[2];
+};
+
+template <int Parts>
+struct RoundedBlock : ShortTerms<Parts> {
   int8_t codes[kBlock];
   float scale;
   union {
     int32_t offsets[Parts];  // what the zero point adds to each part's integer dot product
-    float sum;               // what the minimum multiplies
+    float sums[Parts];       // what each part's minimum multiplies
   };
 };
 
@@ -49,15 +61,19 @@ XPU_LLM_INLINE void round_block(Floats low, Floats high, InputBlockOf<Tile>& out
   const Floats inverse = splat(largest > kTiny ? 127 / largest : 0);
   out.scale = largest * (1.0f / 127);
   const int32_t sum = store_rounded(out.codes, low * inverse, high * inverse);
-  if constexpr (Tile::kHasMinimum) {
-    out.sum = Tile::kMinimumSign * out.scale * static_cast<float>(sum);
-  } else if constexpr (Tile::kParts == 1) {
-    out.offsets[0] = -kZeroLeft * sum;
-  } else {
-    int32_t first_half = 0;
-    for (int i = 0; i < kBlock / 2; ++i) first_half += out.codes[i];
-    out.offsets[0] = -kZeroLeft * first_half;
-    out.offsets[1] = -kZeroLeft * (sum - first_half);
+  int32_t sums[2] = {sum, 0};
+  if constexpr (Tile::kParts == 2) {
+    for (int i = kBlock / 2; i < kBlock; ++i) sums[1] += out.codes[i];
+    sums[0] -= sums[1];
+  }
+  for (int part = 0; part < Tile::kParts; ++part) {
+    if constexpr (Tile::kHasMinimum) {
+      out.sums[part] = Tile::kMinimumSign * out.scale * static_cast<float>(sums[part]);
+    } else {
+      out.offsets[part] = -kZeroLeft * sums[part];
+    }
+    if constexpr (kIsStepped<Tile>)
+      out.short_terms[part] = static_cast<int16_t>(-larger(1, Tile::kZero) * sums[part]);
   }
 }
 

@@ -13,6 +13,9 @@ struct TileReader {
   const uint8_t* bytes;
 
   XPU_LLM_INLINE Codes word(int at) const { return load_codes(bytes + at); }
+  XPU_LLM_INLINE Codes short_word(int at) const {
+    return load_shorts(reinterpret_cast<const uint16_t*>(bytes + at));
+  }
   XPU_LLM_INLINE Floats half(int at) const {
     return load(reinterpret_cast<const Half*>(bytes + at));
   }
@@ -21,6 +24,20 @@ struct TileReader {
   }
   static XPU_LLM_INLINE Floats number(Codes words, int plus) {
     return to_floats(as_ints(words), plus);
+  }
+  static XPU_LLM_INLINE Floats with_bits(Codes words, int plus) { return as_floats(words, plus); }
+  static XPU_LLM_INLINE Floats constant(float value) { return splat(value); }
+  static XPU_LLM_INLINE Floats least(Floats a, Floats b) { return if_less(a, b, a, b); }
+  static XPU_LLM_INLINE Codes gather(const uint32_t* table, Codes indices) {
+    return words_at(table, indices);
+  }
+  static XPU_LLM_INLINE Octet<Codes> gather(const uint64_t* table, Codes indices) {
+    Octet<Codes> found;
+    words_at(table, indices, found.first, found.second);
+    return found;
+  }
+  static XPU_LLM_INLINE Codes with_signs(Codes bytes, Codes signs, int bit, int zero) {
+    return signed_bytes(bytes, signs, bit, zero);
   }
   template <class Levels>
   static XPU_LLM_INLINE Codes look_up(Codes indices, Levels) {
@@ -31,14 +48,20 @@ struct TileReader {
 // quad(q) is every row's codes for inputs 4q to 4q + 3.
 template <class Tile>
 struct StoredTile {
-  TileReader header, block;
-  int index;
+  BlockPlace<TileReader> at;
 
   XPU_LLM_INLINE Codes quad(int q) const {
-    return Tile::template quad<TileReader>([&](int i) { return block.word(i * kWordRun); }, q);
+    return Tile::template quad<TileReader>([&](int i) { return Tile::word(at, i); }, q);
   }
-  XPU_LLM_INLINE Floats scales(int part) const { return Tile::scale(header, block, index, part); }
-  XPU_LLM_INLINE Floats minimums() const { return Tile::minimum(header, block, index); }
+  XPU_LLM_INLINE Octet<Codes> octet(int o) const {
+    if constexpr (Tile::kIsGrid) {
+      return Tile::Levels::template octet<TileReader>([&](int i) { return Tile::word(at, i); }, o);
+    } else {
+      return {quad(2 * o), quad(2 * o + 1)};
+    }
+  }
+  XPU_LLM_INLINE Floats scales(int part) const { return Tile::scale(at, part); }
+  XPU_LLM_INLINE Floats minimums(int part) const { return Tile::minimum(at, part); }
 };
 
 // Rows of tiles, from some block on.
@@ -46,6 +69,8 @@ template <class Tile>
 struct StoredTiles {
   // With its share of the header.
   static constexpr int kBytesForBlock = ceil_div(Tile::row_bytes(Tile::kSpan), Tile::kSpan);
+  // Whether one look-up gives two quads.
+  static constexpr bool kHasOctets = Tile::kIsGrid;
 
   const uint8_t* data;
   size_t row_bytes;
@@ -57,9 +82,9 @@ struct StoredTiles {
   XPU_LLM_INLINE StoredTile<Tile> at(size_t row, size_t block) const {
     const uint8_t* tiles = data + row * row_bytes;
     block += first_block;
-    return {{tiles + Tile::header_at(block)},
-            {tiles + Tile::block_at(block)},
-            static_cast<int>(block % Tile::kSpan)};
+    return {{{tiles + Tile::header_at(block)},
+             {tiles + Tile::block_at(block)},
+             static_cast<unsigned>(block % Tile::kSpan)}};
   }
 };
 

@@ -48,7 +48,7 @@ struct Item {
 
 // N values that are read or written as one message.
 template <class T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * (N & -N) : 16) Pack {
   T at[N];
 };
 
@@ -159,7 +159,7 @@ constexpr DType kDTypeOf = std::is_same_v<T, float>  ? DType::f32
 
 template <class Weight>
 constexpr bool kIsTile = false;
-template <int Bits, Scaling S, class Levels>
+template <int Bits, class S, class Levels>
 constexpr bool kIsTile<Tile<Bits, S, Levels>> = true;
 
 // Reads one row, with the GPU's own conversions.

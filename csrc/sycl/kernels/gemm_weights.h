@@ -16,6 +16,7 @@ struct RunReader : LaneReader {
     return block_read<T, 1>(sub, bytes + at + lane * sizeof(T))[0];
   }
   XPU_LLM_INLINE uint32_t word(int at) const { return read<uint32_t>(at); }
+  XPU_LLM_INLINE uint32_t short_word(int at) const { return read<uint16_t>(at); }
   XPU_LLM_INLINE float half(int at) const { return half_to_float(read<uint16_t>(at)); }
   XPU_LLM_INLINE float single(int at) const { return from_bits(word(at)); }
 
@@ -57,7 +58,7 @@ class TileOperands {
     // For each part that has a scale.
     typename Unit::B operands[kGemmColumns][Tile::kParts][kSteps];
     float scales[kGemmColumns][Tile::kParts];
-    float minimums[kGemmColumns];
+    float minimums[kGemmColumns][Tile::kParts];
     float less_excess;
 
     XPU_LLM_INLINE void add(const Item& item, const StagedBlock& input,
@@ -82,7 +83,8 @@ class TileOperands {
           for (int i = 0; i < 2 * kDpasRows; ++i) {
             const int c = first + i / kDpasRows, m = i % kDpasRows;
             float sum = sycl::fma(float{products[c % 2][m]}, scales[c][part], float{sums[c][m]});
-            if constexpr (Tile::kHasMinimum) sum = sycl::fma(float{totals[m]}, minimums[c], sum);
+            if constexpr (Tile::kHasMinimum)
+              sum = sycl::fma(float{totals[m]}, minimums[c][part], sum);
             sums[c][m] = sum;
           }
         }
@@ -103,7 +105,7 @@ class TileOperands {
     out.less_excess = less_excess_;
     XPU_LLM_UNROLL
     for (int t = 0; t < kTiles; ++t) {
-      constexpr int kTogether = Tile::kWords / 4 * 4;
+      constexpr int kTogether = Tile::kCodeWords / 4 * 4;
       const uint8_t* codes = tiles_[t] + Tile::block_at(block);
       Pack<uint32_t, Tile::kWords> words[kPerTile];
       XPU_LLM_UNROLL
@@ -115,11 +117,12 @@ class TileOperands {
       }
       XPU_LLM_UNROLL
       for (int half = 0; half < kPerTile; ++half) {
-        const RunReader header(item_, tiles_[t] + Tile::header_at(block), half * Lanes);
-        const RunReader body(item_, codes, half * Lanes);
-        const int c = t * kPerTile + half, index = block % Tile::kSpan;
+        const BlockPlace<RunReader> at{{item_, tiles_[t] + Tile::header_at(block), half * Lanes},
+                                       {item_, codes, half * Lanes},
+                                       block % Tile::kSpan};
+        const int c = t * kPerTile + half;
         XPU_LLM_UNROLL
-        for (int i = kTogether; i < Tile::kWords; ++i) words[half].at[i] = body.word(i * kWordRun);
+        for (int i = kTogether; i < Tile::kWords; ++i) words[half].at[i] = Tile::word(at, i);
         uint32_t quads[kBlock / 4];
         unpack_block<Tile>(words[half], quads);
         XPU_LLM_UNROLL
@@ -129,11 +132,12 @@ class TileOperands {
           operand[q % 4 * 2 + 1] = halves_of(quads[q], 1);
         }
         XPU_LLM_UNROLL
-        for (int i = 0; i < Tile::kParts; ++i)
-          out.scales[c][i] = Tile::scale(header, body, index, i) * kGain<typename Tile::Levels>;
-        if constexpr (Tile::kHasMinimum)
-          out.minimums[c] = sycl::fma(out.scales[c][0], -kExcess,
-                                      Tile::kMinimumSign * Tile::minimum(header, body, index));
+        for (int i = 0; i < Tile::kParts; ++i) {
+          out.scales[c][i] = Tile::scale(at, i) * kGain<typename Tile::Levels>;
+          if constexpr (Tile::kHasMinimum)
+            out.minimums[c][i] =
+                sycl::fma(out.scales[c][i], -kExcess, Tile::kMinimumSign * Tile::minimum(at, i));
+        }
       }
     }
     return out;

@@ -57,11 +57,12 @@ struct SubGroupReader : LaneReader {
     read<uint32_t>(at, bits);
     return bits;
   }
-  XPU_LLM_INLINE float half(int at) const {
+  XPU_LLM_INLINE uint32_t short_word(int at) const {
     uint16_t bits = 0;
     read<uint16_t>(at, bits);
-    return half_to_float(bits);
+    return bits;
   }
+  XPU_LLM_INLINE float half(int at) const { return half_to_float(short_word(at)); }
   XPU_LLM_INLINE float single(int at) const { return from_bits(word(at)); }
 
   sycl::sub_group sub;
@@ -78,28 +79,27 @@ struct StoredTile {
   // Block `first + i` of a step, or the codes of block `last` if the row ends before it.
   XPU_LLM_INLINE StoredTile(const Item& item, const uint8_t* row, uint32_t first, uint32_t i,
                             uint32_t last)
-      : header(item, row + Tile::header_at(first)),
-        body(item, row + (Tile::block_at(first) + smaller(i, last - first) * Tile::kBlockBytes)),
-        index((first + i) % Tile::kSpan) {}
+      : at{{item, row + Tile::header_at(first)},
+           {item, row + (Tile::block_at(first) + smaller(i, last - first) * Tile::kBlockBytes)},
+           (first + i) % Tile::kSpan} {}
 
   XPU_LLM_INLINE Words read_words() const {
-    constexpr int kTogether = Tile::kWords == 8 ? 8 : 4;
+    constexpr int kTogether = Tile::kCodeWords == 8 ? 8 : Tile::kCodeWords < 4 ? 2 : 4;
     sycl::vec<uint32_t, kTogether> together;
-    body.read<uint32_t>(0, together);
+    at.block.template read<uint32_t>(0, together);
     Words words;
     XPU_LLM_UNROLL
     for (int i = 0; i < Tile::kWords; ++i)
-      words.at[i] = i < kTogether ? together[i % kTogether] : body.word(i * kWordRun);
+      words.at[i] = i < kTogether ? together[i % kTogether] : Tile::word(at, i);
     return words;
   }
   static XPU_LLM_INLINE void unpack(const Words& words, uint32_t (&quads)[kBlock / 4]) {
     unpack_block<Tile>(words, quads);
   }
-  XPU_LLM_INLINE float scale(int part) const { return Tile::scale(header, body, index, part); }
-  XPU_LLM_INLINE float minimum() const { return Tile::minimum(header, body, index); }
+  XPU_LLM_INLINE float scale(int part) const { return Tile::scale(at, part); }
+  XPU_LLM_INLINE float minimum(int part) const { return Tile::minimum(at, part); }
 
-  SubGroupReader header, body;
-  int index;
+  BlockPlace<SubGroupReader> at;
 };
 
 }  // namespace xpu_llm

@@ -24,8 +24,8 @@ struct QuantizedProduct {
 
   struct Staged {
     sycl::vec<uint32_t, 4> codes[kStaged][2];
-    // The scale's bits. Then the bits of what the minimum multiplies, or else what the zero point
-    // adds to each part's integer dot product.
+    // The scale's bits. Then, for each part, the bits of what the minimum multiplies, or else what
+    // the zero point adds to its integer dot product.
     sycl::vec<int32_t, 2 * Tile::kParts> terms[kStaged];
   };
 
@@ -66,14 +66,15 @@ struct QuantizedProduct {
     reinterpret_cast<sycl::vec<uint32_t, 2>*>(staged.codes[index])[quarter] = words;
     if (quarter != 0) return;
     const float scale = largest * (1.0f / 127);
-    const int32_t scale_bits = sycl::bit_cast<int32_t>(scale), sum = half + other_half;
-    if constexpr (Tile::kHasMinimum) {
+    const int32_t scale_bits = sycl::bit_cast<int32_t>(scale);
+    const auto term = [&](int32_t sum) {
       const float total = Tile::kMinimumSign * scale * static_cast<float>(sum);
-      staged.terms[index] = {scale_bits, sycl::bit_cast<int32_t>(total)};
-    } else if constexpr (Tile::kParts == 1) {
-      staged.terms[index] = {scale_bits, -Tile::kZero * sum};
+      return Tile::kHasMinimum ? sycl::bit_cast<int32_t>(total) : -Tile::kZero * sum;
+    };
+    if constexpr (Tile::kParts == 1) {
+      staged.terms[index] = {scale_bits, term(half + other_half)};
     } else {
-      staged.terms[index] = {scale_bits, -Tile::kZero * half, -Tile::kZero * other_half, 0};
+      staged.terms[index] = {scale_bits, term(half), term(other_half), 0};
     }
   }
 
@@ -93,8 +94,10 @@ struct QuantizedProduct {
       const StoredTile<Tile> tile(item, row, first, i, shape.last_block());
       blocks[i].words = tile.read_words();
       XPU_LLM_UNROLL
-      for (int part = 0; part < Tile::kParts; ++part) blocks[i].scales[part] = tile.scale(part);
-      if constexpr (Tile::kHasMinimum) blocks[i].minimum = tile.minimum();
+      for (int part = 0; part < Tile::kParts; ++part) {
+        blocks[i].scales[part] = tile.scale(part);
+        if constexpr (Tile::kHasMinimum) blocks[i].minimums[part] = tile.minimum(part);
+      }
     }
     XPU_LLM_UNROLL
     for (int i = 0; i < kStep<Tokens>; ++i) add_block(blocks[i], staged, index + i * Tokens, sums);
@@ -104,7 +107,7 @@ struct QuantizedProduct {
   struct Block {
     typename StoredTile<Tile>::Words words;
     float scales[Tile::kParts];
-    float minimum;
+    float minimums[Tile::kParts];
   };
 
   template <int Tokens>
@@ -125,9 +128,10 @@ struct QuantizedProduct {
           sum = dot(quads[q], x[q / 4][q % 4], sum);
         sums[t] = sycl::fma(static_cast<float>(sum),
                             block.scales[part] * sycl::bit_cast<float>(terms[0]), sums[t]);
+        if constexpr (Tile::kHasMinimum)
+          sums[t] =
+              sycl::fma(block.minimums[part], sycl::bit_cast<float>(terms[1 + part]), sums[t]);
       }
-      if constexpr (Tile::kHasMinimum)
-        sums[t] = sycl::fma(block.minimum, sycl::bit_cast<float>(terms[1]), sums[t]);
     }
   }
 
@@ -256,7 +260,7 @@ struct Fp8Product : FloatInput {
       XPU_LLM_NO_UNROLL
       for (int run = 0; run < kRunsInBlock; ++run) {
         sycl::vec<uint32_t, 2> words;
-        tile.body.template read<uint32_t>(2 * run * kWordRun, words);
+        tile.at.block.template read<uint32_t>(2 * run * kWordRun, words);
         Pack<float, kStagedRun> w = widened(words[0], words[1]);
         XPU_LLM_UNROLL
         for (float& each : w.at) each *= scale;
@@ -286,7 +290,7 @@ template <class Weight>
 struct ProductFor {
   using Type = FloatProduct<Weight>;
 };
-template <int Bits, Scaling S, class Levels>
+template <int Bits, class S, class Levels>
 struct ProductFor<Tile<Bits, S, Levels>> {
   using Format = Tile<Bits, S, Levels>;
   using Type = std::conditional_t<Format::kIsFloat, Fp8Product<Format>, QuantizedProduct<Format>>;

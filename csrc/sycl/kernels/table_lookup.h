@@ -80,6 +80,14 @@ template <class Tile>
 XPU_LLM_INLINE void unpack_block(const Pack<uint32_t, Tile::kWords>& words, uint32_t (&quads)[8]) {
   if constexpr (Tile::kIsTable) {
     look_up_block<typename Tile::Levels>(words, quads);
+  } else if constexpr (Tile::kIsGrid) {
+    XPU_LLM_UNROLL
+    for (int o = 0; o < 4; ++o) {
+      const auto both =
+          Tile::Levels::template octet<LaneReader>([&](int i) { return words.at[i]; }, o);
+      quads[2 * o] = both.first;
+      quads[2 * o + 1] = both.second;
+    }
   } else {
     XPU_LLM_UNROLL
     for (int q = 0; q < 8; ++q)

@@ -11,7 +11,9 @@ from .columns import Measures, for_8_bits, for_few_bits, sums_of
 from .formats import Format
 from .matrix import PackedMatrix
 from .packed_data import P
+from .scalings import Fp8Scales
 from .stack import ExpertStack
+from .tiles import TileFormat
 
 # Columns are measured this many rows at a time, on any device, and for 8 bits in this many places.
 _MEASURED_ROWS = 128
@@ -80,6 +82,12 @@ def measure(
     return for_8_bits((_floats(part.to(device), dtype) for part in some), known)
 
 
+def _tensor_scale(weight: Tensor, column_scale: Tensor, format: Format) -> Tensor:
+    """Brings the weights to the top of the format's range, where 8-bit scales are precise."""
+    peaks = torch.maximum(weight.amax(0), -weight.amin(0)).float() / column_scale
+    return (2 * peaks.amax() / format.largest).clamp_min(1e-20)
+
+
 def fill(
     matrix: PackedMatrix,
     name: str,
@@ -95,6 +103,8 @@ def fill(
         if matrix.extras:
             measures = measures or measure(weight, format, input_squares, dtype, weight.device)
             scale, importance = measures.scale, measures.importance
+            if isinstance(format, TileFormat) and isinstance(format.scaling, Fp8Scales):
+                scale = scale * _tensor_scale(weight, scale, format)
             matrix.extra("column_scale").copy_(scale)
         largest = torch.zeros((), device=weight.device)
         for rows, slab in matrix.slabs():

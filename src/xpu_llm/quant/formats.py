@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..errors import choose
 from . import scalings
+from .grids import GridFormat, OddSteps
 from .levels import Floats, Fractions, Integers, Table
 from .tiles import TileFormat
 
@@ -56,6 +57,7 @@ _NF4 = Fractions(
 # E2M1, in halves.
 _FP4 = Table((0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 _IQ4_NL = Table((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+_SIGNS = Table((1, -1))
 
 _TABLE: tuple[Format, ...] = (
     TileFormat("sym_int4", 4, Integers(-8, 7), scalings.Symmetric()),
@@ -85,6 +87,11 @@ _IMPORTED: tuple[Format, ...] = (
     TileFormat("q2_k", 2, Integers(0, 3), scalings.HalfBlockAffine()),
     TileFormat("q3_k", 3, Integers(-4, 3), scalings.SuperBlockSymmetric(16)),
     TileFormat("iq4_xs", 4, _IQ4_NL, scalings.SuperBlockSymmetric(32)),
+    GridFormat("iq2_xxs", 2, _SIGNS, OddSteps(32, divisor=8, width=8, high_bits=0, parity=True)),
+    GridFormat("iq2_xs", 2, _SIGNS, OddSteps(16, divisor=8, width=8, high_bits=1, parity=True)),
+    GridFormat("iq2_s", 2, _SIGNS, OddSteps(16, divisor=8, width=8, high_bits=2, parity=False)),
+    GridFormat("iq3_xxs", 3, _SIGNS, OddSteps(32, divisor=4, width=4, high_bits=0, parity=True)),
+    GridFormat("iq3_s", 3, _SIGNS, OddSteps(32, divisor=1, width=4, high_bits=1, parity=False)),
 )
 FORMATS = {format.name: format for format in _TABLE + _IMPORTED}
 CHOICES = {format.name: format for format in _TABLE}

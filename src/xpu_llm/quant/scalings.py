@@ -104,11 +104,11 @@ def _paired(nibbles: Tensor) -> Tensor:
     return nibbles[:, 0::2] | nibbles[:, 1::2] << 4
 
 
-def _nibble_words(nibbles: Tensor) -> Tensor:
+def nibble_words(nibbles: Tensor) -> Tensor:
     return _words(_paired(nibbles), 4)
 
 
-def _nibbles(words: Tensor) -> Tensor:
+def nibbles_of(words: Tensor) -> Tensor:
     pairs = _bytes(words)
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)
 
@@ -157,10 +157,10 @@ class ZeroPoint(Scaling):
         return {"scale": _half(scale), "zero": zero}
 
     def to_slots(self, fields: Fields) -> list[Tensor]:
-        return [_nibble_words(fields["zero"]), fields["scale"][..., None]]
+        return [nibble_words(fields["zero"]), fields["scale"][..., None]]
 
     def from_slots(self, slots: list[Tensor]) -> Fields:
-        return {"zero": _nibbles(slots[0]), "scale": slots[1][..., 0]}
+        return {"zero": nibbles_of(slots[0]), "scale": slots[1][..., 0]}
 
 
 class GroupZeroPoint(ZeroPoint):
@@ -177,7 +177,7 @@ class GroupZeroPoint(ZeroPoint):
         return [scale, reinterpreted(_paired(nibbles), torch.int16)[..., None]]
 
     def from_slots(self, slots: list[Tensor]) -> Fields:
-        zero = _nibbles(slots[1]).unflatten(1, (-1, 4))[..., : self._count]
+        zero = nibbles_of(slots[1]).unflatten(1, (-1, 4))[..., : self._count]
         return {"scale": slots[0].flatten(1), "zero": zero.flatten(1)}
 
 
@@ -215,12 +215,12 @@ class SuperBlockAffine(Scaling):
             fields["scale"][..., None],
             fields["minimum_scale"][..., None],
             _words(fields["steps"] | (minimum >> 4) << 6, self.super_block),
-            _nibble_words(minimum & 15),
+            nibble_words(minimum & 15),
         ]
 
     def from_slots(self, slots: list[Tensor]) -> Fields:
         both = _bytes(slots[2])
-        minimum = (both >> 6) << 4 | _nibbles(slots[3])
+        minimum = (both >> 6) << 4 | nibbles_of(slots[3])
         found = slots[0][..., 0], slots[1][..., 0], both & 63, minimum
         return dict(zip(self.fields, found, strict=True))
 

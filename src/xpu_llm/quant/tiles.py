@@ -55,20 +55,23 @@ class TileFormat:
     def _padded_width(self, columns: int) -> int:
         return columns + -columns % (self.scaling.super_block * BLOCK)
 
-    def quantize(self, weight: Tensor, importance: Tensor | None = None) -> tuple[Tensor, Fields]:
-        """Codes and fields for `pack`. `importance` weighs each column's squared errors."""
+    def _in_groups(self, weight: Tensor, importance: Tensor | None) -> tuple[Tensor, Tensor]:
         columns = weight.shape[1]
         padded, group = self._padded_width(columns), self.scaling.group
 
         def in_groups(matrix: Tensor) -> Tensor:
             return _padded(matrix.float(), len(matrix), padded).unflatten(1, (-1, group))
 
-        x = in_groups(weight)
         importance = weight.new_ones(columns) if importance is None else importance
-        fields = self.scaling.fit(x, in_groups(importance[None])[0], self.levels)
+        return in_groups(weight), in_groups(importance[None])[0]
+
+    def quantize(self, weight: Tensor, importance: Tensor | None = None) -> tuple[Tensor, Fields]:
+        """Codes and fields for `pack`. `importance` weighs each column's squared errors."""
+        x, importance = self._in_groups(weight, importance)
+        fields = self.scaling.fit(x, importance, self.levels)
         scale, minimum = self.scaling.terms(fields)
         x = divided(x if minimum is None else x - minimum[..., None], scale[..., None])
-        return self.levels.codes_for(x).flatten(1)[:, :columns], fields
+        return self.levels.codes_for(x).flatten(1)[:, : weight.shape[1]], fields
 
     def encode(self, weight: Tensor, importance: Tensor | None = None) -> Tensor:
         return self.pack(*self.quantize(weight, importance))
@@ -115,9 +118,13 @@ class TileFormat:
     def _from_slots(self, words: Tensor, slots: list[Tensor]) -> tuple[Tensor, Fields]:
         return _unpack_codes(words, self.bits), self.scaling.from_slots(slots)
 
+    def _levels_of(self, codes: Tensor, fields: Fields) -> Tensor:
+        return self.levels.of(codes)
+
     def _values(self, codes: Tensor, fields: Fields, columns: int) -> Tensor:
         scale, minimum = self.scaling.terms(fields)
-        values = self.levels.of(codes).unflatten(1, (-1, self.scaling.group)).mul_(scale[..., None])
+        values = self._levels_of(codes, fields).unflatten(1, (-1, self.scaling.group))
+        values *= scale[..., None]
         if minimum is not None:
             values += minimum[..., None]
         return values.flatten(1)[:, :columns]

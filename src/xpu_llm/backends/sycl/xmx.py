@@ -39,7 +39,8 @@ def form_of(kernel: str) -> int:
 
 def _can_read(segment: ops.Segment) -> bool:
     if segment.format.group_rows > 1:
-        return True
+        # The GEMMs round no weight, and its levels are no integers.
+        return segment.format.name != "nf4_g64"
     is_row_major = segment.data.stride(-1) == 1
     return segment.data.itemsize == 2 and is_row_major and segment.columns % ops.BLOCK == 0
 

@@ -21,7 +21,7 @@ from .blocks import EXACT, REPACKED, Array
 from .header import Stored, damaged, unsupported
 
 _HALVES = {Type.F16: "fp16", Type.BF16: "bf16"}
-_TERNARY = dict.fromkeys((Type.TQ1_0, Type.TQ2_0), "sym_int4")
+_UNREMARKABLE_GROWTH = 1.05
 # With fewer, calls cost more than moving the bytes. With more, freed temporaries swell the heap.
 _SLAB_ELEMENTS = 1 << 19
 
@@ -44,24 +44,35 @@ def check_type(stored: Stored) -> None:
         )
 
 
+def _bytes_per_weight(kind: Type) -> float:
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    return size / weights
+
+
 def format_for(kind: Type) -> Format:
     if kind in REPACKED:
         return FORMATS[REPACKED[kind][0]]
-    if name := _HALVES.get(kind) or _TERNARY.get(kind):
-        return FORMATS[name]
+    if kind in _HALVES:
+        return FORMATS[_HALVES[kind]]
     # With two more bits, the second rounding adds little to the first.
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    bits = 8 * size / weights
-    return FORMATS["q4_k" if bits < 3 else "q5_k" if bits < 4 else "q6_k"]
+    bits = 8 * _bytes_per_weight(kind)
+    name = "q4_k" if bits < 3 else "q5_k" if bits < 4 else "q6_k" if bits < 5 else "sym_int8"
+    return FORMATS[name]
 
 
 def notes_on(packed: Iterable[Stored]) -> list[str]:
-    counts = Counter(each.type for each in packed if each.type not in EXACT | _HALVES.keys())
-    return [
-        f"requantized from {kind.name} to {format_for(kind).name}, which may change the values "
-        f"slightly: {count} of the file's tensors"
-        for kind, count in counts.items()
-    ]
+    notes = []
+    for kind, count in Counter(each.type for each in packed).items():
+        format, is_exact = format_for(kind), kind in EXACT or kind in _HALVES
+        growth = format.bytes_per_weight / _bytes_per_weight(kind)
+        if not is_exact or growth > _UNREMARKABLE_GROWTH:
+            notes.append(
+                f"{'widened' if is_exact else 'requantized'} from {kind.name} to {format.name}, "
+                f"which takes {growth:.2f} times the memory and "
+                f"{'keeps the values' if is_exact else 'changes the values slightly'}: {count} of "
+                "the file's tensors"
+            )
+    return notes
 
 
 def unpaired_rows(rows: int, head_dim: int) -> Array:
@@ -113,9 +124,13 @@ def _packed(stored: Stored, raw: Array, format: Format) -> Tensor:
         codes, fields = REPACKED[stored.type][1](blocks)
 
     def by_row(part: Array) -> Tensor:
-        return _finite(stored, torch.from_numpy(part.reshape(len(raw), -1)))
+        return torch.from_numpy(part.reshape(len(raw), -1))
 
-    return format.pack(by_row(codes), {name: by_row(part) for name, part in fields.items()})
+    layout = format.scaling.fields
+    ours = {name: by_row(part).view(layout[name][0]) for name, part in fields.items()}
+    scale, minimum = format.scaling.terms(ours)
+    _finite(stored, scale * format.levels.high + (0 if minimum is None else minimum))
+    return format.pack(by_row(codes), ours)
 
 
 def read_matrix(stored: Stored, order: Array | None = None) -> PackedMatrix:
