@@ -125,8 +125,8 @@ class _Floats:
             for part, name in self.parts.items()
             if (key := f"{name}.weight") in self._stored
         }
-        rows, columns = head.embedding_proj.weight.shape
-        joined = _checked("joined.weight", found["joined.weight"], (rows, 2 * columns))
+        (rows, columns), joined = head.embedding_proj.weight.shape, found["joined.weight"]
+        joined = joined((rows, 2 * columns)) if callable(joined) else joined
         found |= zip(_PROJECTIONS, joined.chunk(2, -1), strict=True)
         # Transformers renames some tensors of a layer, and knows those only in the model.
         like, rename = self._layers[head.like_index], renamer(self._model)
