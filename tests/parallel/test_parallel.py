@@ -278,3 +278,10 @@ def test_transformers_own_plans_are_refused(ranks, folders):
     stock = transformers.AutoModelForCausalLM.from_pretrained
     for outcome in ranks[2].outcomes(stock, folders["llama"], **options):
         assert "cannot divide low-bit weights" in str(outcome)
+
+
+@pytest.mark.parametrize("name", ["compressed_nvfp4", "transformers_fp8_hybrid"])
+def test_imported_experts(name, ranks):
+    folder = IMPORTED / "models" / name
+    layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
+    assert_like_one_process(ranks, folder, 2, 1, ROUNDED, layers, dtype=torch.float32)
