@@ -68,6 +68,8 @@ def server(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        # Transformers' client keeps the endpoint that it was made with.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(socket, "getaddrinfo", partial(only_local, socket.getaddrinfo))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

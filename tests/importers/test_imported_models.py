@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from census import tiny_model
 from data.imported.remake_models import RECIPES
-from support import EXACT, ROUNDED, dequantized, error, needs_sycl, same_tensors, tiny
+from support import EXACT, ROUNDED, dequantized, error, ids_of, needs_sycl, same_tensors, tiny
 from support.foreign import SAMPLES, Folder, fp8_differences, has_note, load, packed
 from support.mtp import with_head
 from support.simulated_xpu import SimulatedXpu, needs_simulation
@@ -77,15 +77,20 @@ def test_logits_are_those_of_the_tools_own_weights(name, monkeypatch, runs):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_runs_fused_and_loads_back_the_same(name, runs, tmp_path):
-    model = load(MODELS / name, dtype=torch.float32)
+def test_runs_fused_and_loads_back_the_same(name, sample, runs, tmp_path):
+    folder, ids = sample(name), ids_of(2, 9) % 32
+    text = folder.config.get("text_config", folder.config)
+    # Rounded inputs can tip a close choice of experts, so a token takes them all.
+    for key in text.keys() & {"num_experts", "num_local_experts", "n_routed_experts"}:
+        text.update(num_experts_per_tok=text[key], topk_group=text.get("n_group"))
+    expected, model = folder.load(**PLAIN)(ids).logits, load(folder.path, dtype=torch.float32)
     runs.clear()
-    assert logits_error(model, name) < ROUNDED
-    assert set(runs.fused) == {"cpu"}
+    logits = model(ids).logits
+    assert error(logits, expected) < ROUNDED and set(runs.fused) == {"cpu"}
     model.save_low_bit(tmp_path)
     again = load(tmp_path)
     assert same_tensors(again.state_dict(), model.state_dict())
-    assert logits_error(again, name) == logits_error(model, name)
+    assert torch.equal(again(ids).logits, logits)
 
 
 @needs_sycl

@@ -90,9 +90,9 @@ def test_runs_fused_and_loads_back_the_same(name, runs, tmp_path):
     ("name", "module", "format", "extras"),
     [
         ("autogptq_old", "mlp.up_proj", "sym_int4", ()),
-        ("autogptq_act_order", "mlp.down_proj", "zp_int4_g64", ("column_scale", "permutation")),
+        ("autogptq_act_order", "mlp.down_proj", "zp_int4", ("column_scale", "permutation")),
         ("gptqmodel_v2", "self_attn.v_proj", "sym_int8", ("column_scale", "permutation")),
-        ("gptqmodel_v2", "mlp.up_proj", "zp_int4_g64", ()),
+        ("gptqmodel_v2", "mlp.up_proj", "zp_int4_g128", ()),
         ("autoawq", "mlp.up_proj", "zp_int4", ()),
         ("compressed_int4", "mlp.up_proj", "sym_int4", ()),
         ("compressed_fp8", "mlp.up_proj", "fp8_e4m3", ()),
