@@ -166,7 +166,7 @@ def _read(model: Any, layout: Layout, stored: StoredTensors, key_mapping: Any) -
     for name in importing(repacker.names, lambda name: math.prod(matching.sizes(name))):
         imported.tensors[name] = repacker.repack(name)
         stored.release()
-    imported.decoders = matching.decoders()
+    imported.stored = {**stored.tensors, **matching.decoders()}
     settle_ties(model, imported.tensors)
     stored.release()
     imported.notes += dict.fromkeys(layout.notes + matching.notes + repacker.notes)

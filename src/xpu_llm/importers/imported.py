@@ -37,8 +37,8 @@ class Imported:
     notes: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     """Those that the float tensors are mapped from."""
-    decoders: dict[str, Decoder] = field(default_factory=dict)
-    """For quantized weights that the model has no place for, by their names in the checkpoint."""
+    stored: dict[str, Tensor | Decoder] = field(default_factory=dict)
+    """All that those hold. A quantized weight that the model has no place for is a `Decoder`."""
 
     def check(self) -> set[str]:
         """Raise unless the tensors fit the model. Returns the names of a new head's tensors."""

@@ -43,7 +43,7 @@ def _assemble(imported: Imported, settings: Settings, options: dict[str, Any]) -
         unstacked=unstacked,
         has_own_names=True,
         files=imported.files,
-        decoders=imported.decoders,
+        stored=imported.stored,
         offload_folder=folder,
         ranks=ranks,
     )

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..importers.imported import Decoder
 from ..parallel import Ranks
 from ..quant.calibration import Statistics
 from ..quant.packed_data import PackedData
@@ -29,8 +28,8 @@ class Request:
     """Whether the state dict's names and layouts are the model's, and not a checkpoint's."""
     files: Sequence[Path] = ()
     """Those that the state dict's tensors are mapped from."""
-    decoders: dict[str, Decoder] = field(default_factory=dict)
-    """For the weights of an MTP head that are quantized in those."""
+    stored: dict[str, Any] = field(default_factory=dict)
+    """As `Imported.stored`, for an MTP head. Opening the files again would raise the peak."""
     offload_folder: Any = None
     ranks: Ranks | None = None
 
