@@ -111,8 +111,8 @@ class _Floats:
 
     def __init__(self, model: Any, decoder: Any, files: Sequence[Path]) -> None:
         self._model, self._decoder, self._mapped = model, decoder, MappedFiles(files)
-        stored: list[Any] = [each for path in files for each in tensors_in(path).items()]
-        stored += (current_request() or Request()).decoders.items()
+        opened = (current_request() or Request()).stored
+        stored = opened.items() or (each for path in files for each in tensors_in(path).items())
         self._stored = {_OUTER.sub("", name): tensor for name, tensor in stored}
         self._layers, _ = _layers_and_norm(decoder)
         layouts = ([name.format(len(self._layers)) for name in layout] for layout in _LAYOUTS)
