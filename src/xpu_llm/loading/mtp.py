@@ -28,6 +28,7 @@ from ..quant.stack import ExpertStack
 from ..quant.weight import PackedWeight
 from ..settings import add_notes, settings_of
 from .description import HEAD_PREFIX, Segment
+from .request import Request, current_request
 from .restoring import SavedCheckpoint
 
 _PARTS = "joined", "embedding_norm", "hidden_norm", "norm", "layer"
@@ -78,7 +79,8 @@ def _owner(head: nn.Module, name: str) -> tuple[nn.Module, str]:
     return head.get_submodule(path), attribute
 
 
-def _checked(name: str, tensor: Tensor | None, shape: Sequence[int]) -> Tensor:
+def _checked(name: str, tensor: Any, shape: Sequence[int]) -> Tensor:
+    tensor = tensor(shape) if callable(tensor) else tensor
     if tensor is None:
         raise ValueError(f"the checkpoint lacks its {name}")
     if not tensor.is_floating_point() or tensor.itemsize == 1:
@@ -112,7 +114,8 @@ class _Floats:
 
     def __init__(self, model: Any, decoder: Any, files: Sequence[Path]) -> None:
         self._model, self._decoder, self._mapped = model, decoder, MappedFiles(files)
-        stored = (each for path in files for each in tensors_in(path).items())
+        opened = (current_request() or Request()).stored
+        stored = opened.items() or (each for path in files for each in tensors_in(path).items())
         self._stored = {_OUTER.sub("", name): tensor for name, tensor in stored}
         self._layers, _ = _layers_and_norm(decoder)
         layouts = ([name.format(len(self._layers)) for name in layout] for layout in _LAYOUTS)
@@ -125,7 +128,9 @@ class _Floats:
             for part, name in self.parts.items()
             if (key := f"{name}.weight") in self._stored
         }
-        found |= zip(_PROJECTIONS, found["joined.weight"].chunk(2, -1), strict=True)
+        (rows, columns), joined = head.embedding_proj.weight.shape, found["joined.weight"]
+        joined = joined((rows, 2 * columns)) if callable(joined) else joined
+        found |= zip(_PROJECTIONS, joined.chunk(2, -1), strict=True)
         # Transformers renames some tensors of a layer, and knows those only in the model.
         like, rename = self._layers[head.like_index], renamer(self._model)
         path = next(f"{name}." for name, each in self._model.named_modules() if each is like)

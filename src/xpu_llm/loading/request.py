@@ -10,6 +10,7 @@ from typing import Any
 from ..parallel import Ranks
 from ..quant.calibration import Statistics
 from ..quant.packed_data import PackedData
+from ..quant.unstacked import Unstacked
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,14 @@ class Request:
     statistics: Statistics = field(default_factory=dict)
     imported: dict[str, PackedData] = field(default_factory=dict)
     """Weights whose data is in the state dict already packed."""
+    unstacked: dict[str, Unstacked] = field(default_factory=dict)
+    """Floats for which the state dict has only a placeholder."""
     has_own_names: bool = False
     """Whether the state dict's names and layouts are the model's, and not a checkpoint's."""
     files: Sequence[Path] = ()
     """Those that the state dict's tensors are mapped from."""
+    stored: dict[str, Any] = field(default_factory=dict)
+    """As `Imported.stored`, for an MTP head. Opening the files again would raise the peak."""
     offload_folder: Any = None
     ranks: Ranks | None = None
 
