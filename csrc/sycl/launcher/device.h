@@ -13,6 +13,13 @@
 
 namespace xpu_llm {
 
+// Arguments are set on the kernel itself, which all threads share, and the runtime does not lock it
+// for a graph. So launches, and graphs of them, are submitted one at a time.
+inline std::mutex& launch_mutex() {
+  static std::mutex mutex;
+  return mutex;
+}
+
 class Device {
  public:
   explicit Device(const sycl::queue& queue)
@@ -43,6 +50,7 @@ class Device {
       args.each([&](auto... values) { handler.set_args(values...); });
       handler.parallel_for(range, *find(name));
     };
+    const std::lock_guard lock(launch_mutex());
     // Nothing here needs an event. But some releases of libsycl 8 take the last event of an
     // in-order queue for a barrier, which is what PyTorch's own events are.
 #if __LIBSYCL_MAJOR_VERSION >= 9

@@ -7,6 +7,8 @@
 #include <optional>
 #include <sycl/sycl.hpp>
 
+#include "sycl/launcher/device.h"
+
 namespace xpu_llm {
 
 namespace syclex = sycl::ext::oneapi::experimental;
@@ -28,6 +30,7 @@ class Replay {
 
   // Returns the number of launches. The first call ends the recording.
   int64_t submit(sycl::queue& queue) {
+    const std::lock_guard lock(launch_mutex());
     if (is_recording(recorder_)) {
       graph_.end_recording();
       launches_ = static_cast<int64_t>(graph_.get_nodes().size());

@@ -99,5 +99,6 @@ def test_four_threads_share_a_model(backend):
     ours, _ = pair(tiny(), "sym_int4", backend=backend)
     prompts = [ids_of(1, 3 + i, seed=i) for i in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(lambda ids: greedy(ours, ids), prompts))
-    assert all(map(torch.equal, together, (greedy(ours, ids) for ids in prompts)))
+        # A race shows in about one round of five.
+        together = list(pool.map(lambda ids: greedy(ours, ids), prompts * 25))
+    assert all(map(torch.equal, together, [greedy(ours, ids) for ids in prompts] * 25))
