@@ -34,6 +34,8 @@ INTERNAL = {
     "advance",
     "batch",
     "check",
+    "get_compression_tail",
+    "update_compressed_states",
     "fits",
     "layer_class",
     "of",

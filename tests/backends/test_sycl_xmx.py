@@ -300,7 +300,7 @@ def test_a_chunk_of_an_8b_llama_at_32k_takes_under_300_mb(xpu, monkeypatch):
         names.update(kernels.launcher.call(function, empty, kernels.queue(), *arguments))
 
     monkeypatch.setattr(KernelSet, "_submit", lay_out)
-    monkeypatch.setattr(encoding, "_fill", lambda *_: None)
+    monkeypatch.setattr(encoding, "fill", lambda *_: None)
     outputs = BaseModelOutputWithPast, CausalLMOutputWithPast
     monkeypatch.setattr(building, "check_decoder", lambda *_: outputs)
     # Every layer works in the same buffers.

@@ -30,7 +30,9 @@ def test_text_takes_one_call_a_token(family, sight, backend, runs):
     inputs = {"attention_mask": MASK, "mm_token_type_ids": torch.zeros_like(IDS)}
     actual, expected = (greedy(each, IDS, 6, **inputs, **KEPT).logits for each in (ours, stock))
     assert error(torch.stack(actual), torch.stack(expected)) < EXACT
-    assert runs.backends == {backend} and len(runs.fused) in (6, 7)
+    # On sycl, a prompt's attention may go to oneDNN, between several calls.
+    decoding = runs[[run.samples for run in runs].index(True) :]
+    assert runs.backends == {backend} and sum(run.is_fused for run in decoding) == 5
     assert sum(run.samples for run in runs) == 6
 
 

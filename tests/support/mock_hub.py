@@ -81,6 +81,8 @@ def mock_hub(monkeypatch, cache):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+        # Transformers' client keeps the endpoint that it was made with.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield hub
