@@ -28,21 +28,8 @@ from gguf_cases import CASES  # noqa: E402
 from llama_cpp import VOCABULARY, LlamaCpp  # noqa: E402
 
 FIXTURES = [
-    "qwen35",
-    "qwen35-k",
-    "qwen35moe",
-    "qwen3next",
-    "qwen4exp",
-    "gpt-oss",
-    "gemma4-moe",
-    "mixtral",
-    "glm4moelite",
-    "nemotron_h_moe",
-    "granitehybrid",
-    "lfm2moe",
-    "qwen35-vision",
-    "gemma3-vision",
-    "mistral3-vision",
+    *("qwen35-k", "qwen35moe", "qwen3next", "qwen4exp", "gpt-oss", "gemma4-moe", "mixtral"),
+    *("glm4moelite", "nemotron_h_moe", "qwen35-vision", "gemma3-vision", "mistral3-vision"),
 ]
 # Float32 arithmetic; ggml's float16 table of GELU; and inputs or weights that are rounded to int8.
 EXACT, CLOSE, ROUNDED = 2e-4, 4e-3, 0.05
@@ -86,6 +73,11 @@ def saved_model(case, folder):
         model = auto.from_pretrained(folder, attn_implementation="eager")
     else:
         model = tiny_model(case.model_type, auto=auto, attn_implementation="eager", **options)
+        # These scale no scores, and would amplify the error of ggml's GELU without bound.
+        is_wild = case.model_type.startswith(("gemma3n", "gemma4"))
+        for name, norm in model.named_parameters():
+            if is_wild and ("q_norm" in name or "post_" in name):
+                norm.mul_(0.2)
         for name, buffer in model.named_buffers():
             if name.endswith(("put_min", "put_max", "std_bias", "std_scale", "layer_scalar")):
                 buffer.uniform_(1, 1.5).mul_(-1 if name.endswith("min") else 1)
@@ -107,14 +99,14 @@ def saved_model(case, folder):
 def check_saving(model, folder, inputs):
     import xpu_llm.transformers as ours
     from support import dequantized, same_tensors
+    from xpu_llm import explain
 
     model.save_low_bit(folder)
-    is_text = "ConditionalGeneration" not in type(model).__name__ and "Mistral4" not in str(
-        type(model)
+    has_tower = (
+        "ConditionalGeneration" in type(model).__name__ or model.config.model_type == "mistral4"
     )
-    again = (
-        ours.AutoModelForCausalLM if is_text else ours.AutoModelForImageTextToText
-    ).load_low_bit(folder)
+    auto = ours.AutoModelForImageTextToText if has_tower else ours.AutoModelForCausalLM
+    again = auto.load_low_bit(folder, backend=explain(model).backend)
     assert same_tensors(dequantized(again), dequantized(model)), "saving changed a weight"
     assert torch.equal(again(**inputs).logits, model(**inputs).logits), "saving changed the logits"
     if head := vars(model).get("mtp_head"):
@@ -141,11 +133,16 @@ def picture_inputs(processor):
     token, options = processor.image_token, {}
     if "Qwen" in type(processor).__name__:
         token = f"<|vision_start|>{token}<|vision_end|>"
-        options["size"] = {"shortest_edge": 64, "longest_edge": 4096}
+        options["size"] = {"shortest_edge": 64, "longest_edge": 1024}
     elif "Gemma4" in type(processor).__name__:
         options["max_soft_tokens"] = 70
     text = f"Look at {token} and say what it is."
     return dict(processor(text=[text], images=[[picture]], return_tensors="pt", **options))
+
+
+def verdict(found, remark=""):
+    line = "  ".join([*(f"{key} {float(error):.0e}" for key, (error, _) in found.items()), remark])
+    return all(error < most for error, most in found.values()), line
 
 
 def check(name, llama, folder, fixtures):
@@ -157,7 +154,9 @@ def check(name, llama, folder, fixtures):
     case, found, kept = CASES[name], {}, {}
     stock = saved_model(case, folder)
     path = llama.convert(folder, folder / "model.gguf", has_head=case.has_head, **case.converter)
-    ids = torch.randint(20, VOCABULARY, (1, 40), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(
+        20, VOCABULARY, (1, case.length), generator=torch.Generator().manual_seed(0)
+    )
     model, _ = load(path)
     logits = model(ids).logits
     found["stock"] = errors(logits, stock(ids).logits).max(), EXACT
@@ -165,6 +164,9 @@ def check(name, llama, folder, fixtures):
         check_head(model, folder)
     if not case.differs:
         found["llama.cpp"] = errors(logits, llama.logits(path, ids)).max(), CLOSE
+
+    if case.length > 1000:
+        return verdict(found)
 
     packed = llama.quantize(path, "MXFP4_MOE" if name == "gpt-oss" else "Q4_K_M")
     # llama.cpp would round its inputs, so it gets the values of that file as floats.
@@ -177,9 +179,9 @@ def check(name, llama, folder, fixtures):
     model, _ = load(packed)
     # Rounding tips some choices of experts.
     found["cpu"] = errors(model(ids).logits, expected).median(), ROUNDED
-    assert explain(model).fused, explain(model)
+    assert explain(model).fused == case.is_fused, explain(model)
     check_saving(model, folder / "saved", {"input_ids": ids})
-    kept |= {"ids": ids, "logits": expected.half()}
+    kept |= {"ids": ids, "logits": expected[:, ::3].half()}
 
     if case.has_tower:
         tower = llama.convert(folder, folder / "mmproj.gguf", mmproj=True)
@@ -187,30 +189,21 @@ def check(name, llama, folder, fixtures):
         assert isinstance(model, type(stock))
         inputs = picture_inputs(processor)
         found["picture"] = errors(model(**inputs).logits, stock(**inputs).logits).max(), CLOSE
-        model, _ = load(packed, mmproj=tower)
+        model, _ = load(packed, mmproj=tower, backend="torch")
         check_saving(model, folder / "saved with tower", inputs)
     if fixtures and name in FIXTURES:
         out = TESTS / "data" / "gguf"
         out.mkdir(exist_ok=True)
         shutil.copy(packed, out / f"{name}.gguf")
         if case.has_tower:
-            shutil.copy(tower, out / f"{name}.mmproj.gguf")
-            features = stock.get_image_features(
-                **{
-                    k: v
-                    for k, v in inputs.items()
-                    if k in ("pixel_values", "image_grid_thw", "image_sizes")
-                }
-            ).pooler_output
+            llama.convert(folder, out / f"{name}.mmproj.gguf", mmproj=True, kind="Q8_0")
             kept |= {f"picture.{key}": each for key, each in inputs.items()}
-            kept["features"] = torch.cat([each.flatten(0, -2) for each in features])
+            # With the file's text weights, and the original tower.
+            kept["picture_logits"] = model(**inputs).logits[:, -8:].half()
         save_file(
             {key: each.contiguous() for key, each in kept.items()}, out / f"{name}.safetensors"
         )
-    line = "  ".join(f"{key} {float(error):.0e}" for key, (error, _) in found.items())
-    return all(error < most for error, most in found.values()), line + "  requantized" * (
-        not is_exact
-    )
+    return verdict(found, "requantized" * (not is_exact))
 
 
 def main():

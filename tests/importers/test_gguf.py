@@ -363,6 +363,7 @@ def test_keys_that_change_nothing(path):
     idle = {"mask_token_id": 0, "add_padding_token": True, "normalizer.lowercase": False}
     contents = byte_level(**idle, scores=[0.0], remove_extra_whitespaces=True)
     contents.update({"quantize.imatrix.chunks_count": 9, "uploader.quantized_on": "a laptop"})
+    contents.update({"*.attention.scale": 0.5, "*.pooling_type": 3, "uploader.version": 2})
     assert pieces(load(contents.write(path))[1], "hi") == "hi"
 
 
@@ -380,11 +381,10 @@ def test_an_unknown_tokenizer_is_refused_or_left_out(keys, path):
     ("values", "kind", "cause"),
     [
         ({"general.type": "adapter"}, ValueError, "'adapter'"),
-        ({"*.expert_count": 8}, ValueError, "expert_count"),
+        ({"*.expert_count": 8}, CheckpointError, "lacks llama.expert_used_count"),
         ({"prism.hadamard.block_size": 32}, ValueError, "prism.hadamard"),
         ({"tokenizer.ggml.eos_token_ids": [VOCABULARY]}, CheckpointError, "eos_token_ids"),
         ({"*.attention.causal": False}, ValueError, "attention.causal"),
-        ({"*.attention.scale": 0.5}, ValueError, "attention.scale"),
         ({"*.attention.head_count_kv": [2, 1]}, ValueError, "layer by layer"),
         ({"*.rope.dimension_count": 8}, ValueError, "dimension_count is 8"),
         ({"*.rope.scaling.type": "new"}, ValueError, "rope scaling is 'new'"),
@@ -425,7 +425,7 @@ def test_files_of_another_kind(path):
     contents = converted(small())
     refused(contents.write(path, endianess=gguf.GGUFEndian.BIG), ValueError, "big-endian")
     contents.architecture = "mamba"
-    refused(contents.write(path), ValueError, "'mamba' is not one of llama")
+    refused(contents.write(path), ValueError, "'mamba' is not one of .*llama")
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,9 @@ class Case:
     converter: dict = field(default_factory=dict)
     has_head: bool = False
     has_tower: bool = False
+    is_fused: bool = True
+    length: int = 40
+    """Of the prompt, which is longer than every window."""
     differs: str = ""
     """Why llama.cpp computes something else than Transformers, and so than we do."""
 
@@ -60,10 +63,32 @@ def with_stacked_norms(tensors):
     return stacked
 
 
+def as_minimax_has_them(tensors):
+    found = {}
+    for name, tensor in tensors.items():
+        name = name.replace("layers.1.mlp", "layers.1.block_sparse_moe")
+        name = name.replace("gate.e_score", "e_score").replace("indexer.", "index_")
+        path, _, leaf = name.removesuffix(".weight").rpartition(".")
+        if path.endswith(".experts"):
+            parts = ["w2"] if leaf == "down_proj" else ["w1", "w3"]
+            for index, expert in enumerate(tensor):
+                names = [f"{path}.{index}.{part}.weight" for part in parts]
+                found |= zip(names, expert.chunk(len(parts)), strict=True)
+        elif leaf == "gate_up_proj":
+            names = [f"{path}.{part}_proj.weight" for part in ("gate", "up")]
+            found |= zip(names, tensor.chunk(2), strict=True)
+        else:
+            found[name] = tensor
+    return found
+
+
 def with_inputs_first(tensors):
     return {name: each.mT if ".experts." in name else each for name, each in tensors.items()}
 
 
+# For the cases that are also fixtures.
+NARROW = {"intermediate_size": 32}
+FEW = {"num_experts": 4}
 SIGMOID = {"scoring_func": "sigmoid"}
 NORMALIZED = {"norm_topk_prob": True}
 MSCALE = {"mscale": 1.0, "mscale_all_dim": 1.0}
@@ -72,8 +97,10 @@ QWEN35 = kinds("lf") | rope(**AXES)
 # K-quants need rows of 256 weights. A head of 128 is then half of a block.
 WIDE = {"hidden_size": 256, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
 VL_AXES = {"mrope_section": [3, 3, 2]}
+# llama.cpp does not read its epsilon.
+QWEN2_VL = rope(**VL_AXES) | {"use_sliding_window": False, "rms_norm_eps": 1e-12}
 QWEN3_VL = {"head_dim": 16} | rope(**VL_AXES, mrope_interleaved=True)
-QWEN_TOWER = {"num_position_embeddings": 16}
+QWEN_TOWER = {"hidden_size": 32, "num_heads": 2, "num_position_embeddings": 16}
 QWEN_IDS = {
     "image_token_id": 3,
     "video_token_id": 4,
@@ -83,35 +110,92 @@ QWEN_IDS = {
 DEEPSTACK = {"vision_config": QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 2]}}
 LATENT = {"num_hidden_layers": 2, "qk_nope_head_dim": 32, "n_group": 2}
 GEMMA = {"query_pre_attn_scalar": 32}
-GEMMA3 = GEMMA | kinds("sssssf") | {"attn_logit_softcapping": None}
+GEMMA3 = GEMMA | NARROW | kinds("sssssf") | {"attn_logit_softcapping": None}
 GEMMA4 = kinds("sfsf") | {"head_dim": 16, "final_logit_softcapping": 2.0}
-GEMMA4_LARGE = GEMMA4 | {
-    "num_kv_shared_layers": 0,
-    "hidden_size_per_layer_input": 0,
-    "attention_k_eq_v": True,
-    "num_global_key_value_heads": 1,
-}
+GEMMA4_LARGE = (
+    GEMMA4
+    | FEW
+    | NARROW
+    | kinds("sf")
+    | {
+        "num_kv_shared_layers": 0,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    }
+)
 GEMMA4_SMALL = GEMMA4 | {"enable_moe_block": False, "use_double_wide_mlp": True}
 GEMMA4_IDS = {"image_token_id": 13, "video_token_id": 16, "audio_token_id": 17}
-MINISTRAL = yarn(**MSCALE, llama_4_scaling_beta=0.3) | {"sliding_window": None}
+MINISTRAL = (
+    yarn(**MSCALE, llama_4_scaling_beta=0.3)
+    | NARROW
+    | {"num_hidden_layers": 2, "sliding_window": None}
+)
 GRANITE_LAYERS = {"layer_types": ["mamba", "attention"] * 2, "mamba_d_head": 32}
 QWEN4 = kinds("lf") | rope(**AXES) | {"ple_layer_ids": [1], "output_gate_type": "sigmoid"}
+# With few heads, many of an indexer's scores are 0, and each tool breaks those ties its own way.
+QWEN4 |= FEW | {"hc_count": 2, "indexer_n_heads": 16, "indexer_head_dim": 8}
 QWEN4 |= {"heads_per_ngram": 1, "split_ngram_parts": 2, "eos_token_id": 2, "indexer_budget": 16}
 FOUR_TIMES = {"intermediate_size": 256, "num_key_value_heads": 4}
-LONGROPE = {"short_factor": [1 + i / 4 for i in range(8)], "long_factor": [3.0] * 8}
+BAILING = {
+    "architectures": ["BailingMoeV3ForCausalLM"],
+    "no_kda_lora": True,
+    "head_dim": 16,
+    "num_experts": 8,
+    "moe_shared_expert_intermediate_size": 32,
+    "gated_attention_proj_granularity_type": "head_wise",
+    "n_group": 2,
+    "norm_topk_prob": True,
+}
+MINIMAX = {
+    "layer_types": ["full_attention", "indexed_attention"],
+    "num_hidden_layers": 2,
+    "mlp_layer_types": ["dense", "sparse"],
+    "swiglu_limit": 7.0,
+    "shared_intermediate_size": 96,
+    "index_n_heads": 2,
+    "index_block_size": 4,
+    "index_topk_blocks": 3,
+} | rope(partial_rotary_factor=0.25)
+INDEXER = {
+    "num_index_heads": 2,
+    "index_dim": 16,
+    "topk_blocks": 3,
+    "block_size": 4,
+    "local_block": 1,
+    "attention_freq": [0, 1],
+}
+MINIMAX_PUBLISHED = {
+    "architectures": ["MiniMaxM3SparseForCausalLM"],
+    "n_shared_experts": 1,
+    "moe_layer_freq": [0, 1],
+    "sparse_attention_config": {f"sparse_{key}": value for key, value in INDEXER.items()},
+}
+# llama.cpp has these sizes built in.
+LLAMA4 = llama3(1.0) | {
+    "attention_chunk_size": 8192,
+    "floor_scale": 8192,
+    "no_rope_layer_interval": 4,
+}
+LLAMA4 |= {"layer_types": ["chunked_attention"] * 3 + ["full_attention"]}
+LLAMA4 |= {"interleave_moe_layer_step": 2, "num_experts_per_tok": 1}
 
 CASES = {
     "qwen35": Case("qwen3_5_text", QWEN35, has_head=True),
-    "qwen35-k": Case("qwen3_5_text", QWEN35 | WIDE),
-    "qwen35moe": Case("qwen3_5_moe_text", QWEN35, has_head=True),
+    "qwen35-k": Case("qwen3_5_text", QWEN35 | WIDE | NARROW),
+    "qwen35moe": Case("qwen3_5_moe_text", QWEN35 | FEW, has_head=True),
     "qwen35moe-joined": Case(
         "qwen3_5_moe_text", QWEN35, converter={"fuse_gate_up_exps": True, "fuse_qkv": True}
     ),
     "qwen3moe": Case("qwen3_moe", NORMALIZED | {"use_sliding_window": False}),
-    "qwen3next": Case("qwen3_next", kinds("lf"), has_head=True),
+    "qwen3next": Case("qwen3_next", kinds("lf") | FEW),
+    "qwen3next-mtp": Case("qwen3_next", kinds("lf"), has_head=True),
     "qwen3next-k": Case("qwen3_next", kinds("lf") | WIDE),
     "qwen4exp": Case("qwen4_exp_text", QWEN4, kinds("lf")),
-    "gpt-oss": Case("gpt_oss", yarn(truncate=True) | {"swiglu_limit": 7.0} | kinds("sf")),
+    "gpt-oss": Case(
+        "gpt_oss",
+        yarn(truncate=True) | {"swiglu_limit": 7.0, "num_local_experts": 4} | NARROW | kinds("sf"),
+    ),
     "gpt-oss-published": Case(
         "gpt_oss",
         yarn(truncate=False) | {"swiglu_limit": 7.0},
@@ -123,7 +207,7 @@ CASES = {
     "gemma3n": Case(
         "gemma3n_text",
         kinds("ssssf" * 5)
-        | {"num_kv_shared_layers": 5, "laurel_rank": 64}
+        | {"num_kv_shared_layers": 5, "intermediate_size": 512, "laurel_rank": 64}
         | {"hidden_size_per_layer_input": 256, "final_logit_softcapping": 30.0},
         as_published=with_unused_keys,
     ),
@@ -131,20 +215,22 @@ CASES = {
     "gemma4-moe": Case("gemma4_text", GEMMA4_LARGE),
     "llama": Case("llama", llama3(4.0) | {"attention_bias": True, "mlp_bias": True}),
     "llama-joined": Case("llama", {"attention_bias": True}, converter={"fuse_qkv": True}),
-    "mixtral": Case("mixtral", {"sliding_window": None, "num_hidden_layers": 2}),
+    "mixtral": Case(
+        "mixtral", {"sliding_window": None, "num_hidden_layers": 2, "num_local_experts": 4} | NARROW
+    ),
     "mistral3": Case("ministral3", MINISTRAL),
-    "llama4": Case(
+    "llama4": Case("llama4_text", LLAMA4),
+    "llama4-long": Case(
         "llama4_text",
-        llama3(1.0)
-        | {"attention_chunk_size": 8192, "floor_scale": 8192}
-        | {"no_rope_layer_interval": 4, "interleave_moe_layer_step": 2, "num_experts_per_tok": 1},
+        LLAMA4 | {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8},
+        length=8300,
     ),
     "glm4": Case("glm4"),
     "chatglm": Case("glm", {"head_dim": 16, "rms_norm_eps": 1e-5}),
     "glm4moe": Case("glm4_moe", {"use_qk_norm": True, "attention_bias": True}, has_head=True),
     "glm4moelite": Case(
         "glm4_moe_lite",
-        LATENT | {"rms_norm_eps": 1e-6},
+        LATENT | NARROW | {"rms_norm_eps": 1e-6, "n_routed_experts": 4},
         {"first_k_dense_replace": 1} | SIGMOID,
         converter={"splitting": "glm4"},
         has_head=True,
@@ -175,7 +261,13 @@ CASES = {
     "nemotron_h": Case(
         "nemotron_h",
         {"layers_block_type": ["linear_attention", "mlp", "full_attention", "mlp"]},
-        {"hybrid_override_pattern": "M-*-", "num_experts_per_tok": None, "n_routed_experts": None},
+        {
+            "hybrid_override_pattern": "M-*-",
+            "num_experts_per_tok": None,
+            "n_routed_experts": None,
+            "n_group": None,
+            "topk_group": None,
+        },
     ),
     "nemotron_h_moe": Case(
         "nemotron_h",
@@ -205,6 +297,32 @@ CASES = {
     "granitemoe_swa": Case("granitemoe_swa"),
     "lfm2": Case("lfm2"),
     "lfm2moe": Case("lfm2_moe", {"routed_scaling_factor": 1.0}),
+    "lfm3": Case("lfm3", {"layer_types": ["conv", "sliding_attention", "full_attention", "conv"]}),
+    "bailingmoe2": Case(
+        "sarvam_moe",
+        {"head_dim": 16},
+        SIGMOID
+        | {"architectures": ["SarvamMoEForCausalLM"], "num_experts": 8, "num_shared_experts": 1},
+    ),
+    "bailingmoe3": Case(
+        "bailing_hybrid",
+        kinds("lf") | {"head_dim": 16, "mlp_layer_types": ["dense", "sparse"]},
+        SIGMOID | BAILING,
+    ),
+    "minimax-m3": Case(
+        "minimax_m3_vl_text",
+        MINIMAX,
+        SIGMOID | MINIMAX_PUBLISHED,
+        as_minimax_has_them,
+        is_fused=False,
+    ),
+    "phimoe": Case(
+        "phimoe",
+        {"sliding_window": None, "attention_bias": True, "lm_head_bias": True},
+        {"architectures": ["PhiMoEForCausalLM"], "original_max_position_embeddings": 256},
+        differs="it has RMS norms, and a plain softmax in the router",
+    ),
+    "qwen": Case("qwen", {"seq_length": 256, "intermediate_size": 128}, {"rms_norm_eps": 1e-6}),
     "qwen2": Case("qwen2", {"use_sliding_window": False}),
     "qwen2moe": Case("qwen2_moe", {"use_sliding_window": False}),
     "qwen3": Case("qwen3", yarn() | {"use_sliding_window": False}),
@@ -268,12 +386,12 @@ _TOWERS = {
     "qwen3vlmoe": ("qwen3_vl_moe", QWEN3_VL, QWEN_IDS | DEEPSTACK),
     "qwen2vl": (
         "qwen2_vl",
-        rope(**VL_AXES) | {"use_sliding_window": False},
+        QWEN2_VL,
         QWEN_IDS | {"vision_config": {"depth": 3}},
     ),
     "qwen25vl": (
         "qwen2_5_vl",
-        rope(**VL_AXES) | {"use_sliding_window": False},
+        QWEN2_VL,
         QWEN_IDS
         | {"vision_config": {"depth": 3, "fullatt_block_indexes": [1], "window_size": 112}},
     ),
@@ -301,7 +419,14 @@ _TOWERS = {
         MINISTRAL | {"model_type": "ministral3"},
         {
             "image_token_index": 7,
-            "vision_config": {"hidden_act": "silu", "image_size": 32, "num_hidden_layers": 3},
+            "vision_config": {
+                "hidden_act": "silu",
+                "image_size": 32,
+                "num_hidden_layers": 3,
+                "hidden_size": 32,
+                "num_attention_heads": 2,
+                "intermediate_size": 64,
+            },
         },
     ),
     "mistral4": (
@@ -311,7 +436,14 @@ _TOWERS = {
         | {"model_type": "mistral4", "n_group": 1},
         {
             "image_token_index": 7,
-            "vision_config": {"hidden_act": "silu", "image_size": 32, "num_hidden_layers": 3},
+            "vision_config": {
+                "hidden_act": "silu",
+                "image_size": 32,
+                "num_hidden_layers": 3,
+                "hidden_size": 32,
+                "num_attention_heads": 2,
+                "intermediate_size": 64,
+            },
         },
     ),
 }

@@ -12,24 +12,24 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 VOCABULARY = 288
 _SPECIAL = [
-    "<pad>",
-    "<s>",
-    "</s>",
-    "<|image_pad|>",
-    "<|video_pad|>",
-    "<|vision_start|>",
-    "<|vision_end|>",
-    "[IMG]",
-    "[IMG_BREAK]",
-    "[IMG_END]",
-    "<image_soft_token>",
-    "<start_of_image>",
-    "<end_of_image>",
-    "<|image|>",
-    "<|image>",
-    "<image|>",
-    "<|video|>",
-    "<|audio|>",
+    *(
+        "<pad>",
+        "<s>",
+        "</s>",
+        "<|image_pad|>",
+        "<|video_pad|>",
+        "<|vision_start|>",
+        "<|vision_end|>",
+    ),
+    *(
+        "[IMG]",
+        "[IMG_BREAK]",
+        "[IMG_END]",
+        "<image_soft_token>",
+        "<start_of_image>",
+        "<end_of_image>",
+    ),
+    *("<|image|>", "<|image>", "<image|>", "<|video|>", "<|audio|>", "<|audio>", "<audio|>"),
 ]
 _WORDS = [*_SPECIAL, *sorted(ByteLevel.alphabet()), "hi"]
 TOKENS = _WORDS + [f"[PAD{index}]" for index in range(len(_WORDS), VOCABULARY)]
@@ -52,6 +52,12 @@ def _build(source, folder):
     _run("cmake", "--build", folder, "--target", "llama", "-j", 2)
 
 
+def _file_type(kind):
+    import gguf
+
+    return gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"]
+
+
 class LlamaCpp:
     def __init__(self, source, build):
         """`build` is a folder for its libraries. This has to come before any `import gguf`."""
@@ -69,10 +75,9 @@ class LlamaCpp:
             linking = f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama"
             _run("c++", "-w", code, *headers, *linking, "-o", self.program)
 
-    def convert(self, folder, path, *, mmproj=False, splitting="gpt-2", **options):
-        """In F32. Only the vocabulary is ours."""
+    def convert(self, folder, path, *, mmproj=False, kind="F32", splitting="gpt-2", **options):
+        """Only the vocabulary is ours."""
         import conversion
-        import gguf
         from conversion import base
 
         def set_vocab(converter):
@@ -91,16 +96,16 @@ class LlamaCpp:
         (folder / "tokenizer.json").write_text(json.dumps(words))
         (folder / "tokenizer_config.json").write_text("{}")
         config = json.loads((folder / "config.json").read_text())
-        kind = base.ModelType.MMPROJ if mmproj else base.ModelType.TEXT
+        part = base.ModelType.MMPROJ if mmproj else base.ModelType.TEXT
         chosen = conversion.get_model_class(
-            base.get_model_architecture(config, kind), mmproj=mmproj
+            base.get_model_architecture(config, part), mmproj=mmproj
         )
         # Its classes keep state, so each conversion gets one of its own.
         chosen = type(chosen.__name__, (chosen,), {"model_arch": chosen.model_arch})
         chosen.no_mtp = not options.pop("has_head", False)
         with torch.inference_mode():
             converter = chosen(
-                folder, gguf.LlamaFileType.ALL_F32, path, hparams=config, eager=True, **options
+                folder, _file_type(kind), path, hparams=config, eager=True, **options
             )
             converter = getattr(converter, "impl", converter)
             converter.set_vocab = lambda: set_vocab(converter)
@@ -108,11 +113,8 @@ class LlamaCpp:
         return path
 
     def quantize(self, path, kind):
-        import gguf
-
         out = path.with_name(f"{path.stem}-{kind}.gguf")
-        number = gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"]
-        _run(self.program, "--quantize", path, out, int(number))
+        _run(self.program, "--quantize", path, out, int(_file_type(kind)))
         return out
 
     def logits(self, path, ids):

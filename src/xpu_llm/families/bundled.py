@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends.ops import BlockPattern
+from .gguf import Architecture, Keys, Options, by_module
 from .llama import multiplied_embeddings
 from .reading import attention_of, norm_of, rope_of
 from .spec import Family, Gating, LayerSpec, MlpSpec
@@ -46,3 +47,31 @@ FAMILIES = {
         positions_follow_mask=True,
     ),
 }
+
+
+def _gguf_qwen(keys: Keys) -> Options:
+    """No key holds the length beyond which it would rescale, so as in llama.cpp it never does."""
+    options = keys.decoder("layer_norm_epsilon", use_dynamic_ntk=False, use_logn_attn=False)
+    if (rope := options.pop("rope_parameters"))["rope_type"] != "default":
+        keys.refuse("its rope is scaled")
+    del options["num_key_value_heads"]
+    head_dim = options.pop("head_dim")
+    return options | {
+        "kv_channels": head_dim,
+        "seq_length": keys.context,
+        "rotary_emb_base": rope["rope_theta"],
+    }
+
+
+_QWEN_NAMES = by_module(
+    {
+        "attn_norm": "ln_1",
+        "attn_qkv": "attn.c_attn",
+        "attn_output": "attn.c_proj",
+        "ffn_norm": "ln_2",
+        "ffn_up": "mlp.w1",
+        "ffn_gate": "mlp.w2",
+    }
+)
+
+GGUF = {"qwen": Architecture("qwen", _gguf_qwen, _QWEN_NAMES)}

@@ -152,6 +152,30 @@ def _gguf_kimi(keys: Keys) -> Options:
     }
 
 
+def _gguf_bailing(keys: Keys) -> Options:
+    keys.require("kda.safe_gate", True)
+    options = _gguf_kimi(keys) | keys.routing(SIGMOID)
+    limits = {
+        name: keys.listed(f"swiglu_clamp_{key}", float, [])[: keys.layers] or None
+        for name, key in [
+            ("expert_swiglu_limit_list", "exp"),
+            ("share_expert_swiglu_limit_list", "shexp"),
+        ]
+    }
+    return (
+        options
+        | limits
+        | {
+            "head_dim": options.pop("linear_head_dim"),
+            "short_conv_kernel_size": options["linear_conv_kernel_dim"],
+            "kda_lower_bound": keys.header.number(
+                f"{keys.prefix}.kda.gate_lower_bound", float, -1e3, 0
+            ),
+            "rope_parameters": keys.rope(options["qk_rope_head_dim"]),
+        }
+    )
+
+
 def _gguf_minicpm3(keys: Keys) -> Options:
     options = _latent_options(keys)
     # No key holds its multipliers.
@@ -195,8 +219,15 @@ _KIMI_NAMES: Names = {
     "self_attn.b_proj": "ssm_beta",
     "self_attn.o_norm": "ssm_norm",
 }
+_BAILING_NAMES: Names = {
+    **_KIMI_NAMES,
+    "self_attn.forget_gate.A_log": lambda place: place("ssm_a").map(torch.log),
+    "self_attn.forget_gate.f_proj": "ssm_f_a",
+    "self_attn.g_proj": "ssm_g_a|attn_gate",
+}
 
 GGUF = {
+    "bailingmoe3": Architecture("bailing_hybrid", _gguf_bailing, _BAILING_NAMES),
     "deepseek2": Architecture("deepseek_v3", _gguf_deepseek, _NAMES, has_mtp=True),
     "kimi-linear": Architecture("kimi_linear", _gguf_kimi, _KIMI_NAMES),
     "minicpm3": Architecture("minicpm3", _gguf_minicpm3, _NAMES),

@@ -127,16 +127,6 @@ def layer_input_options(keys: Keys) -> Options:
     return {"hidden_size_per_layer_input": width, "vocab_size_per_layer_input": rows}
 
 
-def _global_rope(keys: Keys, head_dim: int) -> Options:
-    """The file stops the frequencies that Gemma leaves out, by dividing them by a huge number."""
-    keys.require("rope.dimension_count", head_dim)
-    divisors = keys.divisors("rope_freqs.weight", head_dim // 2)
-    turning, rope = int((divisors == 1).sum()), keys.rope(head_dim)
-    if rope["rope_type"] != "default" or (divisors[turning:] < 1e20).any():
-        keys.refuse("its rope is scaled")
-    return rope | {"rope_type": "proportional", "partial_rotary_factor": turning / len(divisors)}
-
-
 def _gguf_options(keys: Keys) -> Options:
     options = keys.windows(6) | layer_input_options(keys) | soft_cap(keys)
     kinds, dims = options["layer_types"], (keys.head_dim, keys.size("attention.key_length_swa"))
@@ -149,7 +139,7 @@ def _gguf_options(keys: Keys) -> Options:
         keys.doubt(f"it claims {keys.heads} heads, and {[*heads.values()]} for keys")
     own = {"head_dim": dims[0], "num_key_value_heads": heads["full_attention"]}
     widths, first = keys.by_layer("feed_forward_length"), kinds.index("full_attention")
-    if keys.count("expert_count"):
+    if keys.count("expert_count") and keys.has("ffn_gate_inp.weight"):
         options |= keys.experts() | {"enable_moe_block": True}
         options["top_k_experts"] = options.pop("num_experts_per_tok")
     return options | {
@@ -166,7 +156,7 @@ def _gguf_options(keys: Keys) -> Options:
         "attention_k_eq_v": not any(keys.has(f"blk.{first}.attn_{x}.weight") for x in ("v", "qkv")),
         "num_kv_shared_layers": shared_layers(keys),
         "rope_parameters": {
-            "full_attention": _global_rope(keys, dims[0]),
+            "full_attention": keys.proportional_rope(dims[0]),
             "sliding_attention": keys.local_rope(),
         },
     }

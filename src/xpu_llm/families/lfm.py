@@ -52,10 +52,28 @@ def _gguf_options(keys: Keys) -> Options:
     return options | keys.experts() | {"num_dense_layers": keys.count("leading_dense_block_count")}
 
 
+def _gguf_lfm3(keys: Keys) -> Options:
+    # First, because `decoder` would take the file's divisors for a scaling.
+    ropes = {
+        "full_attention": keys.proportional_rope(keys.head_dim),
+        "sliding_attention": keys.local_rope(),
+    }
+    options = keys.decoder("norm_eps", rope_parameters=ropes, **keys.windows(0))
+    kinds = zip(options["layer_types"], keys.by_layer("attention.head_count_kv"), strict=True)
+    return options | {
+        "layer_types": [kind if heads else "conv" for kind, heads in kinds],
+        "conv_L_cache": keys.size("shortconv.l_cache"),
+        "use_sandwich_norm": keys.has("post_ffw_norm.weight"),
+    }
+
+
 _NAMES: Names = {
     "embedding_norm": "output_norm|token_embd_norm",
     "operator_norm": "attn_norm",
     "ffn_norm": "ffn_norm",
+    "post_operator_norm": "post_attention_norm",
+    "post_ffn_norm": "post_ffw_norm",
+    "self_attn.g_proj": "attn_gate",
     **{f"conv.{part}": f"shortconv.{part}" for part in ("conv", "in_proj", "out_proj")},
     "feed_forward.w1": "ffn_gate",
     "feed_forward.w2": "ffn_down",
@@ -67,4 +85,5 @@ _NAMES: Names = {
 GGUF = {
     "lfm2": Architecture("lfm2", _gguf_options, _NAMES),
     "lfm2moe": Architecture("lfm2_moe", _gguf_options, _NAMES),
+    "lfm3": Architecture("lfm3", _gguf_lfm3, _NAMES),
 }

@@ -8,7 +8,17 @@ from typing import Any
 from torch import Tensor
 
 from ..backends.ops import Routing
-from .gguf import SIGMOID, SOFTMAX, Architecture, Keys, Options, Place, mlp_kinds, mlp_names
+from .gguf import (
+    EVERY_NORM,
+    SIGMOID,
+    SOFTMAX,
+    Architecture,
+    Keys,
+    Options,
+    Place,
+    mlp_kinds,
+    mlp_names,
+)
 from .llama import (
     COHERE,
     GLM4_NAMES,
@@ -222,6 +232,37 @@ def _gguf_minimax(keys: Keys) -> Options:
     return keys.decoder(is_partial=True) | keys.experts(width="intermediate_size")
 
 
+def _gguf_minimax3(keys: Keys) -> Options:
+    keys.require("expert_weights_norm", True)
+    options = _gguf_minimax(keys) | keys.routing(SIGMOID)
+    indexers = (f"blk.{index}.indexer.k_proj.weight" for index in range(keys.layers))
+    words = {
+        "n_heads": "head_count",
+        "head_dim": "key_length",
+        "topk_blocks": "top_k",
+        "block_size": "block_size",
+    }
+    dense = keys.last("ffn_down.weight")
+    return options | {
+        **{f"index_{own}": keys.size(f"attention.indexer.{key}") for own, key in words.items()},
+        "index_local_blocks": keys.count("attention.indexer.local_blocks"),
+        "layer_types": ["indexed_attention" if keys.has(x) else "full_attention" for x in indexers],
+        "mlp_layer_types": mlp_kinds(keys),
+        "rotary_dim": keys.size("rope.dimension_count", keys.head_dim),
+        "dense_intermediate_size": dense.shape[-1] if dense else 1,
+        "shared_intermediate_size": shared_count(keys) * options["intermediate_size"],
+    }
+
+
+def _gguf_phi(keys: Keys) -> Options:
+    keys.require("expert_used_count", 2)
+    options = keys.decoder(sliding_window=keys.window(), lm_head_bias=keys.has("output.bias"))
+    rope = options["rope_parameters"]
+    if rope["rope_type"] != "default":
+        rope |= dict.fromkeys(("short_mscale", "long_mscale"), rope.get("attention_factor", 1.0))
+    return options | keys.experts("num_local_experts", "intermediate_size")
+
+
 def _gguf_ernie(keys: Keys) -> Options:
     return keys.decoder(use_bias=keys.has("attn_q.bias")) | {
         **keys.experts("moe_num_experts"),
@@ -309,6 +350,7 @@ GGUF = {
             "mlp.expert_bias": "exp_probs_b.bias",
         },
     ),
+    "bailingmoe2": Architecture("glm4_moe", _gguf_glm),
     "cohere2moe": Architecture("cohere2_moe", _gguf_cohere),
     "dots1": Architecture(
         "dots1", lambda keys: keys.decoder(sliding_window=None) | deepseek_experts(keys)
@@ -341,6 +383,20 @@ GGUF = {
     "kolibri1": Architecture("kolibri1", _gguf_kolibri, GLM4_NAMES),
     "mellum": Architecture("mellum", _gguf_mellum, has_mtp=True),
     "minimax-m2": Architecture("minimax_m2", _gguf_minimax),
+    "minimax-m3": Architecture(
+        "minimax_m3_vl_text",
+        _gguf_minimax3,
+        {
+            "mlp.gate_up_proj": "ffn_gate+ffn_up",
+            "mlp.shared_experts.gate_up_proj": "ffn_gate_shexp+ffn_up_shexp",
+            **{
+                f"self_attn.indexer.{x}": f"indexer.{x}"
+                for x in ("q_proj", "k_proj", "q_norm", "k_norm")
+            },
+        },
+        EVERY_NORM,
+    ),
+    "phimoe": Architecture("phimoe", _gguf_phi),
     "olmoe": Architecture(
         "olmoe", lambda keys: keys.decoder() | keys.experts(width="intermediate_size")
     ),

@@ -261,7 +261,7 @@ PROJECTORS = {
     "gemma4v": Projector(
         {"gemma4_text": "gemma4"},
         {"image": "<|image|>", "boi": "<|image>", "eoi": "<image|>"}
-        | {"video": "<|video|>", "audio": "<|audio|>"},
+        | {"video": "<|video|>", "audio": "<|audio|>", "boa": "<|audio>", "eoa": "<audio|>"},
         _gemma4,
         _gemma4_processor,
         {

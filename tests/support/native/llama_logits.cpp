@@ -32,7 +32,11 @@ int main(int count, char** arguments) {
   options.n_ctx = options.n_batch = ids.size() + 32;
   options.n_threads = options.n_threads_batch = 1;
   options.type_k = options.type_v = GGML_TYPE_F32;
-  options.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+  // Flash attention rounds more, but MiniMax-M3's attention is sparse only with it.
+  char name[64];
+  llama_model_meta_val_str(model, "general.architecture", name, sizeof name);
+  options.flash_attn_type = std::string(name) == "minimax-m3" ? LLAMA_FLASH_ATTN_TYPE_ENABLED
+                                                              : LLAMA_FLASH_ATTN_TYPE_DISABLED;
   llama_context* context = llama_init_from_model(model, options);
   if (!context) return 1;
   std::vector<int8_t> wanted(ids.size(), 1);

@@ -44,11 +44,11 @@ def read(
     stock: Any, path: Path, keep: list[str], with_tokenizer: bool, mmproj: Path | None = None
 ) -> tuple[ImportedFile, Any]:
     """The weights, with floats for the modules in `keep`, and the tokenizer or the processor."""
-    projector = None if mmproj is None else read_header(mmproj)
-    found = outline(stock, read_header(path), projector, keep, has_data=True)
+    header, projector = read_header(path), None if mmproj is None else read_header(mmproj)
+    found = outline(stock, header, projector, keep, has_data=True)
     keys, empty = found.keys, found.model
 
-    vocabulary = Vocabulary(keys.header, empty.config.get_text_config().vocab_size)
+    vocabulary = Vocabulary(header, empty.config.get_text_config().vocab_size)
     _set_special_tokens(empty, vocabulary)
     tokenizer = None
     if with_tokenizer and not vocabulary.is_absent:

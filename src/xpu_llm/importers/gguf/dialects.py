@@ -31,7 +31,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3vl": {"rope.dimension_sections": [24, 20, 20]},
     "qwen3vlmoe": {"rope.dimension_sections": [24, 20, 20]},
 }
-_SPLITTINGS = {"gptoss": "gpt-4o", "glm4moelite": "glm4", "mistral3": "tekken"}
 _TENSORS = {
     r"^(blk\.\d+)\.attn_out\.": r"\1.attn_output.",
     r"ffn_latent_in\.": "ffn_latent_down.",
@@ -69,7 +68,6 @@ _TOWER_KEYS = {
     "vision.longest_edge": "vision.image_max_pixels",
 }
 _ONE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(\d+)\.weight")
-_TOKEN_LISTS = [f"tokenizer.ggml.{key}" for key in ("tokens", "scores", "token_type")]
 
 
 def is_of_a_tower(name: str) -> bool:
@@ -109,15 +107,6 @@ def _stack_experts(tensors: dict[str, Stored]) -> None:
                 del tensors[each.name]
 
 
-def _drop_spare_tokens(values: dict[str, Any], tensors: dict[str, Stored]) -> None:
-    """Ollama's Gemma lists tokens for images and sounds, which one of its tables lacks."""
-    if (table := tensors.get("token_embd.weight")) is None or len(table.shape) != 2:
-        return
-    rows = min(table.rows, tensors.get("per_layer_token_embd.weight", table).rows)
-    tensors[table.name] = replace(table, shape=(rows, table.shape[1]))
-    values |= {key: values[key][:rows] for key in _TOKEN_LISTS if isinstance(values.get(key), list)}
-
-
 def in_llama_cpp_terms(header: Header) -> Header:
     given = header.get("general.architecture", str)
     name = _ARCHITECTURES.get(given, given)
@@ -134,10 +123,6 @@ def in_llama_cpp_terms(header: Header) -> Header:
     values = {key: value for key, value in header.values.items() if not key.startswith(f"{given}.")}
     values |= {f"{name}.{key}": value for key, value in (defaults | own).items()}
     values["general.architecture"] = name
-    if given in _SPLITTINGS and values.get("tokenizer.ggml.pre", "default") in ("", "default"):
-        values["tokenizer.ggml.pre"] = _SPLITTINGS[given]
-    if given in ("gemma3", "gemma3n"):
-        _drop_spare_tokens(values, tensors)
     _stack_experts(tensors)
     return Header(header.path, values, tensors)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...families.gguf import Options
 from .header import Header, Stored, damaged, unsupported
-from .rope import LONGEST_CONTEXT, rope_parameters, theta_of
+from .rope import LONGEST_CONTEXT, proportional_rope, rope_parameters, theta_of
 from .tensors import check_type, read_floats
 
 _WIDEST = 1 << 20
@@ -72,17 +72,17 @@ class Keys:
     def rows(self, tensor: str) -> int:
         return self.stored(tensor).rows
 
-    def divisors(self, tensor: str, count: int) -> Tensor:
-        """Of the rope's frequencies. They are ones where only the header is checked."""
-        stored = self.header.tensors.get(tensor)
-        if stored is None or stored.shape != (count,):
-            self.doubt(f"it lacks a {tensor} of {count} values")
+    def factors(self, tensor: str, count: int) -> Tensor:
+        """A few positive numbers, which are ones where only the header is checked."""
+        stored = self.stored(tensor)
+        if stored.shape != (count,):
+            self.refuse(f"its {tensor} is {list(stored.shape)}, not {[count]}")
         check_type(stored)
         self.consumed.add(tensor)
-        divisors = read_floats(stored) if self._has_data else torch.ones(count, device="cpu")
-        if divisors.min() <= 0:
-            self.doubt(f"{tensor} holds {float(divisors.min())}")
-        return divisors
+        factors = read_floats(stored) if self._has_data else torch.ones(count, device="cpu")
+        if factors.min() <= 0:
+            self.doubt(f"{tensor} holds {float(factors.min())}")
+        return factors
 
 
 class ModelKeys(Keys):
@@ -152,6 +152,9 @@ class ModelKeys(Keys):
 
     def rope(self, rotated: int) -> Options:
         return rope_parameters(self, rotated)
+
+    def proportional_rope(self, head_dim: int) -> Options:
+        return proportional_rope(self, head_dim)
 
     def local_rope(self, theta: float = 10000.0) -> Options:
         """The unscaled rope of sliding layers."""

@@ -6,9 +6,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from ...families.gguf import Names
 from ..imported import packed_sizes
-from .header import damaged
+from .blocks import Array
+from .header import Stored, damaged
 from .keys import Keys
 from .tensors import check_type
 from .views import Given, Rows, View
@@ -106,6 +109,21 @@ class Place:
         self._finder.rows_taken[whole.parts[0].name] += count
         return whole.reordered(lambda rows: rows[start:][:count])
 
+    def _factors(self, parts: tuple[Stored, ...], is_stack: bool) -> Array | None:
+        """A `.scale` multiplies its `.weight`, unless the family has a parameter for it."""
+        keys, count = self.keys, parts[0].shape[0] if is_stack else 1
+        factors = {}
+        for index, stem in enumerate(each.name.removesuffix(".weight") for each in parts):
+            # Only kernels that round their inputs to the same type use this one.
+            keys.consumed.add(f"{stem}.input_scale")
+            name = f"{stem}.scale"
+            is_own = name.removeprefix(self._prefix) in self._finder.names.values()
+            if name in keys.header.tensors and not is_own:
+                factors[index] = keys.factors(name, count).numpy()
+        if not factors:
+            return None
+        return np.stack([factors.get(i, np.ones(count, np.float32)) for i in range(len(parts))])
+
     def __call__(self, source: str) -> Any:
         for choice in source.split("|"):
             names = choice.split("+")
@@ -114,7 +132,8 @@ class Place:
                 for each in parts:
                     check_type(each)
                     self._finder.taken.add(each.name)
-                return Rows(parts, "_exps." in parts[0].name and ".scale" not in parts[0].name)
+                is_stack = "_exps." in parts[0].name and ".scale" not in parts[0].name
+                return Rows(parts, is_stack, factors=self._factors(parts, is_stack))
         if source in _JOINED and self.has(_JOINED[source][0]):
             whole, start = _JOINED[source]
             return self.part(whole, start * self.shape[0], self.shape[0])

@@ -26,7 +26,7 @@ from .dialects import in_llama_cpp_terms, is_of_a_tower
 from .header import Header
 from .keys import ModelKeys
 from .naming import Finder
-from .packing import format_of, is_exact, read_packed
+from .packing import empty_for, format_of, is_exact, read_packed
 from .tensors import notes_on
 from .views import View
 from .vision import Vision
@@ -58,9 +58,7 @@ class Parameter:
         """In bytes."""
         if not self.is_packed:
             return math.prod(self.shape) * dtype.itemsize
-        format, (*count, rows, columns) = format_of(self.view), self.view.shape
-        shape = *count, *format.stored_shape(rows, columns)
-        return math.prod(shape) * format.stored_dtype.itemsize
+        return empty_for(self.view, torch.device("meta")).data.nbytes
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Packs rows of a GGUF file's tensors as one matrix or stack, a slab at a time."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from ...quant.formats import FORMATS, Format
 from ...quant.levels import Integers, Table
 from ...quant.matrix import PackedMatrix
+from ...quant.scalings import Fields
 from ...quant.stack import ExpertStack
 from ...quant.tiles import TileFormat
 from .blocks import Array
@@ -48,12 +49,19 @@ def _block_order(rows: Rows) -> Array | None:
     return blocks if is_whole else None
 
 
-def _keeps_codes(view: View) -> bool:
+def _is_a_choice(view: View) -> bool:
+    """Whether it can be packed a slab at a time."""
     if not isinstance(view, Rows):
         return False
-    columns = view.columns
-    is_permuted = columns is None or len(columns) == view.parts[0].shape[-1]
+    is_permuted = view.columns is None or len(view.columns) == view.parts[0].shape[-1]
     return is_permuted or _block_order(view) is not None
+
+
+def _has_own_factors(view: View) -> bool:
+    """Whether its parts have factors that one column scale cannot stand for."""
+    if not isinstance(view, Rows) or view.factors is None:
+        return False
+    return (view.factors != view.factors[0]).any() or any(p.type in _FLOATS for p in view.parts)
 
 
 def format_of(view: View) -> Format:
@@ -61,28 +69,26 @@ def format_of(view: View) -> Format:
 
     Failing that, it has two bits more than those it does not hold, so its rounding adds little.
     """
-    kinds = {each.type for each in view.parts}
-    if len(kinds) == 1 and (_keeps_codes(view) or kinds <= _FLOATS):
-        return format_for(kinds.pop())
-    if kinds & _FLOATS:
-        return FORMATS["fp16"]
-    own = [format_for(kind) for kind in sorted(kinds)]
-    if not _keeps_codes(view):
+    kinds = sorted({each.type for each in view.parts})
+    if _FLOATS.intersection(kinds):
+        return format_for(kinds[0]) if len(kinds) == 1 else FORMATS["fp16"]
+    if not _is_a_choice(view):
         return _COMMON[-1]
-    exact = (wide for wide in own + _COMMON if all(_holds(wide, each) for each in own))
-    close = (
-        wide
-        for wide in _COMMON
-        if all(_holds(wide, each) or wide.bits >= each.bits + 2 for each in own)
-    )
-    return next(exact, None) or next(close, _COMMON[-1])
+    own, is_scaled = [format_for(kind) for kind in kinds], _has_own_factors(view)
+
+    def holds(wide: Format, narrow: Format) -> bool:
+        return not is_scaled and _holds(wide, narrow)
+
+    exact = [wide for wide in own + _COMMON if all(holds(wide, each) for each in own)]
+    close = [w for w in _COMMON if all(holds(w, each) or w.bits >= each.bits + 2 for each in own)]
+    return (exact or close or _COMMON[-1:])[0]
 
 
 def is_exact(view: View) -> bool:
     """Apart from what `notes_on` says of a type."""
     format, kinds = format_of(view), {each.type for each in view.parts}
-    if not _keeps_codes(view):
-        return len(kinds) == 1 and kinds <= _FLOATS
+    if _has_own_factors(view) or not (_is_a_choice(view) or kinds <= _FLOATS):
+        return False
     return all(kind != Type.F32 and _holds(format, format_for(kind)) for kind in kinds)
 
 
@@ -91,73 +97,84 @@ def _raw(stored: Stored, rows: Array) -> Array:
         return _read_rows(file, stored, slice(0, len(rows)), rows)
 
 
-def _in_format(stored: Stored, raw: Array, format: Format) -> dict[str, Tensor]:
+def _in_format(stored: Stored, raw: Array, format: Format, factor: float | None) -> Fields:
     """The rows' codes and fields, or their values for a float format."""
-    if not isinstance(format, TileFormat):
-        return {"codes": _finite(stored, _decoded(stored, raw).to(format.stored_dtype))}
     own, columns = format_for(stored.type), stored.shape[-1]
-    if isinstance(own, TileFormat) and _holds(format, own):
+    if not isinstance(format, TileFormat):
+        values = _decoded(stored, raw) * (factor or 1)
+        return {"codes": _finite(stored, values.to(format.stored_dtype))}
+    if isinstance(own, TileFormat) and _holds(format, own) and factor is None:
         codes, fields = own.unpack(_packed(stored, raw, own), columns)
         codes = codes if own == format else format.levels.codes_for(own.levels.of(codes))
     else:
-        codes, fields = format.quantize(_decoded(stored, raw))
-    return {"codes": codes[:, :columns], **fields}
+        codes, fields = format.quantize(_decoded(stored, raw) * (factor or 1))
+    return {
+        name: each[: len(raw)] for name, each in {"codes": codes[:, :columns], **fields}.items()
+    }
 
 
-def _slab(parts: Sequence[Stored], rows: Array, blocks: Array | None, format: Format) -> Tensor:
+def _slab(view: Rows, rows: Array, format: Format, factors: Array | None) -> Tensor:
+    parts, blocks = view.parts, _block_order(view)
     starts = np.cumsum([0, *(each.rows for each in parts)])
     owners = np.searchsorted(starts, rows, "right") - 1
-    read = [(parts[i], _raw(parts[i], rows[owners == i] - starts[i])) for i in np.unique(owners)]
+    read = {i: _raw(parts[i], rows[owners == i] - starts[i]) for i in np.unique(owners).tolist()}
     back = owners.argsort(kind="stable").argsort()
-    first, raw = read[0]
-    if all(each.type != Type.F32 and format_for(each.type) == format for each, _ in read) and (
-        len({each.type for each, _ in read}) == 1
-    ):
-        raw = raw if len(read) == 1 else np.concatenate([each for _, each in read])[back]
-        if blocks is not None:
-            weights, size = GGML_QUANT_SIZES[first.type]
-            raw = raw.reshape(len(raw), -1, size).take(blocks, 1).reshape(len(raw), -1)
-            first = replace(first, shape=(first.rows, len(blocks) * weights))
-        return _packed(first, raw, format)
-    converted = [(_in_format(each, raw, format), len(raw)) for each, raw in read]
-    fields = {
-        name: torch.cat([each[name][:count] for each, count in converted])[torch.from_numpy(back)]
-        for name in converted[0][0]
-    }
+    if blocks is not None:
+        weights, size = GGML_QUANT_SIZES[parts[0].type]
+        parts = (replace(parts[0], shape=(parts[0].rows, len(blocks) * weights)),)
+        read[0] = read[0].reshape(len(rows), -1, size).take(blocks, 1).reshape(len(rows), -1)
+    first = parts[min(read)]
+    is_of_one_type = all(parts[i].type == first.type != Type.F32 for i in read)
+    if is_of_one_type and factors is None and format_for(first.type) == format:
+        return _packed(first, np.concatenate([*read.values()])[back], format)
+    converted = [
+        _in_format(parts[i], raw, format, None if factors is None else float(factors[i, 0]))
+        for i, raw in read.items()
+    ]
+    fields = {name: torch.cat([each[name] for each in converted])[back] for name in converted[0]}
     codes = fields.pop("codes")
     return format.pack(codes, fields) if isinstance(format, TileFormat) else codes
 
 
-def _fill(matrix: PackedMatrix, view: Rows) -> None:
-    format, blocks = matrix.format, _block_order(view)
-    # Not `segment`, which would check a permutation that is yet to come.
-    shape = format.stored_shape(matrix.rows, matrix.columns)
-    tiles = matrix.data.view(-1)[: int(np.prod(shape))].view(shape)
+def _fill(matrix: PackedMatrix, view: Rows, is_scaled: bool) -> None:
+    format, factors = matrix.format, view.factors if is_scaled else None
+    if matrix.extras:
+        scale = 1 if is_scaled or view.factors is None else float(view.factors[0, 0])
+        matrix.extra("column_scale").fill_(scale)
+    tiles = matrix.segment().data
     for where in _slabs(replace(view.parts[0], shape=view.shape), format.group_rows):
         rows = np.arange(where.start, where.stop) if view.order is None else view.order[where]
-        slab = _slab(view.parts, rows, blocks, format)
+        slab = _slab(view, rows, format, factors)
         tiles[where.start // format.group_rows :][: len(slab)] = slab
 
 
-def read_packed(view: View) -> PackedMatrix | ExpertStack:
+def _permutation(view: View) -> Array | None:
+    """Columns that part the blocks of codes stay in the file's order, and the inputs follow."""
+    if isinstance(view, Rows) and _is_a_choice(view) and _block_order(view) is None:
+        return None if view.columns is None else view.columns.argsort()
+    return None
+
+
+def empty_for(view: View, device: torch.device) -> PackedMatrix | ExpertStack:
     """For a view with two axes, or for a stack, whose parts are not all F32."""
-    format = format_of(view)
-    if not (isinstance(view, Rows) and _keeps_codes(view)):
-        rows, columns = view.shape
-        return PackedMatrix(format.encode(view.floats()), format, rows, columns, "auto")
-    if view.is_stack:
-        count, rows, columns = view.shape
-        stack = ExpertStack.empty(format, count, rows, columns, "auto", _CPU)
-        for index in range(count):
-            _fill(stack.expert(index), view.entry(index))
-        return stack
-    # Columns that part the blocks of codes stay in the file's order, and the inputs follow them.
-    order = view.columns if _block_order(view) is None else None
-    extras = () if order is None else ("column_scale", "permutation")
-    rows, columns = view.shape
-    matrix = PackedMatrix.empty(format, rows, columns, "auto", _CPU, extras)
-    if order is not None:
-        matrix.extra("column_scale").fill_(1)
-        matrix.extra("permutation").copy_(torch.from_numpy(order.argsort()))
-    _fill(matrix, view)
-    return matrix
+    extras = []
+    if _permutation(view) is not None:
+        extras = ["column_scale", "permutation"]
+    elif isinstance(view, Rows) and view.factors is not None and not _has_own_factors(view):
+        extras = ["column_scale"] * _is_a_choice(view)
+    kind: Any = PackedMatrix if len(view.shape) == 2 else ExpertStack
+    return kind.empty(format_of(view), *view.shape, "auto", device, extras)
+
+
+def read_packed(view: View) -> PackedMatrix | ExpertStack:
+    packed, is_scaled = empty_for(view, _CPU), _has_own_factors(view)
+    if not (isinstance(view, Rows) and _is_a_choice(view)):
+        packed.data.copy_(packed.format.encode(view.floats()))
+    elif isinstance(packed, ExpertStack):
+        for index in range(packed.count):
+            _fill(packed.expert(index), view.entry(index), is_scaled)
+    else:
+        if (permutation := _permutation(view)) is not None:
+            packed.extra("permutation").copy_(torch.from_numpy(permutation))
+        _fill(packed, view, is_scaled)
+    return packed

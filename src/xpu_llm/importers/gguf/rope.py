@@ -84,11 +84,11 @@ def rope_parameters(keys: Any, rotated: int) -> dict[str, Any]:
     if is_plain and not tensors:
         scaling = {} if factor == 1 else {"rope_type": "linear", "factor": factor}
     elif is_plain and tensors == [_FIXED]:
-        scaling = _fixed(keys.divisors(_FIXED, rotated // 2) * factor, keys.theta, context)
+        scaling = _fixed(keys.factors(_FIXED, rotated // 2) * factor, keys.theta, context)
     elif kind == "yarn" and factor >= 1 and not tensors:
         scaling = _yarn(keys, factor, original, gain)
     elif tensors == [_SHORT, _LONG] and kind in ("linear", "longrope") and factor == 1:
-        short, long = (keys.divisors(name, rotated // 2) for name in tensors)
+        short, long = (keys.factors(name, rotated // 2) for name in tensors)
         scaling = _longrope(short, long, context, original, gain)
     else:
         keys.refuse(
@@ -96,3 +96,13 @@ def rope_parameters(keys: Any, rotated: int) -> dict[str, Any]:
             f"and the tensors {tensors}"
         )
     return {"rope_type": "default", "rope_theta": keys.theta} | scaling
+
+
+def proportional_rope(keys: Any, head_dim: int) -> dict[str, Any]:
+    """The file stops the frequencies that it leaves out, by dividing them by a huge number."""
+    keys.require("rope.dimension_count", head_dim)
+    divisors = keys.factors(_FIXED, head_dim // 2)
+    turning, rope = int((divisors == 1).sum()), rope_parameters(keys, head_dim)
+    if rope["rope_type"] != "default" or (divisors[turning:] < 1e20).any():
+        keys.refuse("its rope is scaled")
+    return rope | {"rope_type": "proportional", "partial_rotary_factor": turning / len(divisors)}

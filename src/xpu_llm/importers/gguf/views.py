@@ -50,27 +50,29 @@ class View:
         return damaged(self.parts[0].path, f"{self.label} is {shapes}, unlike its metadata")
 
 
+@dataclass(eq=False)
 class Rows(View):
     """Rows of the `parts`, counted through all of them. Of a stack, those of each expert.
 
     A block of codes never crosses rows, so these can be taken as they are.
     """
 
-    def __init__(
-        self,
-        parts: tuple[Stored, ...],
-        is_stack: bool = False,
-        order: Array | None = None,
-        columns: Array | None = None,
-    ) -> None:
-        self.parts, self.is_stack, self.order, self.columns = parts, is_stack, order, columns
-        axis = int(is_stack)
-        others = {(each.shape[:axis], each.shape[axis + 1 :]) for each in parts}
-        if len(others) > 1 or any(len(each.shape) <= axis for each in parts):
+    parts: tuple[Stored, ...]
+    is_stack: bool = False
+    order: Array | None = None
+    columns: Array | None = None
+    factors: Array | None = None
+    """[part, expert]: what multiplies each, as in a file of NVFP4 weights."""
+
+    def __post_init__(self) -> None:
+        axis = int(self.is_stack)
+        others = {(each.shape[:axis], each.shape[axis + 1 :]) for each in self.parts}
+        if len(others) > 1 or any(len(each.shape) <= axis for each in self.parts):
             raise self.misfit()
         before, after = others.pop()
-        self.count = sum(each.shape[axis] for each in parts) if order is None else len(order)
-        self.shape = *before, self.count, *(after if columns is None else [len(columns)])
+        held = sum(each.shape[axis] for each in self.parts)
+        rows = held if self.order is None else len(self.order)
+        self.shape = *before, rows, *(after if self.columns is None else [len(self.columns)])
 
     def _chosen(self, choose: Callable[[Array], Array], among: Array) -> Array:
         try:
@@ -80,19 +82,22 @@ class Rows(View):
 
     def reordered(self, choose: Callable[[Array], Array]) -> "Rows":
         """`choose` gets the numbers of the rows, and returns those to take."""
-        order = self._chosen(choose, np.arange(self.count) if self.order is None else self.order)
-        return Rows(self.parts, self.is_stack, order, self.columns)
+        rows = np.arange(self.shape[self.is_stack]) if self.order is None else self.order
+        return replace(self, order=self._chosen(choose, rows))
 
     def with_columns(self, choose: Callable[[Array], Array]) -> "Rows":
         if len(self.shape) != 2 or self.is_stack:
             raise self.misfit()
-        return Rows(self.parts, False, self.order, self._chosen(choose, np.arange(self.shape[1])))
+        return replace(self, columns=self._chosen(choose, np.arange(self.shape[1])))
 
     def entry(self, index: int) -> "Rows":
         """An expert of a stack, or a matrix of any tensor with three axes."""
         if len(self.shape) < 2 or index >= self.shape[0]:
             raise self.misfit()
-        return Rows(tuple(entry_of(each, index) for each in self.parts), False, self.order)
+        parts, factors = tuple(entry_of(each, index) for each in self.parts), self.factors
+        if factors is not None and self.is_stack:
+            factors = factors[:, index : index + 1]
+        return Rows(parts, False, self.order, None, factors)
 
     def floats(self) -> Tensor:
         if self.is_stack:
@@ -101,6 +106,8 @@ class Rows(View):
                 stack[index] = self.entry(index).floats()
             return stack
         parts = [read_floats(each) for each in self.parts]
+        if self.factors is not None:
+            parts = [each.mul_(float(self.factors[i, 0])) for i, each in enumerate(parts)]
         values = parts[0] if len(parts) == 1 else torch.cat(parts)
         values = values if self.order is None else values[torch.from_numpy(self.order)]
         return values if self.columns is None else values[:, torch.from_numpy(self.columns)]

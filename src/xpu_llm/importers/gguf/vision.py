@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tokenizers import AddedToken
+
 from ...families.gguf import Options
 from ...families.projectors import PROJECTORS, TOWER_NAMES
 from .dialects import as_projector
@@ -69,9 +71,9 @@ class Vision:
         return ["the projector's audio tower is left out"] * has_sound
 
     def processor(self, config: Any, tokenizer: Any) -> Any:
-        tokens = {f"{role}_token": text for role, text in self._projector.tokens.items()}
-        tokenizer = type(tokenizer)(
-            tokenizer_object=tokenizer.backend_tokenizer,
-            **tokenizer.init_kwargs | tokens,
-        )
+        for role, text in self._projector.tokens.items():
+            tokenizer.add_tokens(AddedToken(text, special=True, normalized=False))
+            tokenizer.init_kwargs[f"{role}_token"] = text
+            setattr(tokenizer, f"{role}_token", text)
+            setattr(tokenizer, f"{role}_token_id", tokenizer.convert_tokens_to_ids(text))
         return self._projector.processor(self._keys, config, tokenizer)
