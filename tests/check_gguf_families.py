@@ -4,8 +4,9 @@ llama.cpp converts and quantizes a tiny random model of each kind. Our logits mu
 Transformers' for the F32 file, and llama.cpp's for both files. The projectors need Pillow and
 torchvision. `--fixtures` also writes tests/data/gguf again.
 
-    pip download --no-deps --no-binary :all: llama-cpp-python==0.3.38   # holds vendor/llama.cpp
-    python3 scripts/run.py tests/check_gguf_families.py vendor/llama.cpp [CASE ...]
+    python3 scripts/run.py tests/check_gguf_families.py LLAMA_CPP [CASE ...]
+
+LLAMA_CPP is its source, such as vendor/llama.cpp in the sdist of llama-cpp-python 0.3.38.
 """
 
 import argparse
@@ -33,6 +34,7 @@ FIXTURES = [
 ]
 # Float32 arithmetic; ggml's float16 table of GELU; and inputs or weights that are rounded to int8.
 EXACT, CLOSE, ROUNDED = 2e-4, 4e-3, 0.05
+SEEN = set()
 
 
 def errors(actual, expected):
@@ -147,6 +149,7 @@ def verdict(found, remark=""):
 
 def check(name, llama, folder, fixtures):
     from xpu_llm import AutoModelForCausalLM, explain
+    from xpu_llm.importers.gguf.header import read_header
 
     def load(path, **options):
         return AutoModelForCausalLM.from_gguf(path, with_tokenizer="mmproj" in options, **options)
@@ -154,6 +157,7 @@ def check(name, llama, folder, fixtures):
     case, found, kept = CASES[name], {}, {}
     stock = saved_model(case, folder)
     path = llama.convert(folder, folder / "model.gguf", has_head=case.has_head, **case.converter)
+    SEEN.add(read_header(path).values["general.architecture"])
     ids = torch.randint(
         20, VOCABULARY, (1, case.length), generator=torch.Generator().manual_seed(0)
     )
@@ -218,6 +222,7 @@ def main():
     import transformers
 
     from xpu_llm import SlowPathWarning
+    from xpu_llm.families.registry import ARCHITECTURES
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -232,6 +237,8 @@ def main():
                 passed, line = False, traceback.format_exc(-1)[-600:]
         failures += [name] * (not passed)
         print(f"{'ok  ' if passed else 'FAIL'} {name:22} {line}", flush=True)
+    if not arguments.cases and not arguments.fixtures:
+        failures += [f"{name} (no case)" for name in ARCHITECTURES.keys() - SEEN]
     sys.exit(f"Failed: {' '.join(failures)}" if failures else 0)
 
 

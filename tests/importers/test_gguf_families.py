@@ -13,6 +13,8 @@ from support import DATA, ROUNDED, dequantized, error, greedy, same_tensors, tin
 from support.gguf_writer import Contents, converted, encoded
 from support.mtp import drafting
 from xpu_llm import AutoModelForCausalLM, CheckpointError, explain
+from xpu_llm.families.projectors import PROJECTORS
+from xpu_llm.families.registry import ARCHITECTURES
 from xpu_llm.importers.gguf import check, tensors, views
 from xpu_llm.importers.gguf.header import read_header
 from xpu_llm.transformers import AutoModelForImageTextToText
@@ -113,6 +115,18 @@ def test_an_incomplete_mtp_head_is_left_out(path):
     model = load(contents.write(path), backend="torch")
     assert re.search("MTP head is left out.*lacks blk.2.nextn.hnorm", notes_of(model))
     assert text_errors(model, "qwen35moe").max() < CLOSE
+
+
+def test_a_file_with_only_an_mtp_head_is_refused():
+    header = read_header(FILES / "qwen35moe.gguf")
+    header.tensors = {k: each for k, each in header.tensors.items() if not re.match("blk.[01]", k)}
+    with pytest.raises(ValueError, match="only an MTP head"):
+        check(header)
+
+
+def test_the_manual_lists_all_that_opens():
+    page = (DATA.parents[1] / "docs" / "gguf.md").read_text(encoding="utf-8")
+    assert [name for name in [*ARCHITECTURES, *PROJECTORS] if f"`{name}`" not in page] == []
 
 
 def wide_mixtral(gate, up):

@@ -125,6 +125,7 @@ def _sparsities(keys: Keys) -> list[float]:
 
 
 def _gguf_options(keys: Keys) -> Options:
+    keys.require("rope.dimension_count", keys.head_dim)
     options = (
         keys.sizes()
         | keys.windows(5)

@@ -49,7 +49,14 @@ def _gguf_options(keys: Keys) -> Options:
     if not keys.count("expert_count"):
         return options | {"block_auto_adjust_ff_dim": False}
     keys.require("expert_gating_func", SIGMOID)
-    return options | keys.experts() | {"num_dense_layers": keys.count("leading_dense_block_count")}
+    return (
+        options
+        | keys.experts()
+        | {
+            "num_dense_layers": keys.count("leading_dense_block_count"),
+            "routed_scaling_factor": keys.real("expert_weights_scale", 1e6, 1.0) or 1.0,
+        }
+    )
 
 
 def _gguf_lfm3(keys: Keys) -> Options:

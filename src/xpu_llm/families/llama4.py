@@ -59,8 +59,8 @@ def _gguf_options(keys: Keys) -> Options:
         "intermediate_size_mlp": options["intermediate_size"],
         "interleave_moe_layer_step": keys.size("interleave_moe_layer_step"),
         "no_rope_layers": [*map(int, keys.pattern("attention.rope_pattern", 4))],
-        # As in llama.cpp, the experts tell Maverick, which has none.
-        "use_qk_norm": keys.size("expert_count") != 128,
+        # Only Ollama has this key. As in llama.cpp, the experts tell Maverick, which has none.
+        "use_qk_norm": keys.flag("use_qk_norm", keys.size("expert_count") != 128),
     }
 
 

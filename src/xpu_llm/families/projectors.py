@@ -137,7 +137,7 @@ def _qwen(generation: float, *model_types: str) -> Projector:
     types = {"qwen2_vl_text" if generation < 3 else f"{each}_text": each for each in model_types}
     tokens = {role: f"<|{role}_pad|>" for role in ("image", "video")}
     tokens |= {role: f"<|{role}|>" for role in ("vision_start", "vision_end")}
-    names = {
+    names: Names = {
         "patch_embed.proj": _qwen_patches,
         "merger.linear_fc1": "mm.0",
         "merger.linear_fc2": "mm.2",
@@ -186,6 +186,9 @@ def _gemma4(keys: Keys, text: Options) -> Options:
         "use_clipped_linears": keys.has("attn_q.input_max"),
         "standardize": keys.has("v.std_bias"),
     }
+    if tower["use_clipped_linears"]:
+        # Ollama's files have the limits twice.
+        keys.consumed.add("v.clamp_data")
     # No key says so, but a picture sees itself whole in the models without per-layer inputs.
     sight = None if text["hidden_size_per_layer_input"] else "vision"
     return {"vision_config": tower, "text_config": text | {"use_bidirectional_attention": sight}}

@@ -16,6 +16,8 @@ _ARCHITECTURES = {
     "qwen25vl": "qwen2vl",
 }
 _KEYS = {
+    "head_dim": "attention.key_length",
+    "rope.freq_base_local": "rope.freq_base_swa",
     "rope.global.freq_base": "rope.freq_base",
     "rope.local.freq_base": "rope.freq_base_swa",
     "rope.mrope_section": "rope.dimension_sections",
@@ -112,7 +114,7 @@ def in_llama_cpp_terms(header: Header) -> Header:
     name = _ARCHITECTURES.get(given, given)
     own, tensors = _own_keys(header, given, _KEYS), _renamed(header, _TENSORS)
     defaults = dict(_DEFAULTS.get(given, {}))
-    is_ollamas = any(map(is_of_a_tower, tensors)) or not own.keys().isdisjoint(_KEYS)
+    is_ollamas = any(map(is_of_a_tower, tensors)) or own.keys() & _KEYS or defaults.keys() - own
     if given == "gemma3" and is_ollamas and own.get("context_length") == 1 << 17:
         defaults |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
     if given == "glm4moelite":

@@ -20,8 +20,8 @@ _ROTATED = re.compile(r"hadamard|^prism\.", re.IGNORECASE)
 class Keys:
     """Those under one `prefix`. A getter raises for a missing key, unless it has a default."""
 
-    def __init__(self, header: Header, prefix: str, has_data: bool = False) -> None:
-        self.header, self.prefix, self._has_data = header, prefix, has_data
+    def __init__(self, header: Header, prefix: str, has_data: bool) -> None:
+        self.header, self.prefix, self.has_data = header, prefix, has_data
         self.consumed: set[str] = set()
         """The tensors that need no place in the model."""
 
@@ -79,7 +79,7 @@ class Keys:
             self.refuse(f"its {tensor} is {list(stored.shape)}, not {[count]}")
         check_type(stored)
         self.consumed.add(tensor)
-        factors = read_floats(stored) if self._has_data else torch.ones(count, device="cpu")
+        factors = read_floats(stored) if self.has_data else torch.ones(count, device="cpu")
         if factors.min() <= 0:
             self.doubt(f"{tensor} holds {float(factors.min())}")
         return factors
@@ -94,6 +94,8 @@ class ModelKeys(Keys):
         self._blocks = self.size("block_count")
         self.layers = self._blocks - self.count("nextn_predict_layers", 0, self._blocks - 1)
         held = len({found[1] for each in header.tensors if (found := _LAYER.match(each))})
+        if held == self._blocks - self.layers > 0 and not self.has("blk.0.attn_norm.weight"):
+            raise unsupported(header.path, "it holds only an MTP head", "Use the model's own file")
         # Some tools strip the MTP head, and leave its keys.
         if not self.layers <= held <= self._blocks:
             self.doubt(f"its block_count is {self._blocks}, not {held}")
@@ -236,6 +238,7 @@ class ModelKeys(Keys):
             "expert_count": (0, 1),
             "rope.dimension_count_swa": (own("rope.dimension_count"),),
             "rope.freq_base_swa": (self.theta,),
+            "rope.scaling.alpha": (0.0,),
             "rope.section_order": ("tyxz",),
         }
         if own("expert_count"):

@@ -29,7 +29,7 @@ class Vision:
         if kind not in PROJECTORS:
             cause = f"its projector {kind!r:.40} is not one of {', '.join(PROJECTORS)}"
             raise unsupported(header.path, cause, "Leave mmproj out, to get the language model")
-        self._projector, self._keys = PROJECTORS[kind], Keys(header, "clip.vision")
+        self._projector, self._keys = PROJECTORS[kind], Keys(header, "clip.vision", text.has_data)
 
     def _token_ids(self) -> dict[str, int]:
         """Gemma 3's converter can cut the vocabulary just before its image token."""
@@ -76,4 +76,10 @@ class Vision:
             tokenizer.init_kwargs[f"{role}_token"] = text
             setattr(tokenizer, f"{role}_token", text)
             setattr(tokenizer, f"{role}_token_id", tokenizer.convert_tokens_to_ids(text))
-        return self._projector.processor(self._keys, config, tokenizer)
+        try:
+            return self._projector.processor(self._keys, config, tokenizer)
+        except ImportError as error:
+            raise ImportError(
+                "Transformers' processor for pictures needs Pillow and torchvision. Install both, "
+                "or pass with_tokenizer=False."
+            ) from error
