@@ -333,7 +333,9 @@ CASES = {
     "command-r": Case("cohere"),
     "cohere2": Case("cohere2", kinds("sssf"), {"rotary_pct": 1.0}),
     "cohere2moe": Case("cohere2_moe", kinds("sssf") | {"num_shared_experts": 1}),
-    "dots1": Case("dots1", {"max_window_layers": 4, "num_key_value_heads": 4}, SIGMOID),
+    "dots1": Case(
+        "dots1", {"num_hidden_layers": 2, "max_window_layers": 2, "num_key_value_heads": 4}, SIGMOID
+    ),
     "ernie4_5": Case("ernie4_5"),
     "ernie4_5-moe": Case("ernie4_5_moe", {"intermediate_size": 128}),
     "exaone": Case(
@@ -357,7 +359,7 @@ CASES = {
         {},
         {"moe_intermediate_size": [96], "moe_topk": [2], "num_shared_expert": [1]},
     ),
-    "hy_v3": Case("hy_v3"),
+    "hy_v3": Case("hy_v3", {"num_hidden_layers": 2}),
     "jais2": Case("jais2", {"num_key_value_heads": 4}),
     "kolibri1": Case("kolibri1", kinds("sssf")),
     "mellum": Case("mellum", has_head=True),

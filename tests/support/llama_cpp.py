@@ -5,6 +5,7 @@ import logging
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -78,6 +79,7 @@ class LlamaCpp:
     def convert(self, folder, path, *, mmproj=False, kind="F32", splitting="gpt-2", **options):
         """Only the vocabulary is ours."""
         import conversion
+        import gguf
         from conversion import base
 
         def set_vocab(converter):
@@ -103,7 +105,8 @@ class LlamaCpp:
         # Its classes keep state, so each conversion gets one of its own.
         chosen = type(chosen.__name__, (chosen,), {"model_arch": chosen.model_arch})
         chosen.no_mtp = not options.pop("has_head", False)
-        with torch.inference_mode():
+        # An architecture changes this table for all that follow.
+        with torch.inference_mode(), patch.dict(gguf.TensorNameMap.block_mappings_cfg):
             converter = chosen(
                 folder, _file_type(kind), path, hparams=config, eager=True, **options
             )
