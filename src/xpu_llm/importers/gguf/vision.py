@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tokenizers import AddedToken
+
 from ...families.gguf import Options
 from ...families.projectors import PROJECTORS, TOWER_NAMES
 from .dialects import as_projector
@@ -27,7 +29,7 @@ class Vision:
         if kind not in PROJECTORS:
             cause = f"its projector {kind!r:.40} is not one of {', '.join(PROJECTORS)}"
             raise unsupported(header.path, cause, "Leave mmproj out, to get the language model")
-        self._projector, self._keys = PROJECTORS[kind], Keys(header, "clip.vision")
+        self._projector, self._keys = PROJECTORS[kind], Keys(header, "clip.vision", text.has_data)
 
     def _token_ids(self) -> dict[str, int]:
         """Gemma 3's converter can cut the vocabulary just before its image token."""
@@ -69,9 +71,15 @@ class Vision:
         return ["the projector's audio tower is left out"] * has_sound
 
     def processor(self, config: Any, tokenizer: Any) -> Any:
-        tokens = {f"{role}_token": text for role, text in self._projector.tokens.items()}
-        tokenizer = type(tokenizer)(
-            tokenizer_object=tokenizer.backend_tokenizer,
-            **tokenizer.init_kwargs | tokens,
-        )
-        return self._projector.processor(self._keys, config, tokenizer)
+        for role, text in self._projector.tokens.items():
+            tokenizer.add_tokens(AddedToken(text, special=True, normalized=False))
+            tokenizer.init_kwargs[f"{role}_token"] = text
+            setattr(tokenizer, f"{role}_token", text)
+            setattr(tokenizer, f"{role}_token_id", tokenizer.convert_tokens_to_ids(text))
+        try:
+            return self._projector.processor(self._keys, config, tokenizer)
+        except ImportError as error:
+            raise ImportError(
+                "Transformers' processor for pictures needs Pillow and torchvision. Install both, "
+                "or pass with_tokenizer=False."
+            ) from error
