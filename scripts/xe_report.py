@@ -56,6 +56,7 @@ def _attention(kernel, product="mad"):
 _FORMATS = ("sym_int4", "sym_int8", "q4_k", "q6_k", "nf4", "iq4_nl")
 HOT_KERNELS = (
     *(Hot(f"gemv_{format}_1") for format in _FORMATS),
+    *(Hot(f"gemv_{format}_1") for format in ("mxfp4", "q2_k", "q3_k")),
     Hot("gemv_sym_int4_8"),
     _attention("attention_fp16_1"),
     _attention("attention_fp16_4"),

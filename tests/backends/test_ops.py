@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from support import needs_sycl, outside_queue
+from support import needs_sycl, outside_queue, reference
 from support.op_cases import CASES, CPU, Machine
 from xpu_llm.backends import get_backend
 from xpu_llm.backends.cpu import CpuBackend, supported_isas
@@ -9,6 +9,14 @@ from xpu_llm.backends.sycl.kernels import KernelPlan
 from xpu_llm.backends.sycl.prefill import MOST_GEMV_TOKENS
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+# A kernel takes seconds to compile, so tests/check_imported_formats.py has these formats' others.
+ONE_TOKEN_ONLY = reference.IMPORTED_LAYOUTS.keys() - {"q2_k", "iq3_s"}
+SYCL_CASES = {
+    name: case
+    for name, case in CASES.items()
+    if ONE_TOKEN_ONLY.isdisjoint(case.keywords.get("formats", ()))
+}
+each_sycl_case = pytest.mark.parametrize("case", SYCL_CASES.values(), ids=SYCL_CASES)
 
 
 @each_case
@@ -36,7 +44,7 @@ def test_cpu_on_other_thread_counts(threads):
 
 @needs_sycl
 @pytest.mark.parametrize("sub_groups", [4, 4096], ids=["small_device", "large_device"])
-@each_case
+@each_sycl_case
 def test_sycl_kernels(case, sub_groups, monkeypatch):
     kernels = outside_queue.backend().kernels
     monkeypatch.setattr(kernels, "sub_groups", sub_groups)
@@ -46,7 +54,7 @@ def test_sycl_kernels(case, sub_groups, monkeypatch):
 
 
 @needs_sycl
-@each_case
+@each_sycl_case
 def test_sycl_with_its_prefill_route(case, runs):
     case(Machine(outside_queue.backend().plan, lambda tokens: tokens <= MOST_GEMV_TOKENS))
     assert "torch" not in runs.backends

@@ -78,6 +78,8 @@ def refused(path, kind, cause):
         ("Q4_K", "q4_k"),
         ("Q5_K", "q5_k"),
         ("Q6_K", "q6_k"),
+        ("Q2_K", "q2_k"),
+        ("IQ2_XXS", "iq2_xxs"),
         ("F16", "fp16"),
         ("BF16", "bf16"),
     ],
@@ -105,12 +107,7 @@ def test_rows_are_reordered_where_a_head_crosses_slabs(kind, path, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "format", "loss"),
     [
-        ("IQ4_XS", "iq4_nl", 2**-11),
-        ("TQ2_0", "sym_int4", 2**-11),
-        ("MXFP4", "fp4", 2**-11),
-        ("Q3_K", "q5_k", 0.05),
-        ("Q2_K", "q4_k", 0.1),
-        ("IQ2_XXS", "q4_k", 0.1),
+        ("TQ2_0", "q2_k", 2**-11),
     ],
 )
 def test_other_types_are_requantized_with_a_note(kind, format, loss, path):

@@ -57,7 +57,7 @@ def imported(monkeypatch, model_type="llama"):
     # Rounding could tip a close choice of experts, so every token takes them all.
     options = {
         "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 4},
-        "deepseek_v3": {"first_k_dense_replace": 4},
+        "deepseek_v3": {"num_hidden_layers": 2, "first_k_dense_replace": 2},
     }
     with monkeypatch.context() as patch:
         patch.setattr(Recipe, "format_for", format_for)
