@@ -519,7 +519,8 @@ def _table():
         yield partial(embed, format=format, rows=37, width=333)
     # Their sums are 16 bits wide.
     yield from (
-        partial(extreme_codes, format=format, tokens=1) for format in ("nvfp4", "q2_k", "q3_k")
+        partial(extreme_codes, format=format, tokens=1)
+        for format in ("mxfp4", "nvfp4", "q2_k", "q3_k")
     )
     for format in [name for name in reference.LAYOUTS if name not in reference.IMPORTED_LAYOUTS]:
         yield partial(every_code, format=format)

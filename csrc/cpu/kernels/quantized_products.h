@@ -57,8 +57,8 @@ struct Kind {
 
 // Half a block of 5-bit codes sums to no more than a whole one of nibbles.
 template <class Tile>
-using KindOf = Kind<(1 << Tile::kBits) <= 16 * Tile::kParts ? 4 : larger(7, Tile::kBits),
-                    Tile::kHasMinimum, Tile::kParts>;
+using KindOf = Kind<(1 << Tile::kBits) <= 16 * kPartsOf<Tile> ? 4 : larger(7, Tile::kBits),
+                    Tile::kHasMinimum, kPartsOf<Tile>>;
 
 // out[t] += tiles . x[t], for Tiles rows of tiles and Tokens tokens.
 template <class K, int Tiles, int Tokens, class Source, bool Near>
@@ -136,9 +136,9 @@ XPU_LLM_INLINE void decode_tile(StoredTile<Tile> tile, typename KindOf<Tile>::De
     out.quads[2 * o + 1] = both.second;
   }
   XPU_LLM_UNROLL
-  for (int part = 0; part < Tile::kParts; ++part) {
+  for (int part = 0; part < kPartsOf<Tile>; ++part) {
     out.terms[part] = tile.scales(part);
-    if constexpr (Tile::kHasMinimum) out.terms[Tile::kParts + part] = tile.minimums(part);
+    if constexpr (Tile::kHasMinimum) out.terms[kPartsOf<Tile> + part] = tile.minimums(part);
   }
 }
 

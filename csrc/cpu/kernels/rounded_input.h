@@ -29,7 +29,7 @@ struct RoundedBlock : ShortTerms<Parts> {
 };
 
 template <class Tile>
-using InputBlockOf = RoundedBlock<Tile::kParts>;
+using InputBlockOf = RoundedBlock<kPartsOf<Tile>>;
 
 // A count, and then that many entries. `Block` may be const.
 template <class Block>
@@ -62,11 +62,11 @@ XPU_LLM_INLINE void round_block(Floats low, Floats high, InputBlockOf<Tile>& out
   out.scale = largest * (1.0f / 127);
   const int32_t sum = store_rounded(out.codes, low * inverse, high * inverse);
   int32_t sums[2] = {sum, 0};
-  if constexpr (Tile::kParts == 2) {
+  if constexpr (kPartsOf<Tile> == 2) {
     for (int i = kBlock / 2; i < kBlock; ++i) sums[1] += out.codes[i];
     sums[0] -= sums[1];
   }
-  for (int part = 0; part < Tile::kParts; ++part) {
+  for (int part = 0; part < kPartsOf<Tile>; ++part) {
     if constexpr (Tile::kHasMinimum) {
       out.sums[part] = Tile::kMinimumSign * out.scale * static_cast<float>(sums[part]);
     } else {

@@ -143,8 +143,8 @@ class ZeroPoint(Scaling):
     """`scale * (code - zero)`, as GPTQ and AWQ have it. A float16 minimum would round that."""
 
     super_block = 8
-    header = (Slot(torch.int32),)
-    trailer = (_HALF,)
+    header: tuple[Slot, ...] = (Slot(torch.int32),)
+    trailer: tuple[Slot, ...] = (_HALF,)
     fields: Layout = {"scale": (torch.float16, BLOCK), "zero": (torch.uint8, BLOCK)}
 
     def terms(self, fields: Fields) -> tuple[Tensor, Tensor]:
@@ -188,7 +188,7 @@ class SuperBlockAffine(Scaling):
     """
 
     super_block = 8
-    header = (_HALF, _HALF, Slot(torch.int32, 2), Slot(torch.int32))
+    header: tuple[Slot, ...] = (_HALF, _HALF, Slot(torch.int32, 2), Slot(torch.int32))
     fields: Layout = {
         "scale": (torch.float16, 8 * BLOCK),
         "minimum_scale": (torch.float16, 8 * BLOCK),

@@ -109,14 +109,14 @@ def _wide(run: Array, dtype: str) -> Array:
 
 
 def _sevens(words: Array) -> Array:
-    fields = words[..., None] >> np.arange(0, 28, 7, words.dtype) & 127
+    fields = words[..., None] >> np.arange(0, 28, 7, dtype=words.dtype) & 127
     return fields.astype(np.uint8).reshape(*words.shape[:2], -1)
 
 
 def _on_grid(scale: Array, steps: Array, entry: Array, signs: Array) -> Parts:
     """`signs` has a byte for 8 weights. Where ggml derives the eighth sign, so do the formats."""
     codes = np.unpackbits(signs.ravel(), bitorder="little").reshape(*signs.shape[:2], -1)
-    fields = {"steps": steps.astype(np.uint8), "entry": entry.astype(np.int16)}
+    fields: dict[str, Array] = {"steps": steps.astype(np.uint8), "entry": entry.astype(np.int16)}
     return codes, {"scale": _half(scale), **fields}
 
 
