@@ -27,6 +27,7 @@ MODULES = [
     f"xpu_llm{name}"
     for name in ("", ".kv", ".optimize", ".transformers", ".transformers.qlora", ".families")
 ]
+MODULES += ["xpu_llm.transformers.convert", "xpu_llm.utils.common"]
 NAMES = [(module, name) for module in MODULES for name in importlib.import_module(module).__all__]
 PUBLIC = {name for _, name in NAMES}
 # These have no underscore only because other modules of ours call them.
@@ -112,7 +113,7 @@ def test_a_public_name_is_described(module, name):
         return
     text = entry(module, name)
     assert text, f"{module}.{name} has no entry"
-    if name.startswith("AutoModel"):
+    if name.startswith(("AutoModel", "Qwen2VL")):
         # They share their methods, which the first one's entry has.
         text = entry("xpu_llm", "AutoModelForCausalLM") + chapter(module)
     assert not is_ours(value) or not problems(name, value, text)

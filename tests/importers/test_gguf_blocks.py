@@ -10,10 +10,16 @@ from support import DATA
 from xpu_llm import CheckpointError
 from xpu_llm.importers.gguf import tensors
 from xpu_llm.importers.gguf.header import Stored
+from xpu_llm.importers.gguf.packing import read_packed
+from xpu_llm.importers.gguf.views import Rows
 
 BLOCKS = np.load(DATA / "ggml_blocks/blocks.npz")
 NATIVE = ["Q2_K", "Q3_K", "IQ4_XS", "MXFP4", "NVFP4"]
 NATIVE += ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
+
+
+def matrix_of(stored):
+    return read_packed(Rows((stored,)))
 
 
 @pytest.fixture
@@ -31,7 +37,7 @@ def stored(tmp_path):
 @pytest.mark.parametrize("name", NATIVE)
 def test_a_type_keeps_its_values_and_its_size(name, stored, runs):
     blocks, values = (np.tile(BLOCKS[key], (8, 1)) for key in (name, f"{name}.values"))
-    matrix, values = tensors.read_matrix(tensor := stored(name, blocks)), torch.from_numpy(values)
+    matrix, values = matrix_of(tensor := stored(name, blocks)), torch.from_numpy(values)
     assert matrix.format.name == name.lower() and not tensors.notes_on([tensor])
     assert matrix.data.nbytes <= 1.05 * blocks.nbytes
     assert torch.equal(matrix.decode(torch.float32), values)
@@ -50,7 +56,7 @@ def test_any_bytes_mean_what_they_mean_to_ggml(name, stored):
     # ggml's scales for NVFP4 are 7 bits wide.
     is_sound = (blocks[:, :4] < 255).all(1) & (peaks > 1e-30) & (peaks < 1e30)
     blocks = blocks[is_sound][:800].reshape(200, -1)
-    decoded = tensors.read_matrix(stored(name, blocks)).decode(torch.float32)
+    decoded = matrix_of(stored(name, blocks)).decode(torch.float32)
     assert torch.equal(decoded, torch.from_numpy(gguf.dequantize(blocks, kind)))
 
 
@@ -65,9 +71,7 @@ def test_any_bytes_mean_what_they_mean_to_ggml(name, stored):
 )
 def test_a_smaller_type_says_what_it_grew_to(name, loss, note, stored):
     tensor, values = stored(name, BLOCKS[name]), torch.from_numpy(BLOCKS[f"{name}.values"])
-    assert (
-        tensors.read_matrix(tensor).decode(torch.float32) - values
-    ).norm() <= loss * values.norm()
+    assert (matrix_of(tensor).decode(torch.float32) - values).norm() <= loss * values.norm()
     assert tensors.notes_on([tensor])[0].startswith(note)
 
 
@@ -78,4 +82,4 @@ def test_a_scale_that_is_no_number_is_refused(name, at, stored):
     blocks = BLOCKS[name].copy()
     blocks[1, at] = 255
     with pytest.raises(CheckpointError, match="holds NaN or infinity"):
-        tensors.read_matrix(stored(name, blocks))
+        matrix_of(stored(name, blocks))

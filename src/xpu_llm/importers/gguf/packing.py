@@ -17,7 +17,7 @@ from ...quant.stack import ExpertStack
 from ...quant.tiles import TileFormat
 from .blocks import Array
 from .header import Stored
-from .tensors import _decoded, _finite, _packed, _read_rows, _slabs, format_for
+from .tensors import decoded, finite, format_for, read_rows, repacked, slabs
 from .views import Rows, View
 
 _CPU = torch.device("cpu")
@@ -94,20 +94,20 @@ def is_exact(view: View) -> bool:
 
 def _raw(stored: Stored, rows: Array) -> Array:
     with stored.path.open("rb") as file:
-        return _read_rows(file, stored, slice(0, len(rows)), rows)
+        return read_rows(file, stored, slice(0, len(rows)), rows)
 
 
 def _in_format(stored: Stored, raw: Array, format: Format, factor: float | None) -> Fields:
     """The rows' codes and fields, or their values for a float format."""
     own, columns = format_for(stored.type), stored.shape[-1]
     if not isinstance(format, TileFormat):
-        values = _decoded(stored, raw) * (factor or 1)
-        return {"codes": _finite(stored, values.to(format.stored_dtype))}
+        values = decoded(stored, raw) * (factor or 1)
+        return {"codes": finite(stored, values.to(format.stored_dtype))}
     if isinstance(own, TileFormat) and _holds(format, own) and factor is None:
-        codes, fields = own.unpack(_packed(stored, raw, own), columns)
+        codes, fields = own.unpack(repacked(stored, raw, own), columns)
         codes = codes if own == format else format.levels.codes_for(own.levels.of(codes))
     else:
-        codes, fields = format.quantize(_decoded(stored, raw) * (factor or 1))
+        codes, fields = format.quantize(decoded(stored, raw) * (factor or 1))
     return {
         name: each[: len(raw)] for name, each in {"codes": codes[:, :columns], **fields}.items()
     }
@@ -126,7 +126,7 @@ def _slab(view: Rows, rows: Array, format: Format, factors: Array | None) -> Ten
     first = parts[min(read)]
     is_of_one_type = all(parts[i].type == first.type != Type.F32 for i in read)
     if is_of_one_type and factors is None and format_for(first.type) == format:
-        return _packed(first, np.concatenate([*read.values()])[back], format)
+        return repacked(first, np.concatenate([*read.values()])[back], format)
     converted = [
         _in_format(parts[i], raw, format, None if factors is None else float(factors[i, 0]))
         for i, raw in read.items()
@@ -142,7 +142,7 @@ def _fill(matrix: PackedMatrix, view: Rows, is_scaled: bool) -> None:
         scale = 1 if is_scaled or view.factors is None else float(view.factors[0, 0])
         matrix.extra("column_scale").fill_(scale)
     tiles = matrix.segment().data
-    for where in _slabs(replace(view.parts[0], shape=view.shape), format.group_rows):
+    for where in slabs(replace(view.parts[0], shape=view.shape), format.group_rows):
         rows = np.arange(where.start, where.stop) if view.order is None else view.order[where]
         slab = _slab(view, rows, format, factors)
         tiles[where.start // format.group_rows :][: len(slab)] = slab

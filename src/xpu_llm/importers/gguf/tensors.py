@@ -15,7 +15,6 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from ...quant.formats import FORMATS, Format
-from ...quant.matrix import PackedMatrix
 from ...quant.tiles import TileFormat
 from .blocks import EXACT, REPACKED, Array
 from .header import Stored, damaged, unsupported
@@ -75,24 +74,16 @@ def notes_on(packed: Iterable[Stored]) -> list[str]:
     return notes
 
 
-def unpaired_rows(rows: int, head_dim: int) -> Array:
-    """The file's row for each of ours.
-
-    llama.cpp rotates neighbouring channels of a head, where Transformers rotates its two halves.
-    """
-    return np.arange(rows).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
-
-
-def _slabs(stored: Stored, group_rows: int = 1) -> list[slice]:
+def slabs(stored: Stored, group_rows: int = 1) -> list[slice]:
     step = max(1, _SLAB_ELEMENTS // (stored.shape[-1] * group_rows)) * group_rows
     return [slice(first, min(first + step, stored.rows)) for first in range(0, stored.rows, step)]
 
 
-def _read_rows(file: BufferedReader, stored: Stored, rows: slice, order: Array | None) -> Array:
+def read_rows(file: BufferedReader, stored: Stored, rows: slice, order: Array | None) -> Array:
     """uint8 [row, byte]. Blocks never cross rows, so rows can be reordered as they are."""
     if order is not None:
         first, last = int(order[rows].min()), int(order[rows].max())
-        return _read_rows(file, stored, slice(first, last + 1), None)[order[rows] - first]
+        return read_rows(file, stored, slice(first, last + 1), None)[order[rows] - first]
     raw = np.empty((rows.stop - rows.start, stored.row_bytes), np.uint8)
     file.seek(stored.offset + rows.start * stored.row_bytes)
     if file.readinto(raw.data) != raw.size:
@@ -100,22 +91,22 @@ def _read_rows(file: BufferedReader, stored: Stored, rows: slice, order: Array |
     return raw
 
 
-def _finite(stored: Stored, values: Tensor) -> Tensor:
+def finite(stored: Stored, values: Tensor) -> Tensor:
     if values.is_floating_point() and not all(map(torch.isfinite, values.aminmax())):
         raise damaged(stored.path, f"{stored.name} holds NaN or infinity")
     return values
 
 
-def _decoded(stored: Stored, raw: Array) -> Tensor:
+def decoded(stored: Stored, raw: Array) -> Tensor:
     with np.errstate(all="ignore"):
-        return _finite(stored, torch.from_numpy(gguf.dequantize(raw, stored.type)))
+        return finite(stored, torch.from_numpy(gguf.dequantize(raw, stored.type)))
 
 
-def _packed(stored: Stored, raw: Array, format: Format) -> Tensor:
+def repacked(stored: Stored, raw: Array, format: Format) -> Tensor:
     if not isinstance(format, TileFormat):
-        return _finite(stored, torch.from_numpy(raw).view(format.stored_dtype))
+        return finite(stored, torch.from_numpy(raw).view(format.stored_dtype))
     if stored.type not in REPACKED:
-        values = _decoded(stored, raw)
+        values = decoded(stored, raw)
         if values.abs().amax() > format.largest:
             raise damaged(stored.path, f"{stored.name} holds values above {format.largest:g}")
         return format.encode(values)
@@ -129,28 +120,14 @@ def _packed(stored: Stored, raw: Array, format: Format) -> Tensor:
     layout = format.scaling.fields
     ours = {name: by_row(part).view(layout[name][0]) for name, part in fields.items()}
     scale, minimum = format.scaling.terms(ours)
-    _finite(stored, scale * format.levels.high + (0 if minimum is None else minimum))
+    finite(stored, scale * format.levels.high + (0 if minimum is None else minimum))
     return format.pack(by_row(codes), ours)
 
 
-def read_matrix(stored: Stored, order: Array | None = None) -> PackedMatrix:
-    """For any type but F32. `order` gives the file's row for each row of the result."""
-    format, (rows, columns) = format_for(stored.type), stored.shape
-    matrix = PackedMatrix.empty(format, rows, columns, "auto", torch.device("cpu"))
-    with stored.path.open("rb") as file:
-        for where in _slabs(stored, format.group_rows):
-            slab = _packed(stored, _read_rows(file, stored, where, order), format)
-            matrix.data[where.start // format.group_rows :][: len(slab)] = slab
-    return matrix
-
-
-def read_floats(stored: Stored, order: Array | None = None) -> Tensor:
+def read_floats(stored: Stored) -> Tensor:
     """In float32, which holds the values of every type."""
-    is_vector = len(stored.shape) == 1
     values = torch.empty(stored.rows, stored.shape[-1], dtype=torch.float32, device="cpu")
     with stored.path.open("rb") as file:
-        for where in _slabs(stored):
-            raw = _read_rows(file, stored, where, None if is_vector else order)
-            values[where] = _decoded(stored, raw)
-    values = values.view(stored.shape)
-    return values[torch.from_numpy(order)] if is_vector and order is not None else values
+        for where in slabs(stored):
+            values[where] = decoded(stored, read_rows(file, stored, where, None))
+    return values.view(stored.shape)
