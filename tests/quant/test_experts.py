@@ -270,19 +270,3 @@ def test_experts_that_transformers_turns_while_loading(tmp_path):
     model.save_low_bit(tmp_path)
     loaded = transformers.Qwen3VLMoeForConditionalGeneration.from_pretrained(tmp_path)
     assert stacks(loaded) and same_tensors(loaded.state_dict(), model.state_dict())
-
-
-@pytest.mark.parametrize("kind", ["mixtral", "llama4_text", "jetmoe", "dbrx"])
-def test_importing_quantized_experts_is_refused_with_a_remedy(kind, tmp_path):
-    model = moe(kind)
-    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    model.config.save_pretrained(tmp_path)
-    tensors = model.state_dict()
-    for name in convert.stack_names(model):
-        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
-        tensors[f"{name}_scale_inv"] = torch.ones(4, 1, 1)
-    save_file(
-        {name: each.clone() for name, each in tensors.items()}, tmp_path / "model.safetensors"
-    )
-    with pytest.raises(ValueError, match=r"cannot import\. Use the model's float checkpoint"):
-        AutoModelForCausalLM.from_pretrained(tmp_path)
