@@ -66,6 +66,8 @@ struct DeltaRuleBody {
   // Tokens take turns with two, which saves a second barrier.
   struct Local {
     Shares shares[2];
+    // Stores straight from registers would keep an address for each row, and spill on Meteor Lake.
+    float staged[kSubGroup][DeltaRule<>::kItems];
   };
 
   static void run(const DeltaRule<DeltaRuleBody>& args, Item item) {
@@ -79,16 +81,23 @@ struct DeltaRuleBody {
     const int column = item.group % strips * kSubGroup + item.lane,
               first_row = item.sub_index * kSubGroup;
     const int slot = args.slots ? args.slots[sequence.index] : sequence.index;
-    const auto each_row = [&](float* matrices, int index, auto body) {
-      float* matrix =
-          matrices + row_offset(index * heads.values + head, heads.key_dim * heads.value_dim);
-      XPU_LLM_UNROLL
-      for (int i = 0; i < kSubGroup; ++i)
-        if (first_row + i < heads.key_dim && column < heads.value_dim)
-          body(i, matrix[(first_row + i) * heads.value_dim + column]);
+    const int rows = smaller(kSubGroup, heads.key_dim - first_row);
+    const auto matrix_in = [&](float* matrices, int index) {
+      return matrices + row_offset(index * heads.values + head, heads.key_dim * heads.value_dim);
     };
-    float state[kSubGroup] = {};
-    each_row(args.matrices, slot, [&](int i, float& stored) { state[i] = stored; });
+    const auto place = [&](int i) { return (first_row + i) * heads.value_dim + column; };
+    float state[kSubGroup];
+    const float* stored = matrix_in(args.matrices, slot);
+    XPU_LLM_UNROLL
+    for (int i = 0; i < kSubGroup; ++i)
+      state[i] = i < rows && column < heads.value_dim ? stored[place(i)] : 0.0f;
+    const auto store_state = [&](float* to) {
+      XPU_LLM_UNROLL
+      for (int i = 0; i < kSubGroup; ++i) local.staged[i][item.index] = state[i];
+      XPU_LLM_NO_UNROLL
+      for (int i = 0; i < rows; ++i)
+        if (column < heads.value_dim) to[place(i)] = local.staged[i][item.index];
+    };
 
     const int key_width = heads.keys * heads.key_dim, value_width = heads.values * heads.value_dim;
     const int row = first_row + item.lane,
@@ -101,9 +110,7 @@ struct DeltaRuleBody {
     for (int t = 0; t < sequence.queries; ++t) {
       const int token = sequence.first_token + t,
                 entry = shape.history_length - sequence.queries + t;
-      if (entry >= 0)
-        each_row(args.history, entry * shape.slot_count + slot,
-                 [&](int i, float& stored) { stored = state[i]; });
+      if (entry >= 0) store_state(matrix_in(args.history, entry * shape.slot_count + slot));
       const bool is_padding = is_hidden(args.mask, shape.mask_stride, sequence, token);
       const float* gates = args.gates + row_offset(token, heads.values * (1 + decays));
       const float a = (is_padding ? 0.0f : gates[heads.values + own_decay]) + dt_bias;
@@ -155,7 +162,7 @@ struct DeltaRuleBody {
       for (int i = 0; i < kSubGroup; ++i)
         state[i] = sycl::fma(sycl::group_broadcast(item.sub, key, i), delta, state[i]);
     }
-    each_row(args.matrices, slot, [&](int i, float& stored) { stored = state[i]; });
+    store_state(matrix_in(args.matrices, slot));
   }
 };
 
