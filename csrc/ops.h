@@ -43,7 +43,12 @@ constexpr int kMaxLatentKey = 1024;
   ROW(iq2_xs, 2, scalings::StepNibbles<8, 2, false>, Iq2Xs) \
   ROW(iq2_s, 2, scalings::StepNibbles<8, 2, true>, Iq2S)    \
   ROW(iq3_xxs, 3, scalings::StepInSigns<4>, Iq3Xxs)         \
-  ROW(iq3_s, 3, scalings::StepNibbles<1, 1, true>, Iq3S)
+  ROW(iq3_s, 3, scalings::StepNibbles<1, 1, true>, Iq3S)    \
+  ROW(rot_tcq2, 2, scalings::RotatedNibbles, Tcq2)          \
+  ROW(rot_tcq3, 3, scalings::RotatedNibbles, Tcq3)          \
+  ROW(rot_int4, 4, scalings::RotatedBytes)                  \
+  ROW(rot_int5, 5, scalings::RotatedBytes)                  \
+  ROW(rot_int6, 6, scalings::RotatedBytes)
 // With those that have no kernel for XMX.
 #define XPU_LLM_TILE_FORMATS(ROW) \
   XPU_LLM_GEMM_FORMATS(ROW)       \
@@ -52,6 +57,10 @@ constexpr int kMaxLatentKey = 1024;
 #define XPU_LLM_FORMAT_NAME(name, ...) name,
 enum class Format : int32_t { f32, f16, bf16, XPU_LLM_TILE_FORMATS(XPU_LLM_FORMAT_NAME) };
 #undef XPU_LLM_FORMAT_NAME
+
+constexpr bool is_rotated(Format format) {
+  return Format::rot_tcq2 <= format && format <= Format::rot_int6;
+}
 
 enum class DType : int32_t { f32, f16, bf16, e4m3, e5m2, int8 };
 

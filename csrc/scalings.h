@@ -32,6 +32,7 @@ struct Layout {
   static constexpr int kSpan = Span, kHeaderBytes = HeaderBytes, kTrailerBytes = TrailerBytes;
   static constexpr int kParts = Parts;
   static constexpr float kMinimumSign = MinimumSign;
+  static constexpr bool kIsRotated = false;
 };
 
 #define XPU_LLM_TERM(name)                                                     \
@@ -138,6 +139,14 @@ struct StepNibbles : Layout<8, kHalfRun + (Parts + 2 * HasBytes) * kWordRun, 0, 
     return at.header.half(0) * R::constant(1.0f / Divisor) * R::number(nibble << 1, 1);
   }
 };
+
+// Blocks are stored after the rotation of rotation.h.
+template <class Scaling>
+struct Rotated : Scaling {
+  static constexpr bool kIsRotated = true;
+};
+using RotatedNibbles = Rotated<StepNibbles<1, 1, false>>;
+using RotatedBytes = Rotated<SuperBlockSymmetric<1>>;
 
 #undef XPU_LLM_TERM
 

@@ -15,6 +15,7 @@
 #include <type_traits>
 
 #include "grids.h"
+#include "rotation.h"
 #include "scalings.h"
 
 namespace xpu_llm {
@@ -36,6 +37,38 @@ struct Table : AnyTable {
   static constexpr uint8_t kEntries[16] = {(Levels + (1 << (kBits - 1)))...};
 };
 
+struct AnyTrellis : AnyTable {};
+
+// A block's first word has bit 0 of each index, and bit 1 is the XOR of its two neighbours' bit 0.
+// The other words have the rest. At 2 bits there is no bit 3, and the levels come twice.
+template <int... Levels>
+struct Trellis : AnyTrellis {
+  static constexpr int kBits = 5, kFurtherWords = 0;
+  static constexpr uint8_t kEntries[16] = {(Levels + 16)...};
+
+  // For an index whose halves have changed places, which saves shifting them.
+  struct Swapped {
+#define XPU_LLM_COLUMN(i)                                                   \
+  Trellis::kEntries[i], Trellis::kEntries[i + 4], Trellis::kEntries[i + 8], \
+      Trellis::kEntries[i + 12]
+    static constexpr uint8_t kEntries[16] = {XPU_LLM_COLUMN(0), XPU_LLM_COLUMN(1),
+                                             XPU_LLM_COLUMN(2), XPU_LLM_COLUMN(3)};
+#undef XPU_LLM_COLUMN
+  };
+
+  template <int Bits, class Reader, class WordAt>
+  static XPU_LLM_INLINE auto quad(WordAt word_at, int q) {
+    const int odd = q / 2 % 2;
+    const auto path = word_at(0);
+    const auto lower =
+        odd ? (path >> 1) ^ ((path << 1) & 0xAAAAAAAAu) : path ^ ((path << 2) & 0xAAAAAAAAu);
+    const auto upper = Bits == 2 && odd ? word_at(1) >> 1 : word_at(1 + (Bits - 2) * odd);
+    const auto nibbles = ((lower ^ upper) & 0x33333333u) ^ (q < 4 ? upper : lower);
+    const auto indices = (q % 2 ? nibbles >> 4 : nibbles) & 0x0F0F0F0Fu;
+    return q < 4 ? Reader::look_up(indices, Trellis{}) : Reader::look_up(indices, Swapped{});
+  }
+};
+
 // A row of tiles is made of spans: a header, if there is one, and then up to kSpan blocks.
 template <int Bits, class S, class L = Integers>
 struct Tile {
@@ -44,6 +77,8 @@ struct Tile {
   static constexpr bool kIsFloat = std::is_same_v<S, scalings::Wide>;
   static constexpr bool kIsTable = std::is_base_of_v<AnyTable, L>;
   static constexpr bool kIsGrid = std::is_base_of_v<AnyGrid, L>;
+  static constexpr bool kIsTrellis = std::is_base_of_v<AnyTrellis, L>;
+  static constexpr bool kIsRotated = S::kIsRotated;
   using Unpacked = std::conditional_t<kIsTable || kIsGrid, L, Unpacks<Bits>>;
   // The minimum is this times what minimum() gives, since most formats store only its magnitude.
   static constexpr float kMinimumSign = S::kMinimumSign;
@@ -91,6 +126,8 @@ struct Tile {
     if constexpr (kIsGrid) {
       const auto both = L::template octet<Reader>(word_at, q / 2);
       return q % 2 ? both.second : both.first;
+    } else if constexpr (kIsTrellis) {
+      return L::template quad<Bits, Reader>(word_at, q);
     } else if constexpr (Bits == 8) {
       return word_at(q);
     } else if constexpr (Bits == 2) {
@@ -193,13 +230,19 @@ struct RowReader {
   }
 };
 
+template <class Tile, class Reader = RowReader>
+static XPU_LLM_INLINE BlockPlace<Reader> place_of(const uint8_t* tiles, int lane, uint32_t block) {
+  return {{tiles + Tile::header_at(block), lane},
+          {tiles + Tile::block_at(block), lane},
+          block % Tile::kSpan};
+}
+
 // The weights of one row at inputs 4q to 4q + 3 of a block.
 template <class Tile, class Reader = RowReader>
 static XPU_LLM_INLINE void decode_quad(const uint8_t* tiles, int lane, uint32_t block, int q,
                                        float* out) {
-  const BlockPlace<Reader> at{{tiles + Tile::header_at(block), lane},
-                              {tiles + Tile::block_at(block), lane},
-                              block % Tile::kSpan};
+  static_assert(!Tile::kIsRotated);
+  const BlockPlace<Reader> at = place_of<Tile, Reader>(tiles, lane, block);
   const auto word_at = [&](int i) { return Tile::word(at, i); };
   const int part = q * Tile::kParts / 8;
   if constexpr (std::is_same_v<typename Tile::Scaling, scalings::Absmax>) {
@@ -232,6 +275,8 @@ struct Nf4Fractions : Nf4 {
                                            0.44070983f,  0.562617f,    0.72295684f,   1.0f};
 };
 using Fp4 = Table<0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12>;
+using Tcq2 = Trellis<-15, -8, -5, -1, 1, 5, 8, 15, -15, -8, -5, -1, 1, 5, 8, 15>;
+using Tcq3 = Trellis<-15, -11, -8, -7, -5, -4, -2, -1, 1, 2, 4, 5, 7, 9, 11, 15>;
 using Iq4Nl = Table<-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113>;
 
 }  // namespace xpu_llm

@@ -65,4 +65,18 @@ NB_MODULE(_cpu, module) {
             threads);
       },
       nb::call_guard<nb::gil_scoped_release>());
+
+  module.def(
+      "round_blocks",
+      [](size_t isa, uintptr_t weights, uintptr_t scales, uintptr_t factors, uintptr_t levels,
+         uintptr_t codes, uintptr_t best, int64_t rows, int blocks, int trials, int level_count,
+         bool is_trellis, int threads) {
+        const auto floats = [](uintptr_t address) { return reinterpret_cast<float*>(address); };
+        const auto bytes = [](uintptr_t address) { return reinterpret_cast<uint8_t*>(address); };
+        supported_isas().at(isa).entries.round_blocks(
+            {floats(weights), floats(scales), floats(factors), floats(levels), bytes(codes),
+             bytes(best), rows, blocks, trials, level_count, is_trellis},
+            threads);
+      },
+      nb::call_guard<nb::gil_scoped_release>());
 }

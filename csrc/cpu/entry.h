@@ -21,12 +21,28 @@ struct SearchJob {
   bool has_minimum;
 };
 
+// src/xpu_llm/backends/rounding.py says what this computes.
+struct RoundingJob {
+  const float* weights;  // [rows, blocks, kBlock]
+  const float* scales;   // [rows, blocks, trials]
+  const float* factors;  // [blocks, kBlock, kBlock], or null
+  const float* levels;
+  uint8_t* codes;
+  uint8_t* best;  // [rows, blocks]
+  int64_t rows;
+  int32_t blocks;
+  int32_t trials;
+  int32_t level_count;
+  bool is_trellis;
+};
+
 // Among the processors with AVX-512.
 extern const bool kIsZen4, kIsIntel;
 
 struct Entries {
   void (*run)(const Op* ops, int count, const Step& step, int threads);
   void (*search)(const SearchJob& job, int threads);
+  void (*round_blocks)(const RoundingJob& job, int threads);
   int64_t op_kinds;
 };
 

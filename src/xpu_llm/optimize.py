@@ -1,16 +1,18 @@
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from .errors import check_switch
+from .loading.calibrating import calibrated
 from .loading.filling import load_low_bit, low_memory_init
-from .loading.in_place import gather, optimize_in_place
+from .loading.in_place import optimize_in_place, optimized_meanwhile
 from .loading.mtp import load_head
-from .quant.calibration import check_calibration
+from .quant.calibration.text import check_calibration, check_fits
 from .quant.convert import check_names, packed_weights
-from .quant.recipe import LowBit
+from .quant.recipe import AUTO, LowBit
 from .settings import Settings
 
 __all__ = ["load_low_bit", "low_memory_init", "optimize_model"]
@@ -29,7 +31,7 @@ def _dtype(given: torch.dtype | str | None) -> torch.dtype | None:
 
 def optimize_model(
     model: M,
-    low_bit: LowBit = "sym_int4",
+    low_bit: LowBit = AUTO,
     optimize_llm: bool = True,
     modules_to_not_convert: Sequence[str] | None = None,
     cpu_embedding: bool = False,
@@ -44,9 +46,10 @@ def optimize_model(
     """Make `model` low-bit and fused, in place, and return it. On failure it is left as it was.
 
     Args:
-        low_bit: a format of docs/quantization.md, or None to keep the weights as they are. It may
-            also map module names to those, such as {"*": "sym_int4", "down_proj": "q6_k"}: the
-            first name that matches counts, and "*" stands for all the other modules.
+        low_bit: "auto", a format of docs/quantization.md, or None to keep the weights as they are.
+            It may also map module names to those, such as {"*": "auto", "down_proj": "q6_k"}: the
+            first name that matches counts, and "*" stands for all the other modules. A number,
+            such as 3.5, is a budget of bits for each weight, which a calibration spends.
         optimize_llm: False only swaps the linear layers.
         modules_to_not_convert: names of modules that keep their weights, such as "lm_head" or
             "mlp.gate". A name matches whole parts of a module's path, and may hold `*`. One that
@@ -76,7 +79,12 @@ def optimize_model(
     )
     check_names(model, settings.recipe, settings.modules_to_not_convert)
     calibration = check_calibration(calibration, settings.low_bit, any(packed_weights(model)))
-    optimize_in_place(model, settings, None if calibration is None else gather(model, calibration))
+    if calibration is None:
+        optimize_in_place(model, settings)
+    else:
+        check_fits(model, calibration)
+        with calibrated(partial(optimized_meanwhile, model), settings, calibration) as statistics:
+            optimize_in_place(model, settings, statistics)
     load_head(model)
     if dtype is not None:
         model.to(dtype)

@@ -9,12 +9,12 @@ from torch import nn
 from .backends import BACKEND_NAMES
 from .errors import check_switch, choose
 from .kv import CACHE_NAMES
-from .quant.recipe import LowBit, Recipe, checked
+from .quant.recipe import AUTO, LowBit, Recipe, checked
 
 
 @dataclass
 class Settings:
-    low_bit: LowBit = "sym_int4"
+    low_bit: LowBit = AUTO
     optimize_llm: bool = True
     modules_to_not_convert: list[str] = field(default_factory=list)
     cpu_embedding: bool = False
@@ -29,6 +29,8 @@ class Settings:
         self.kv_cache = choose("KV cache", self.kv_cache, CACHE_NAMES)
         self.backend = choose("backend", self.backend, BACKEND_NAMES)
         self.modules_to_not_convert = _names(self.modules_to_not_convert)
+        if self.mixed_precision and isinstance(self.low_bit, float):
+            raise ValueError("A budget of bits mixes formats by itself. Leave out mixed_precision.")
         if not self.optimize_llm and self.asks_for_8_bit_cache:
             raise ValueError(
                 f"kv_cache={self.kv_cache!r} needs optimize_llm=True: without it, only the linear "

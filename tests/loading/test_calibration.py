@@ -5,11 +5,23 @@ import torch
 import transformers
 from torch import nn
 
+from census import tiny_model
 from support import VOCABULARY, dequantized, ids_of, left_padded, same_tensors, tiny
-from xpu_llm import AutoModelForCausalLM, explain, optimize_model
-from xpu_llm.loading import auto, quantizer
+from xpu_llm import AutoModelForCausalLM, LowBitConfig, explain, optimize_model
+from xpu_llm.loading import calibrating, quantizer
+from xpu_llm.quant.calibration import hessians, journal, text
+from xpu_llm.quant.calibration.budget import RELATIVE_ERRORS, Budget
+from xpu_llm.quant.convert import packed_weights
 
 IDS = ids_of(4, 24)
+
+
+@pytest.fixture(autouse=True)
+def journals(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("journals")
+    monkeypatch.setattr(journal, "cache_folder", lambda: folder)
+    monkeypatch.setattr(text, "SAMPLE_LENGTH", 48)
+    return lambda: [each for each in journal.journals_folder().iterdir() if each.is_dir()]
 
 
 def uneven(family="llama"):
@@ -55,7 +67,7 @@ def test_ids_come_in_any_of_the_usual_forms():
 
 def test_a_text_longer_than_the_model_takes():
     model = optimize_model(tiny("gpt2", max_position_embeddings=16), calibration=ids_of(50))
-    assert explain(model).low_bit == "sym_int4"
+    assert explain(model).low_bit == "auto"
 
 
 @pytest.mark.parametrize("calibration", ["self", IDS], ids=["self", "ids"])
@@ -63,18 +75,18 @@ def test_loading_calibrates_on_a_low_bit_model_that_it_then_frees(
     calibration, tmp_path, monkeypatch
 ):
     uneven().save_pretrained(tmp_path)
-    gather, pack, first = auto.gather, quantizer.pack, []
+    gather, pack, first = calibrating.gather, quantizer.pack, []
 
-    def spy_on_gather(model, given):
-        assert explain(model).low_bit == "sym_int4"
+    def spy_on_gather(model, *given):
+        assert "rot_int4" in explain(model).formats
         first.append(weakref.ref(model.lm_head.weight.matrix))
-        return gather(model, given)
+        return gather(model, *given)
 
     def spy_on_pack(*args):
         assert not any(each() for each in first)
         return pack(*args)
 
-    monkeypatch.setattr(auto, "gather", spy_on_gather)
+    monkeypatch.setattr(calibrating, "gather", spy_on_gather)
     monkeypatch.setattr(quantizer, "pack", spy_on_pack)
     load = AutoModelForCausalLM.from_pretrained
     calibrated = load(tmp_path, load_in_4bit=True, calibration=calibration)
@@ -92,6 +104,10 @@ def test_loading_calibrates_on_a_low_bit_model_that_it_then_frees(
         ({"calibration": True}, TypeError, "token ids"),
         ({"calibration": [[]]}, ValueError, "empty"),
         ({"calibration": [1, VOCABULARY]}, ValueError, "vocabulary of 203"),
+        ({"low_bit": 16}, ValueError, "from 2.2 to 8.5"),
+        ({"low_bit": float("nan")}, ValueError, "from 2.2 to 8.5"),
+        ({"low_bit": 2.2}, ValueError, r"does not fit in 2.2 bits a weight. The least is \d"),
+        ({"low_bit": 5, "mixed_precision": True}, ValueError, "Leave out mixed_precision"),
         ({"calibration": "self", "low_bit": None}, ValueError, "low-bit format"),
     ],
 )
@@ -121,3 +137,121 @@ def test_other_modules_take_ids_but_cannot_sample():
         optimize_model(module(), calibration="self")
     plain, calibrated = (optimize_model(module(), calibration=c).state_dict() for c in (None, IDS))
     assert not same_tensors(plain, calibrated)
+
+
+@pytest.mark.parametrize("low_bit", ["sym_int4", "rot_tcq3"])
+def test_a_named_format_is_calibrated_and_kept(low_bit):
+    other = ids_of(4, 24, seed=1)
+    exact = uneven()(other).logits
+    plain, calibrated = (optimize_model(uneven(), low_bit, calibration=c) for c in (None, IDS))
+    assert (calibrated(other).logits - exact).norm() < 0.8 * (plain(other).logits - exact).norm()
+    assert explain(calibrated) == explain(plain) and explain(plain).low_bit == low_bit
+
+
+def test_an_interrupted_calibration_resumes(journals, monkeypatch):
+    expected, model = weights_with("self"), uneven()
+    assert not journals()
+    before, finished, done = dequantized(model), hessians._Sums.finished, []
+
+    def interrupted(sums):
+        done.append(sums)
+        if len(done) == 6:
+            raise KeyboardInterrupt
+        return finished(sums)
+
+    monkeypatch.setattr(hessians._Sums, "finished", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        optimize_model(model, calibration="self")
+    assert same_tensors(dequantized(model), before) and len(journals()) == 1
+    monkeypatch.setattr(text, "sample", None)
+    assert same_tensors(optimize_model(model, calibration="self").state_dict(), expected)
+    # Four inputs in each layer, and the head's. Only the interrupted one was measured twice.
+    assert len(done) == 4 * model.config.num_hidden_layers + 1 + 1 and not journals()
+
+
+def test_other_text_or_weights_do_not_resume_from_it(monkeypatch):
+    expected = weights_with(IDS)
+    with monkeypatch.context() as patch:
+        patch.setattr(journal.Journal, "discard", lambda self: None)
+        weights_with(IDS.flip(1))
+        optimize_model(tiny(), calibration=IDS)
+    assert same_tensors(weights_with(IDS), expected)
+
+
+def test_only_one_layers_hessians_are_in_memory(monkeypatch):
+    alive, most, init = weakref.WeakSet(), [], hessians._Sums.__init__
+
+    def counted(sums, *args):
+        init(sums, *args)
+        alive.add(sums)
+        most.append(len(alive))
+
+    monkeypatch.setattr(hessians._Sums, "__init__", counted)
+    optimize_model(tiny(num_hidden_layers=5), calibration=[*IDS, ids_of(9), ids_of(17)])
+    assert len(most) == 21 and max(most) <= 5
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next", "gpt_oss", "llama4_text"])
+def test_experts_and_recurrent_blocks_are_measured(kind, monkeypatch):
+    gather, found = calibrating.gather, {}
+
+    def spy(model, *given):
+        statistics = gather(model, *given)
+        for name, _ in packed_weights(model):
+            found[name] = statistics.inputs(name), statistics.formats[name]
+        return statistics
+
+    monkeypatch.setattr(calibrating, "gather", spy)
+    model = optimize_model(tiny_model(kind), 8.5, calibration=ids_of(8, 24) % 100)
+    assert [name for name, (inputs, _) in found.items() if not inputs] == [
+        "model.embed_tokens.weight"
+    ]
+    downs = [inputs for name, (inputs, _) in found.items() if name.endswith("experts.down_proj")]
+    assert downs and all(each.tokens.ndim == 1 and each.tokens.sum() >= 8 * 24 for each in downs)
+    assert {name: each.format for name, each in packed_weights(model)} == {
+        name: format for name, (_, format) in found.items()
+    }
+    assert explain(model).fused
+
+
+def wide():
+    """What the first layer's MLP adds outweighs the rest, and the last one's hardly counts."""
+    model = tiny(hidden_size=256, intermediate_size=512, num_attention_heads=4, head_dim=64)
+    model.model.layers[0].mlp.down_proj.weight.mul_(8)
+    model.model.layers[-1].mlp.down_proj.weight.div_(8)
+    return model
+
+
+@pytest.mark.parametrize("bits", [3, 4.5])
+def test_a_budget_is_spent_where_it_counts(bits, tmp_path):
+    wide().save_pretrained(tmp_path / "float")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "float", load_in_low_bit=bits)
+    found = explain(model)
+    assert bits - 0.1 < 8 * found.weight_bytes / model.num_parameters() <= bits
+    assert found.fused and found.low_bit == bits
+    first, last = (model.model.layers[i].mlp.down_proj.weight.matrix.format for i in (0, -1))
+    assert first.bits > last.bits
+    assert same_tensors(optimize_model(wide(), bits).state_dict(), model.state_dict())
+    model.save_low_bit(tmp_path / "saved")
+    for options in ({}, {"load_in_low_bit": bits}, {"load_in_4bit": True}):
+        again = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", **options)
+        assert torch.equal(again(IDS).logits, model(IDS).logits) and explain(again) == found
+
+
+def test_sensitivities_predict_the_kl_divergence(monkeypatch):
+    spend, costs = Budget.spend, {}
+    monkeypatch.setattr(Budget, "spend", lambda self, each: costs.update(each) or spend(self, each))
+    ids, other = ids_of(32, 32), ids_of(32, 32, seed=1)
+    model = optimize_model(wide(), 4.0, calibration=ids)
+    errors = {name: RELATIVE_ERRORS[each.format] for name, each in packed_weights(model)}
+    exact, found = (each(other).logits.log_softmax(-1) for each in (wide(), model))
+    divergence = (exact.exp() * (exact - found)).sum(-1).mean()
+    assert 0.5 < sum(costs[name] * errors[name] for name in errors) / divergence < 2
+
+
+def test_stock_loading_cannot_spend_a_budget(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"Use xpu_llm\.AutoModelForCausalLM"):
+        transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path, quantization_config=LowBitConfig(4.5)
+        )

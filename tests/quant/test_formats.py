@@ -14,6 +14,11 @@ from xpu_llm.quant.search import affine, symmetric
 
 # Bits for each weight, and the most squared error on normal weights, as a share of their variance.
 EXPECTED = {
+    "rot_tcq2": (2.1875, 0.082),
+    "rot_tcq3": (3.1875, 0.021),
+    "rot_int4": (4.3125, 0.0067),
+    "rot_int5": (5.3125, 0.00165),
+    "rot_int6": (6.3125, 0.00042),
     "sym_int4": (4.5, 0.0067),
     "asym_int4": (5, 0.0049),
     "zp_int4": (4.625, 0.0068),
@@ -68,9 +73,11 @@ def test_the_layout_is_as_documented(name, rows, columns, size):
     decoded = format.decode(data, columns)[:rows]
     assert data.shape == format.stored_shape(rows, columns)
     assert torch.equal(decoded, reference.weights_of(data, name, rows, columns).float())
-    assert (decoded - weight).abs().max() <= 0.25 * weight.abs().max()
+    assert (decoded - weight).abs().max() <= 2.0 ** max(-2, 2 - format.bits) * weight.abs().max()
     codes, fields = format.unpack(data, columns)
-    assert torch.equal(format.pack(codes[:, :columns], fields), data)
+    assert torch.equal(
+        format.pack(codes[:, : columns + -columns % 32 * format.is_rotated], fields), data
+    )
 
 
 @pytest.mark.parametrize("name", EXPECTED | IMPORTED)
@@ -82,7 +89,7 @@ def test_size_and_error(name):
     assert squared_error(format.decode(data, 1024), weight) < most
 
 
-@each_format
+@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - reference.ROTATED_LAYOUTS.keys()))
 @pytest.mark.parametrize("value", [1.0, -3.0])
 @pytest.mark.parametrize("noise", [0, 0.05])
 def test_weights_far_from_zero(name, value, noise):

@@ -81,6 +81,10 @@ def _away_from_ties(op, x):
         for segment in op.segments:
             columns = reference.columns_for(segment, reference.normalized(op.norm, x))
             close = _is_near_tie(columns, 1e-4) | _is_near_tie(reference.remainders(columns), 5e-3)
+            if segment.format.is_rotated:
+                # Any one input moves all of its block.
+                blocks = close.unflatten(1, (-1, 32)).any(2).repeat_interleave(32, 1)
+                close = (blocks & (torch.arange(blocks.shape[1]) % 8 == 0))[:, : x.shape[1]]
             near |= (
                 close if segment.permutation is None else close[:, segment.permutation.argsort()]
             )
@@ -122,7 +126,8 @@ def huge_activations(machine, format, width, tokens, gated=False):
     weights = torch.randn(1 + gated, 48, width).index_fill(2, torch.tensor(huge), 0)
     segments = tuple(ops.Segment(kind.encode(each), kind, 48, width) for each in weights)
     op, inputs = ops.Linear(segments, x, y, gated=gated), torch.randn(tokens, width)
-    inputs[::2, huge] = torch.tensor([300.0, -500, 400])
+    # As large where they are rounded, which is after any rotation.
+    inputs[::2, huge] = torch.tensor([300.0, -500, 400]) * (32**0.5 if kind.is_rotated else 1)
     inputs[-1, 32:64] = 0
     inputs = _away_from_ties(op, inputs)
     actual = machine.run(op, rows_step(tokens, {x: inputs.clone()}))[y]
@@ -137,8 +142,11 @@ def extreme_codes(machine, format, tokens=2):
     kind, x, y = ALL_FORMATS[format], Buffer("x", 64), Buffer("y", 16)
     weights = torch.ones(16, 64)
     weights[::2, 1:32], weights[::2, 33:] = -1, -1
-    op = ops.Linear((ops.Segment(kind.encode(weights), kind, 16, 64),), x, y)
     inputs = torch.tensor([[1.0], [-1.0]])[:tokens].repeat(1, 64)
+    if kind.is_rotated:
+        back = 32 * reference.ROTATION.T.float()
+        weights, inputs = ((each.view(-1, 2, 32) @ back).flatten(1) for each in (weights, inputs))
+    op = ops.Linear((ops.Segment(kind.encode(weights), kind, 16, 64),), x, y)
     actual = machine.run(op, rows_step(tokens, {x: inputs}))[y]
     assert_close(actual, reference.linear(op, inputs, 0, True))
 
@@ -540,6 +548,13 @@ def _table():
         yield partial(not_finite, format=format, value=torch.inf)
     yield partial(
         linear, formats=["q4_k", "fp8_e4m3", "q6_k"], rows=[33, 16, 5], width=88, tokens=1
+    )
+    # These must not share a prepared input.
+    for tokens in (1, 70):
+        mixed = ["rot_int4", "sym_int4", "rot_int5"]
+        yield partial(linear, formats=mixed, rows=[33, 16, 5], width=96, tokens=tokens)
+    yield partial(
+        linear, formats=["rot_int4"], rows=[20], width=88, tokens=2, extras=["scaled", "permuted"]
     )
     for format in MAIN_FORMATS:
         for width, rows, tokens in [

@@ -36,6 +36,24 @@ LAYOUTS = {
     "sym_int8": (8, 544, 0, 1),
     **dict.fromkeys(FP8_TYPES, (8, 512, 64, 4)),
 }
+ROTATED_LAYOUTS = {
+    "rot_tcq2": (2, 128, 96, 8),
+    "rot_tcq3": (3, 192, 96, 8),
+    "rot_int4": (4, 256, 160, 8),
+    "rot_int5": (5, 320, 160, 8),
+    "rot_int6": (6, 384, 160, 8),
+}
+TRELLIS_LEVELS = {
+    "rot_tcq2": [-15, -8, -5, -1, 1, 5, 8, 15],
+    "rot_tcq3": [-15, -11, -8, -7, -5, -4, -2, -1, 1, 2, 4, 5, 7, 9, 11, 15],
+}
+ROTATION = torch.tensor(
+    [
+        [(-1) ** (bin(c & k).count("1") + (0x4EB1877D >> c) % 2) / 64 for k in range(32)]
+        for c in range(32)
+    ],
+    dtype=torch.float64,
+)
 IMPORTED_LAYOUTS = {
     "zp_int4_g64": (4, 256, 160, 8),
     "zp_int4_g128": (4, 256, 96, 8),
@@ -51,7 +69,7 @@ IMPORTED_LAYOUTS = {
     "iq3_xxs": (3, 192, 32, 8),
     "iq3_s": (3, 192, 224, 8),
 }
-LAYOUTS |= IMPORTED_LAYOUTS
+LAYOUTS |= ROTATED_LAYOUTS | IMPORTED_LAYOUTS
 GRID_DIVISORS = {"iq2_xxs": 8, "iq2_xs": 8, "iq2_s": 8, "iq3_xxs": 4, "iq3_s": 1}
 # bitsandbytes' table.
 NF4 = [
@@ -67,6 +85,13 @@ def has_integer_levels(format):
 
 
 def weights_of(data, format, rows, columns, as_integers=False):
+    if format not in ROTATED_LAYOUTS:
+        return stored_values(data, format, rows, columns, as_integers)
+    blocks = stored_values(data, format, rows, columns + -columns % 32).view(rows, -1, 32)
+    return (blocks @ ROTATION.T).flatten(1)[:, :columns]
+
+
+def stored_values(data, format, rows, columns, as_integers=False):
     """`as_integers` gives those that multiply int8 inputs."""
     if format not in LAYOUTS:
         return data.double()
@@ -116,6 +141,25 @@ def weights_of(data, format, rows, columns, as_integers=False):
         scale = number(header) * (2 * steps + 1) / GRID_DIVISORS[format]
         return scale * magnitude * (1 - 2 * negative)
 
+    def on_trellis():
+        place = column % 4 * 8 + column % 8 // 4 * 4 + column % 32 // 8
+
+        def bit(word, at):
+            inside = np.clip(at, 0, 31)
+            return (own_byte(block + 64 * word, inside // 8) >> inside % 8 & 1) * (inside == at)
+
+        code = bit(0, place) + 2 * (bit(0, place - 1) ^ bit(0, place + 1))
+        if bits == 2:
+            code += 4 * bit(1, place ^ 2)
+        else:
+            code += 4 * bit(1 + place % 2, (place & ~1) ^ 2) + 8 * bit(
+                1 + place % 2, (place | 1) ^ 2
+            )
+        steps = 2 * own_nibble(header + 32, index) + 1
+        return number(header) * steps * np.array(TRELLIS_LEVELS[format])[code]
+
+    if format in TRELLIS_LEVELS:
+        return torch.from_numpy(on_trellis())
     if format in GRID_DIVISORS:
         return torch.from_numpy(on_grid())
     if bits == 8:
@@ -166,6 +210,8 @@ def weights_of(data, format, rows, columns, as_integers=False):
     elif format == "iq4_xs":
         steps = own_byte(header + 32, index) - 128
         weights = number(header) * steps * np.array(TABLES["iq4_nl"])[code]
+    elif format in ROTATED_LAYOUTS:
+        weights = number(header) * (own_byte(header + 32, index) - 128) * (code - 2 ** (bits - 1))
     elif format in ("q3_k", "q6_k"):
         steps = own_byte(header + 32, column % 256 // 16) - 128
         weights = number(header) * steps * (code - 2 ** (bits - 1))
@@ -189,7 +235,10 @@ def normalized(norm, x):
 
 def columns_for(segment, x):
     x = x if segment.permutation is None else x[:, segment.permutation.long()]
-    return x if segment.column_scale is None else x * segment.column_scale.double()
+    x = x if segment.column_scale is None else x * segment.column_scale.double()
+    if segment.format.name not in ROTATED_LAYOUTS:
+        return x
+    return (F.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32)) @ ROTATION).flatten(1)
 
 
 def int8_steps(x):
@@ -228,8 +277,8 @@ def linear(op, x, before, rounds_input):
             columns = in_16_bits(columns, segment.format.name)
         elif rounds_input and has_integer_levels(segment.format.name):
             columns = rounded(columns) + rounded(remainders(columns))
-        sizes = segment.rows, segment.columns
-        y = columns @ weights_of(segment.data, segment.format.name, *sizes, rounds_input).T
+        sizes = segment.rows, columns.shape[1]
+        y = columns @ stored_values(segment.data, segment.format.name, *sizes, rounds_input).T
         results.append(y if segment.bias is None else y + segment.bias.double())
     activation = ACTIVATIONS[op.activation]
     y = activation(results[0]) * results[1] if op.gated else activation(torch.cat(results, 1))

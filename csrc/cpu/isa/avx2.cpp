@@ -30,6 +30,22 @@ XPU_LLM_INLINE Floats to_floats(NibbleSums sums, int32_t offset) {
   return to_floats(Ints{add_pairs(sums.low), add_pairs(sums.high)}, offset);
 }
 
+// For 5-bit codes, whose sums wrap around until each has its own share of the zero point off.
+XPU_LLM_INLINE Floats wrapped_to_floats(NibbleSums sums, int32_t offsets) {
+  const __m256i shift = _mm256_set1_epi32(offsets);
+  return {_mm256_cvtepi32_ps(add_pairs(_mm256_add_epi16(sums.low, shift))),
+          _mm256_cvtepi32_ps(add_pairs(_mm256_add_epi16(sums.high, shift)))};
+}
+
+// Those shares, for 32 inputs and a zero point of 16.
+XPU_LLM_INLINE int32_t two_offsets(NibbleSums, const int8_t* codes) {
+  const __m256i eight = _mm256_maddubs_epi16(_mm256_set1_epi8(16), load_256(codes));
+  __m128i sums = _mm_add_epi16(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
+  sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4E));
+  sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xB1));
+  return _mm_cvtsi128_si32(_mm_sub_epi16(_mm_setzero_si128(), sums));
+}
+
 XPU_LLM_INLINE Ints times_step(NibbleSums sums, Codes steps, int byte) {
   return shorts_times_steps({sums.low, sums.high}, steps, byte, byte);
 }

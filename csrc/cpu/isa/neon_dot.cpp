@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "compiler.h"
+#include "rotation.h"
 #include "scalars.h"
 
 namespace xpu_llm {
@@ -132,6 +133,12 @@ XPU_LLM_INLINE void store_transposed(float* to, const Floats* vectors) {
                   vzipq_f32(even.val[i / 2], odd.val[i / 2]).val[i % 2]);
     }
   }
+}
+
+XPU_LLM_INLINE void store_hadamard(float* to, Floats a, Floats b) {
+  store(to, a);
+  store(to + 16, b);
+  hadamard<32>(to);
 }
 
 XPU_LLM_INLINE int32_t store_rounded(int8_t* to, Floats a, Floats b) {

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "compiler.h"
+#include "rotation.h"
 #include "scalars.h"
 
 namespace xpu_llm {
@@ -103,6 +104,13 @@ XPU_LLM_NOINLINE Floats sum_each(const Floats* vectors) {
 // Writes 16 vectors' lanes as 16 rows of 16 floats.
 XPU_LLM_NOINLINE void store_transposed(float* to, const Floats* vectors) {
   for (int i = 0; i < 16; ++i) store(to + 16 * i, each([&](int j) { return vectors[j].lane[i]; }));
+}
+
+// Writes the Hadamard transform of 32 values.
+XPU_LLM_INLINE void store_hadamard(float* to, Floats a, Floats b) {
+  store(to, a);
+  store(to + 16, b);
+  hadamard<32>(to);
 }
 
 // Rounds 32 values within +-127 to nearest even, and returns their sum.

@@ -53,6 +53,24 @@ XPU_LLM_INLINE void store_transposed(float* to, const Floats* vectors) {
       transpose_8x4(to + 16 * column + row, from + 16 * row + column);
 }
 
+XPU_LLM_INLINE void store_hadamard(float* to, Floats a, Floats b) {
+  const auto store_eight = [](float* at, __m256 x) {
+    x = _mm256_fmadd_ps(x, _mm256_setr_ps(1, -1, 1, -1, 1, -1, 1, -1),
+                        _mm256_shuffle_ps(x, x, 0xB1));
+    x = _mm256_fmadd_ps(x, _mm256_setr_ps(1, 1, -1, -1, 1, 1, -1, -1),
+                        _mm256_shuffle_ps(x, x, 0x4E));
+    x = _mm256_fmadd_ps(x, _mm256_setr_ps(1, 1, 1, 1, -1, -1, -1, -1),
+                        _mm256_permute2f128_ps(x, x, 1));
+    _mm256_storeu_ps(at, x);
+  };
+  const auto store_sixteen = [&](float* at, Floats x) {
+    store_eight(at, add_halves(x));
+    store_eight(at + 8, _mm256_sub_ps(low_half(x), high_half(x)));
+  };
+  store_sixteen(to, a + b);
+  store_sixteen(to + 16, a - b);
+}
+
 XPU_LLM_INLINE int32_t store_rounded(int8_t* to, Floats a, Floats b) {
   const __m256i a0 = _mm256_cvtps_epi32(low_half(a)), a1 = _mm256_cvtps_epi32(high_half(a));
   const __m256i b0 = _mm256_cvtps_epi32(low_half(b)), b1 = _mm256_cvtps_epi32(high_half(b));

@@ -30,12 +30,6 @@ struct Matrix {
   operator Matrix<const T>() const { return {data, stride}; }
 };
 
-// Where sums of nibbles are cheaper, small levels get them by taking a block as two halves.
-template <class Tile>
-constexpr int kPartsOf =
-    !std::is_same_v<NibbleSums, Ints> && Tile::kBits == 5 && Tile::kCodeWords < 5 ? 2
-                                                                                  : Tile::kParts;
-
 template <class T>
 struct Tag {
   using Type = T;

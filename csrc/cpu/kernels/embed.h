@@ -5,6 +5,19 @@
 namespace xpu_llm {
 namespace {
 
+template <class Tile>
+void read_block(const uint8_t* tiles, int lane, uint32_t block, float* out) {
+  if constexpr (Tile::kIsRotated) {
+    const auto at = place_of<Tile>(tiles, lane, block);
+    uint32_t quads[kBlock / 4];
+    for (int q = 0; q < kBlock / 4; ++q)
+      quads[q] = Tile::template quad<RowReader>([&](int i) { return Tile::word(at, i); }, q);
+    unrotate<kBlock>(quads, Tile::kZero, Tile::scale(at, 0), 0, out);
+  } else {
+    for (int q = 0; q < kBlock / 4; ++q) decode_quad<Tile>(tiles, lane, block, q, out + 4 * q);
+  }
+}
+
 void read_row(const Segment& table, int64_t row, int width, float* out) {
   with_format(
       table.format,
@@ -16,11 +29,11 @@ void read_row(const Segment& table, int64_t row, int width, float* out) {
         using Tile = typename decltype(tag)::Type;
         const uint8_t* tiles = static_cast<const uint8_t*>(table.data) +
                                row / kTileRows * Tile::row_bytes(int64_t{ceil_div(width, kBlock)});
-        for (int first = 0; first < width; first += 4) {
-          float four[4];
-          decode_quad<Tile>(tiles, static_cast<int>(row % kTileRows), first / kBlock,
-                            first % kBlock / 4, four);
-          for (int i = 0; i < smaller(4, width - first); ++i) out[first + i] = four[i];
+        const int lane = static_cast<int>(row % kTileRows);
+        for (int first = 0; first < width; first += kBlock) {
+          float block[kBlock];
+          read_block<Tile>(tiles, lane, first / kBlock, block);
+          std::memcpy(out + first, block, smaller(kBlock, width - first) * sizeof(float));
         }
       });
 }

@@ -102,8 +102,15 @@ void prepare_token(const LinearOp& op, const PreparedInputs& inputs, const float
     const bool is_rounded = with_integer_tile(segment.format, [&](auto tag) {
       using Tile = typename decltype(tag)::Type;
       const bool is_direct = !segment.permutation && op.input.width == inputs.padded;
-      quantize_input<Tile>(is_direct ? x : arranged(), is_direct ? segment.column_scale : nullptr,
-                           inputs.padded / kBlock, reinterpret_cast<InputBlockOf<Tile>*>(out));
+      const float *from = is_direct ? x : arranged(),
+                  *scales = is_direct ? segment.column_scale : nullptr;
+      const int blocks = inputs.padded / kBlock;
+      if constexpr (Tile::kIsRotated) {
+        rotate_input(from, scales, blocks, temporary + inputs.padded);
+        from = temporary + inputs.padded;
+        scales = nullptr;
+      }
+      quantize_input<Tile>(from, scales, blocks, reinterpret_cast<InputBlockOf<Tile>*>(out));
     });
     if (!is_rounded) std::memcpy(out, arranged(), inputs.token_bytes[s]);
   }

@@ -21,7 +21,7 @@ template <int Bits, bool HasMinimum, int Parts>
 struct Kind {
   static constexpr bool kHasMinimum = HasMinimum;
   static constexpr int kParts = Parts;
-  using Sums = std::conditional_t<Bits == 4, NibbleSums, Ints>;
+  using Sums = std::conditional_t<Bits <= 5, NibbleSums, Ints>;
 
   using InputBlock = RoundedBlock<Parts>;
 
@@ -45,7 +45,7 @@ struct Kind {
   };
 
   static XPU_LLM_INLINE void add_products(Sums& sums, Codes codes, const int8_t* four) {
-    if constexpr (Bits == 4) {
+    if constexpr (Bits <= 5) {
       add_nibble_products(sums, codes, four);
     } else if constexpr (Bits == 8) {
       add_byte_products(sums, codes, four);
@@ -53,12 +53,22 @@ struct Kind {
       add_small_products(sums, codes, four);
     }
   }
+
+  static XPU_LLM_INLINE Floats total(Sums sums, int32_t offset) {
+    if constexpr (Bits == 5) {
+      return wrapped_to_floats(sums, offset);
+    } else {
+      return to_floats(sums, offset);
+    }
+  }
 };
 
 // Half a block of 5-bit codes sums to no more than a whole one of nibbles.
 template <class Tile>
-using KindOf = Kind<(1 << Tile::kBits) <= 16 * kPartsOf<Tile> ? 4 : larger(7, Tile::kBits),
-                    Tile::kHasMinimum, kPartsOf<Tile>>;
+using KindOf = Kind<(1 << Tile::kBits) <= 16 * Tile::kParts ? 4
+                    : kWraps<Tile>                          ? 5
+                                                            : larger(7, Tile::kBits),
+                    Tile::kHasMinimum, Tile::kParts>;
 
 // out[t] += tiles . x[t], for Tiles rows of tiles and Tokens tokens.
 template <class K, int Tiles, int Tokens, class Source, bool Near>
@@ -103,7 +113,7 @@ XPU_LLM_NOINLINE void add_tile_products(Source tiles, size_t blocks,
         XPU_LLM_UNROLL
         for (int r = 0; r < Tiles; ++r) {
           Floats& total = out[t * kTilesAtOnce + r];
-          const Floats dot = to_floats(sums[t][r], K::kHasMinimum ? 0 : block.offsets[part]);
+          const Floats dot = K::total(sums[t][r], K::kHasMinimum ? 0 : block.offsets[part]);
           total = mul_add(dot, scales[r] * splat(block.scale), total);
           if constexpr (K::kHasMinimum)
             total = mul_add(tiles.at(r, b).minimums(part), splat(block.sums[part]), total);
@@ -136,9 +146,9 @@ XPU_LLM_INLINE void decode_tile(StoredTile<Tile> tile, typename KindOf<Tile>::De
     out.quads[2 * o + 1] = both.second;
   }
   XPU_LLM_UNROLL
-  for (int part = 0; part < kPartsOf<Tile>; ++part) {
+  for (int part = 0; part < Tile::kParts; ++part) {
     out.terms[part] = tile.scales(part);
-    if constexpr (Tile::kHasMinimum) out.terms[kPartsOf<Tile> + part] = tile.minimums(part);
+    if constexpr (Tile::kHasMinimum) out.terms[Tile::kParts + part] = tile.minimums(part);
   }
 }
 

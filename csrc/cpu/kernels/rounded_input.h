@@ -10,6 +10,11 @@ namespace {
 template <class Tile>
 constexpr bool kIsStepped = Tile::kBits < 4;
 
+// Where sums are 16 bits wide, those of 5-bit codes fit only without their zero point.
+template <class Tile>
+constexpr bool kWraps = !std::is_same_v<NibbleSums, Ints> && Tile::kBits == 5 &&
+                        !Tile::kHasMinimum && Tile::kParts == 1;
+
 template <int Parts>
 struct ShortTerms {};
 // For those formats: each part's offset, or what its minimum multiplies without the scale.
@@ -29,7 +34,7 @@ struct RoundedBlock : ShortTerms<Parts> {
 };
 
 template <class Tile>
-using InputBlockOf = RoundedBlock<kPartsOf<Tile>>;
+using InputBlockOf = RoundedBlock<Tile::kParts>;
 
 // A count, and then that many entries. `Block` may be const.
 template <class Block>
@@ -62,19 +67,35 @@ XPU_LLM_INLINE void round_block(Floats low, Floats high, InputBlockOf<Tile>& out
   out.scale = largest * (1.0f / 127);
   const int32_t sum = store_rounded(out.codes, low * inverse, high * inverse);
   int32_t sums[2] = {sum, 0};
-  if constexpr (kPartsOf<Tile> == 2) {
+  if constexpr (Tile::kParts == 2) {
     for (int i = kBlock / 2; i < kBlock; ++i) sums[1] += out.codes[i];
     sums[0] -= sums[1];
   }
-  for (int part = 0; part < kPartsOf<Tile>; ++part) {
+  for (int part = 0; part < Tile::kParts; ++part) {
     if constexpr (Tile::kHasMinimum) {
       out.sums[part] = Tile::kMinimumSign * out.scale * static_cast<float>(sums[part]);
+    } else if constexpr (kWraps<Tile>) {
+      out.offsets[part] =
+          two_offsets(std::conditional_t<kWraps<Tile>, NibbleSums, void>{}, out.codes);
     } else {
       out.offsets[part] = -kZeroLeft * sums[part];
     }
     if constexpr (kIsStepped<Tile>)
       out.short_terms[part] = static_cast<int16_t>(-larger(1, Tile::kZero) * sums[part]);
   }
+}
+
+// The same arguments as below. `out` may be x.
+XPU_LLM_NOINLINE void rotate_input(const float* x, const float* scales, int blocks, float* out) {
+  alignas(64) float factors[kBlock];
+  XPU_LLM_UNROLL
+  for (int i = 0; i < kBlock; ++i) factors[i] = rotation_factor(i);
+  const auto input = [&](int at) {
+    const Floats value = load(x + at) * load(factors + at % kBlock);
+    return scales ? value * load(scales + at) : value;
+  };
+  for (int at = 0; at < blocks * kBlock; at += kBlock)
+    store_hadamard(out + at, input(at), input(at + kLanes));
 }
 
 // Rounds x, times `scales` if there are any. Both fill whole blocks.

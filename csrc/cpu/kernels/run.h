@@ -13,6 +13,7 @@
 #include "cpu/kernels/linear.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/rope.h"
+#include "cpu/kernels/rounding.h"
 #include "cpu/kernels/sample.h"
 #include "cpu/kernels/search.h"
 #include "cpu/kernels/selective_scan.h"
@@ -68,8 +69,12 @@ void search_in_team(const SearchJob& job, int threads) {
   run_team(threads, {}, search_groups, &job);
 }
 
+void round_in_team(const RoundingJob& job, int threads) {
+  run_team(threads, {}, round_blocks, &job);
+}
+
 }  // namespace
 
-const Entries XPU_LLM_ENTRY{run_in_team, search_in_team, kOpKindsOf<Kernels>};
+const Entries XPU_LLM_ENTRY{run_in_team, search_in_team, round_in_team, kOpKindsOf<Kernels>};
 
 }  // namespace xpu_llm

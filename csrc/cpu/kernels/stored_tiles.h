@@ -60,7 +60,7 @@ struct StoredTile {
       return {quad(2 * o), quad(2 * o + 1)};
     }
   }
-  XPU_LLM_INLINE Floats scales(int part) const { return Tile::scale(at, part % Tile::kParts); }
+  XPU_LLM_INLINE Floats scales(int part) const { return Tile::scale(at, part); }
   XPU_LLM_INLINE Floats minimums(int part) const { return Tile::minimum(at, part); }
 };
 

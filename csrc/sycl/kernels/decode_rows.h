@@ -2,7 +2,7 @@
 // and a sub-group's lanes take neighbouring rows, so that it reads a tile as it lies in memory.
 #pragma once
 
-#include "sycl/kernels/common.h"
+#include "sycl/kernels/table_lookup.h"
 
 namespace xpu_llm {
 
@@ -16,11 +16,21 @@ struct DecodeRowsBody {
     if constexpr (kIsTile<Weight>) {
       Pack<float, kRun> out;
       const uint32_t column = first;
-      XPU_LLM_UNROLL
-      for (int i = 0; i < kRun / 4; ++i)
-        decode_quad<Weight, LaneReader>(row_start<Weight>(table, row, width), row % kTileRows,
-                                        column / kBlock, column % kBlock / kRun * 2 + i,
-                                        out.at + 4 * i);
+      const uint8_t* tiles = row_start<Weight>(table, row, width);
+      if constexpr (Weight::kIsRotated) {
+        const auto at = place_of<Weight, LaneReader>(tiles, row % kTileRows, column / kBlock);
+        Pack<uint32_t, Weight::kWords> words;
+        XPU_LLM_UNROLL
+        for (int i = 0; i < Weight::kWords; ++i) words.at[i] = Weight::word(at, i);
+        uint32_t quads[kBlock / 4];
+        unpack_block<Weight>(words, quads);
+        unrotate<kRun>(quads, Weight::kZero, Weight::scale(at, 0), column % kBlock / kRun, out.at);
+      } else {
+        XPU_LLM_UNROLL
+        for (int i = 0; i < kRun / 4; ++i)
+          decode_quad<Weight, LaneReader>(tiles, row % kTileRows, column / kBlock,
+                                          column % kBlock / kRun * 2 + i, out.at + 4 * i);
+      }
       return out;
     } else {
       return load_unaligned<kRun>(row_start<Weight>(table, row, width) + first, width - first);

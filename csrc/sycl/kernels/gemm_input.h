@@ -3,6 +3,7 @@
 
 #include "sycl/kernels/dpas.h"
 #include "sycl/kernels/norm.h"
+#include "sycl/kernels/rotate_input.h"
 
 namespace xpu_llm {
 
@@ -125,12 +126,16 @@ struct StageInputBody {
     StagedBlock* out = args.staged + row_offset(row / kDpasRows, blocks);
     for (int first = item.sub_index * 2; first < blocks; first += kItems / 8) {
       const int block = first + item.lane / 8, quad = item.lane % 8;
+      float x[4];
+      XPU_LLM_UNROLL
+      for (int i = 0; i < 4; ++i) x[i] = value(block * kBlock + 4 * quad + i) * scale.inverse();
+      // This never raises the largest magnitude.
+      if (is_rotated(format)) rotate_input(item, item.lane, x);
       Simd<uint16_t, 4> bits;
       float sum = 0;
       XPU_LLM_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const float x = value(block * kBlock + 4 * quad + i) * scale.inverse();
-        bits[i] = format == Format::bf16 ? rounded_to<Bf16>(x) : rounded_to<Half>(x);
+        bits[i] = format == Format::bf16 ? rounded_to<Bf16>(x[i]) : rounded_to<Half>(x[i]);
         sum += half_to_float(bits[i]);
       }
       if (format > Format::bf16) bits = bits.xzyw;

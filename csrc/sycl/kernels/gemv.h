@@ -5,6 +5,7 @@
 #include "sycl/kernels/gate.h"
 #include "sycl/kernels/gemv_products.h"
 #include "sycl/kernels/norm.h"
+#include "sycl/kernels/rotate_input.h"
 
 namespace xpu_llm {
 
@@ -145,6 +146,7 @@ class GemvBody {
       const int first = (first_block + index / Tokens) * kBlock + lane % kLanes * kRun;
       Run x = input_run(from, index % Tokens, first);
       if constexpr (Product::kRounds) {
+        if constexpr (Weight::kIsRotated) rotate_input(item_, lane, x.at);
         if (remainders) x = Product::remainder(item_, x, local_.limits[index % Tokens]);
       }
       Product::stage(item_, local_.staged, index, x);

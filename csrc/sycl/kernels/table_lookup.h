@@ -66,11 +66,22 @@ XPU_LLM_INLINE Pack<uint32_t, 8> bits_of_entries(const Pack<uint32_t, 4>& bits,
   return {boolean_function<truth_table<Table>(Bit), 4>(bits)...};
 }
 
-// What Tile::quad gives for each quad of a block.
+// A trellis stores its indices nearly bit-sliced already.
+template <int Bits>
+XPU_LLM_INLINE Pack<uint32_t, 4> trellis_bits(const Pack<uint32_t, Bits>& words) {
+  const auto in_place = [](uint32_t x) { return sycl::bitselect(x << 2, x >> 2, 0x33333333u); };
+  const uint32_t path = words.at[0], parity = path << 1 ^ path >> 1;
+  const uint32_t even = in_place(words.at[1]), odd = in_place(words.at[Bits - 1]);
+  if constexpr (Bits == 2) return {path, parity, even, 0};
+  return {path, parity, sycl::bitselect(even, odd << 1, 0xAAAAAAAAu),
+          sycl::bitselect(even >> 1, odd, 0xAAAAAAAAu)};
+}
+
+// What Tile::quad gives for each quad of a block, from a word for each bit of its indices.
 template <class Table>
-XPU_LLM_INLINE void look_up_block(const Pack<uint32_t, 4>& words, uint32_t (&quads)[8]) {
-  const auto entries = transposed_bits(
-      bits_of_entries<Table>(transposed_bits(words), std::make_integer_sequence<int, 8>()));
+XPU_LLM_INLINE void look_up_block(const Pack<uint32_t, 4>& bits, uint32_t (&quads)[8]) {
+  const auto entries =
+      transposed_bits(bits_of_entries<Table>(bits, std::make_integer_sequence<int, 8>()));
   // Quad q was nibble q % 2 of the bytes of word q / 2.
   XPU_LLM_UNROLL
   for (int q = 0; q < 8; ++q) quads[q] = entries.at[q % 2 * 4 + q / 2];
@@ -78,8 +89,10 @@ XPU_LLM_INLINE void look_up_block(const Pack<uint32_t, 4>& words, uint32_t (&qua
 
 template <class Tile>
 XPU_LLM_INLINE void unpack_block(const Pack<uint32_t, Tile::kWords>& words, uint32_t (&quads)[8]) {
-  if constexpr (Tile::kIsTable) {
-    look_up_block<typename Tile::Levels>(words, quads);
+  if constexpr (Tile::kIsTrellis) {
+    look_up_block<typename Tile::Levels>(trellis_bits(words), quads);
+  } else if constexpr (Tile::kIsTable) {
+    look_up_block<typename Tile::Levels>(transposed_bits(words), quads);
   } else if constexpr (Tile::kIsGrid) {
     XPU_LLM_UNROLL
     for (int o = 0; o < 4; ++o) {

@@ -167,6 +167,7 @@ class XmxLaunches : Launches<Sink> {
 
   static bool share_input(const Segment& a, const Segment& b) {
     return a.column_scale == b.column_scale && a.permutation == b.permutation &&
+           is_rotated(a.format) == is_rotated(b.format) &&
            (a.format == b.format || smaller(a.format, b.format) > Format::bf16);
   }
 

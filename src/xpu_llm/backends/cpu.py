@@ -71,6 +71,12 @@ def search(isa: str | None, *job: int) -> None:
     _extension().search(supported_isas().index(_chosen_isa(isa)), *job, torch.get_num_threads())
 
 
+def round_blocks(isa: str | None, *job: int) -> None:
+    """`job` is the fields of RoundingJob in csrc/cpu/entry.h."""
+    index = supported_isas().index(_chosen_isa(isa))
+    _extension().round_blocks(index, *job, torch.get_num_threads())
+
+
 class CpuPlan(NativePlan):
     def __init__(self, ops: Sequence[Op], device: torch.device, isa: int) -> None:
         super().__init__(ops, device)

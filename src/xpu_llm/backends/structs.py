@@ -25,7 +25,8 @@ FORMATS = (
     *("fp32", "fp16", "bf16", "sym_int4", "sym_int8", "asym_int4", "zp_int4", "nf4", "fp4"),
     *("iq4_nl", "q4_k", "sym_int5", "asym_int5", "q5_k", "q6_k", "fp8_e4m3", "fp8_e5m2"),
     *("zp_int4_g64", "zp_int4_g128", "mxfp4", "nvfp4", "q2_k", "q3_k", "iq4_xs"),
-    *("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "nf4_g64"),
+    *("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"),
+    *("rot_tcq2", "rot_tcq3", "rot_int4", "rot_int5", "rot_int6", "nf4_g64"),
 )
 _ENUMS = {
     kind: name for name, kind in vars(ops).items() if typing.get_origin(kind) is typing.Literal

@@ -3,6 +3,8 @@
 import gc
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -17,13 +19,13 @@ from ..importers.gguf.finding import Found, find, find_if_gguf
 from ..models import MODEL_TYPES
 from ..parallel import join
 from ..patches.generation.drafting import attach_draft
-from ..quant.calibration import Statistics, check_calibration
-from ..quant.recipe import LowBit
+from ..quant.calibration.text import check_calibration
+from ..quant.recipe import AUTO, LowBit
 from ..settings import Settings
+from .calibrating import calibrated
 from .config import METHOD, LowBitConfig
 from .gguf_files import load_found
 from .importing import import_folder, model_of
-from .in_place import gather
 from .request import Request, requesting
 
 _DRAFT_FORMAT = "sym_int4"
@@ -72,7 +74,7 @@ class LowBitAuto:
     ) -> Any:
         """Load and optimize a model. The float weights are never all in memory.
 
-        `load_in_4bit=True` means `load_in_low_bit="sym_int4"`. With neither, the weights stay as
+        `load_in_4bit=True` means `load_in_low_bit="auto"`. With neither, the weights stay as
         the checkpoint has them, which includes GPTQ, AWQ, compressed-tensors, FP8 and GGUF weights.
         `speculative=True` also loads a sym_int4 copy, which drafts tokens for `generate`. With
         a `distributed_config`, each process loads its share: see docs/parallelism.md. The options
@@ -86,7 +88,7 @@ class LowBitAuto:
             given = _options_of(config)
         given |= {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
         if load_in_low_bit is not None or load_in_4bit:
-            given["low_bit"] = "sym_int4" if load_in_low_bit is None else load_in_low_bit
+            given["low_bit"] = AUTO if load_in_low_bit is None else load_in_low_bit
         # A bad option should fail before anything is downloaded.
         Settings(**given)
         name = local(pretrained_model_name_or_path)
@@ -155,23 +157,22 @@ class LowBitAuto:
         if quantization is not None and (hashes := quantization.get(dict, "hashes")):
             hub.check_layer_counts(repository.config, len(hashes))
 
-        def load(gathered: Statistics) -> Any:
-            ours = {} if method else {"quantization_config": LowBitConfig.of(settings)}
-            request = Request(
-                given,
-                gathered,
-                offload_folder=kwargs.get("offload_folder"),
-                ranks=ranks,
-            )
-            with requesting(request):
-                return cls.stock.from_pretrained(repository.name, *args, **own, **ours)
+        def load(chosen: Settings, request: Request, arguments: dict[str, Any]) -> Any:
+            ours = {} if method else {"quantization_config": LowBitConfig.of(chosen)}
+            with requesting(replace(request, offload_folder=kwargs.get("offload_folder"))):
+                return cls.stock.from_pretrained(repository.name, *args, **arguments, **ours)
+
+        @contextmanager
+        def stand_in(rough: Settings) -> Iterator[Any]:
+            # No rank's device has room for the whole model.
+            placed = own if ranks is None else own | {"device_map": None}
+            yield model_of(load(rough, Request(), placed))
 
         if calibration is None:
-            return load({})
-        # A first low-bit model stands in for the float one, and is gone before the second loads.
-        gathered = gather(model_of(load({})), calibration)
-        gc.collect()
-        return load(gathered)
+            return load(settings, Request(given, ranks=ranks), own)
+        with calibrated(stand_in, settings, calibration, ranks) as statistics:
+            gc.collect()
+            return load(settings, Request(given, statistics, ranks=ranks), own)
 
     @classmethod
     def load_low_bit(cls, folder: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:

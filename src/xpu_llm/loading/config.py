@@ -6,7 +6,7 @@ from typing import Any
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..quant.recipe import LowBit
+from ..quant.recipe import AUTO, LowBit
 from ..settings import Settings
 
 METHOD = "xpu_llm"
@@ -17,7 +17,7 @@ FORMAT_VERSION = 3
 class LowBitConfig(QuantizationConfigMixin):
     """Give it to Transformers' `from_pretrained`. It takes the options of `optimize_model`."""
 
-    def __init__(self, low_bit: LowBit = "sym_int4", **entries: Any) -> None:
+    def __init__(self, low_bit: LowBit = AUTO, **entries: Any) -> None:
         self.__dict__.update(entries, low_bit=low_bit, quant_method=METHOD)
         # A checkpoint's has the method, and only its reader knows which file to blame.
         if "quant_method" not in entries:

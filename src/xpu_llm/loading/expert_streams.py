@@ -16,6 +16,7 @@ from transformers.core_model_loading import (
 
 from ..quant.convert import Target, empty_weight
 from ..quant.encoding import extras_for, fill
+from ..quant.inputs import Inputs
 from ..quant.mixtures import stacks_of
 from ..quant.unstacked import Release, Unstacked
 
@@ -69,7 +70,7 @@ def pack_experts(
     target: Target,
     floats: Tensor | Unstacked,
     backend: str,
-    input_squares: Tensor | None,
+    inputs: Inputs | None,
     device: torch.device,
     release: Release,
     check_shape: Callable[[str, Sequence[int], Sequence[int]], None],
@@ -91,5 +92,6 @@ def pack_experts(
     for index, expert in enumerate(experts):
         name = f"Expert {index} of {target.name}"
         check_shape(name, expert.shape, outline.shape[1:])
-        fill(weight.matrix.expert(index), name, expert.to(device), input_squares, outline.dtype)
+        own = inputs and inputs.of_expert(index)
+        fill(weight.matrix.expert(index), name, expert.to(device), own, outline.dtype)
     return weight

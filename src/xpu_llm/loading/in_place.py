@@ -1,11 +1,10 @@
 """Optimizes a model that is in memory: all of it, or on any failure none of it."""
 
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils import logging
@@ -14,12 +13,10 @@ from .. import internals
 from ..backends import get_backend
 from ..checkpoints.heads import untrained_note
 from ..mixins import extend
-from ..patches import fused_decoders, give_own_config, patch
-from ..patches.arguments import cache_argument
+from ..patches import give_own_config, patch
 from ..patches.generation.drafting import DraftingModel
 from ..patches.model import PatchedModel
-from ..patches.self_check import evaluating
-from ..quant.calibration import Calibration, Statistics, measure, sample
+from ..quant.calibration import Statistics
 from ..quant.convert import (
     left_alone,
     module_names,
@@ -31,26 +28,32 @@ from ..quant.convert import (
 from ..quant.host_experts import HostExperts, device_parameters, routed_experts
 from ..quant.mixtures import stacks_of
 from ..quant.modules import CONVERTIBLE, PackedEmbedding, PackedModule, install, own_packed_weights
-from ..quant.recipe import matches
+from ..quant.recipe import AUTO, matches
 from ..settings import Record, Settings, record_of, set_record
 from .optimized_model import MeasuredModel, OptimizedModel, OptimizedModule
 
 
 @contextmanager
-def undone_on_failure(model: nn.Module) -> Iterator[None]:
+def undone_on_failure(model: nn.Module, or_success: bool = False) -> Iterator[None]:
     """Nothing here changes a tensor, so restoring classes and attributes restores the model."""
     classes = {module: type(module) for module in model.modules()}
     readers = vars, internals.parameters_of, internals.buffers_of, internals.children_of
     saved = [(read(module), dict(read(module))) for module in classes for read in readers]
-    try:
-        yield
-    except BaseException:
+
+    def undo() -> None:
         for module, cls in classes.items():
             module.__class__ = cls
         for live, before in saved:
             live.clear()
             live.update(before)
+
+    try:
+        yield
+    except BaseException:
+        undo()
         raise
+    if or_success:
+        undo()
 
 
 def _transformers_models(module: nn.Module) -> list[Any]:
@@ -67,7 +70,7 @@ def _check_against_earlier(model: nn.Module, settings: Settings) -> Settings:
         raise ValueError("This model is already patched. Load it again with optimize_llm=False.")
     if record is None or record.settings.low_bit is None:
         return settings
-    if settings.low_bit not in (None, record.settings.low_bit):
+    if settings.low_bit not in (None, AUTO, record.settings.low_bit):
         raise ValueError(
             f"This model's weights are already {record.settings.low_bit}. Start from the float "
             f"model to get {settings.low_bit}."
@@ -83,19 +86,6 @@ def _check_against_earlier(model: nn.Module, settings: Settings) -> Settings:
     )
 
 
-def gather(model: nn.Module, calibration: Calibration) -> Statistics:
-    """This changes nothing in the model. Text is sampled on the fused tier, if it has one."""
-    if getattr(model, "main_input_name", "input_ids") != "input_ids":
-        raise ValueError(
-            f"calibration needs a model that reads text, not a {type(model).__name__}."
-        )
-    with torch.no_grad(), evaluating(model), ExitStack() as stack:
-        ids = sample(model, cache_argument(type(model))) if calibration == "self" else calibration
-        for decoder, _ in fused_decoders(model):
-            stack.enter_context(decoder.fusion.bypassed())
-        return measure(model, ids)
-
-
 def _quantize(
     model: nn.Module,
     settings: Settings,
@@ -106,7 +96,7 @@ def _quantize(
     if settings.low_bit is None:
         return []
     keep = settings.modules_to_not_convert
-    targets, notes = select(model, settings.recipe, keep)
+    targets, notes = select(model, settings.recipe, keep, statistics.formats)
     targets = [target for target in targets if not all(name in untrained for name in target.names)]
     if is_restored and targets:
         notes.append(left_alone("saved as floats", [target.name for target in targets]))
@@ -118,7 +108,7 @@ def _quantize(
                 f"{target.name} has no data: it is offloaded, or was never loaded. Use "
                 "xpu_llm.AutoModelForCausalLM.from_pretrained, which quantizes while loading."
             )
-        packed = pack(target, weight, settings.backend, target.input_squares(statistics))
+        packed = pack(target, weight, settings.backend, statistics.inputs(*target.names))
         for module in target.modules.values():
             install(module, packed, target.attribute)
     names = module_names(model)
@@ -187,7 +177,7 @@ def optimize_in_place(
     with undone_on_failure(model):
         notes = untrained_note(untrained)
         if not is_share:
-            notes += _quantize(model, settings, statistics or {}, is_restored, untrained)
+            notes += _quantize(model, settings, statistics or Statistics(), is_restored, untrained)
         notes += _ready_host_experts(model, settings.backend)
         _adopt_packed_weights(model, settings.backend)
         if settings.cpu_embedding:
@@ -207,3 +197,10 @@ def optimize_in_place(
         if not hasattr(model, "save_low_bit") and type(model).__reduce__ is object.__reduce__:
             extend(model, OptimizedModule)
         set_record(model, Record(settings, notes))
+
+
+@contextmanager
+def optimized_meanwhile(model: nn.Module, settings: Settings) -> Iterator[nn.Module]:
+    with undone_on_failure(model, or_success=True):
+        optimize_in_place(model, settings)
+        yield model

@@ -28,7 +28,7 @@ from ..quant.experts import PackedExperts
 from ..quant.formats import Format
 from ..quant.mixtures import stacks_of
 from ..quant.modules import install
-from ..quant.recipe import Recipe
+from ..quant.recipe import AUTO, Recipe
 from ..quant.weight import PackedWeight
 from ..settings import Record, add_notes, set_record
 from .config import METHOD
@@ -145,6 +145,8 @@ class LowBitQuantizer(HfQuantizer):
             raise ValueError("A low-bit checkpoint is loaded from its folder, not a state_dict.")
         self._saved = saved = SavedCheckpoint(self.quantization_config, files)
         self._settings = replace(saved.settings, **self._request.overrides)
+        if saved.is_packed and self._settings.low_bit == AUTO:
+            self._settings.low_bit = saved.settings.low_bit
         if saved.is_packed and self._settings.recipe != saved.settings.recipe:
             raise ValueError(
                 f"{files[0].parent} holds {saved.settings.recipe} weights. Start from the float "
@@ -161,11 +163,17 @@ class LowBitQuantizer(HfQuantizer):
     def _prepare_for_floats(self, model: Any, files: list[Path]) -> None:
         self.quantization_config.check()
         self._settings = settings = self.quantization_config.settings()
+        if isinstance(settings.low_bit, float) and current_request() is None:
+            raise ValueError(
+                "A budget of bits needs a calibration, which Transformers' own from_pretrained "
+                "cannot run. Use xpu_llm.AutoModelForCausalLM.from_pretrained(load_in_low_bit=...)."
+            )
         check_names(model, settings.recipe, settings.modules_to_not_convert)
         check_holds_floats(model, files)
         self._shapes = shapes_of(model)
         if settings.low_bit is not None:
-            targets, self._notes = select(model, settings.recipe, settings.modules_to_not_convert)
+            keep, spent = settings.modules_to_not_convert, self._request.statistics.formats
+            targets, self._notes = select(model, settings.recipe, keep, spent)
             self._targets = {name: each for each in targets for name in each.names}
         if self._request.ranks is None:
             self.streamed = {
@@ -255,7 +263,7 @@ class LowBitQuantizer(HfQuantizer):
         if share is not None and name not in self._targets:
             return share.take(name, tensor, dtype)
         target, backend = self._targets[name], self._settings.backend
-        inputs = target.input_squares(self._request.statistics)
+        inputs = self._request.statistics.inputs(*target.names)
         if share is not None:
             return share.pack(target, tensor, dtype, backend, inputs)
         if self._share is not None:
@@ -301,7 +309,9 @@ class LowBitQuantizer(HfQuantizer):
             return model
         is_restored = self._saved is not None and self._saved.is_packed
         notes = [] if self._placement is None else self._placement.dispatch(model)
-        optimize_in_place(model, self._settings, is_restored=is_restored, untrained=self._untrained)
+        optimize_in_place(
+            model, self._settings, self._request.statistics, is_restored, untrained=self._untrained
+        )
         add_notes(model, notes)
         load_head(model, self._saved or self._files)
         return model

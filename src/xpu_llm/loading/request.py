@@ -19,7 +19,7 @@ class Request:
 
     overrides: dict[str, Any] = field(default_factory=dict)
     """Options that replace saved ones: Transformers ignores the caller's config for those."""
-    statistics: Statistics = field(default_factory=dict)
+    statistics: Statistics = field(default_factory=Statistics)
     imported: dict[str, PackedData] = field(default_factory=dict)
     """Weights whose data is in the state dict already packed."""
     unstacked: dict[str, Unstacked] = field(default_factory=dict)

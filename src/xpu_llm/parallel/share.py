@@ -103,16 +103,14 @@ class Share:
         return parameter
 
     def pack(
-        self, target: Target, whole: Tensor, dtype: torch.dtype, backend: str, squares: Any
+        self, target: Target, whole: Tensor, dtype: torch.dtype, backend: str, inputs: Any
     ) -> nn.Parameter:
         """All ranks that have a part of the tensor have to do this together."""
         is_everywhere = target.module in self._over_all
         summed = self.ranks.sum_over_all if is_everywhere else self.ranks.sum_in_stage
         like = torch.empty(0, dtype=dtype, device=self.ranks.device)
         cut = self._cuts[target.module, target.attribute]
-        return self._remember(
-            weights.pack_share(target, whole, cut, like, backend, squares, summed)
-        )
+        return self._remember(weights.pack_share(target, whole, cut, like, backend, inputs, summed))
 
     def take(self, name: str, whole: Tensor, dtype: torch.dtype) -> nn.Parameter:
         module, attribute = self.names[name]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import chain
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 
 from ..quant import PackedWeight, encoding
 from ..quant.columns import Measures, for_few_bits
-from ..quant.convert import Target
+from ..quant.convert import Target, pack
 from ..quant.cutting import cut, held_columns
 from ..quant.experts import PackedExperts
 from ..quant.formats import Format
+from ..quant.inputs import Inputs
 from ..quant.stack import ExpertStack
 from .cuts import Columns, Cut, Rows
 from .outline import is_turned
@@ -73,15 +75,20 @@ def pack_share(
     share: Cut,
     like: Tensor,
     backend: str,
-    input_squares: Tensor | None,
+    inputs: Inputs | None,
     summed: Callable[[Tensor], Tensor],
 ) -> nn.Parameter:
     """`like` has the share's dtype and device. `summed` adds over the ranks with other shares."""
     turned, format = is_turned(target.module, target.attribute), target.format
+    if inputs is not None:
+        # Error feedback crosses the cuts between columns.
+        packed_whole: Any = pack(target, weight, backend, inputs, like.dtype)
+        part: Any = cut_weight(packed_whole, turned, share)
+        return part.with_data(part.packed.to(like.device)).as_parameter()
     whole = weight.detach().mT if turned else weight.detach()
     # One expert at a time, so that there is never a second copy of their floats.
     matrices = whole.unbind() if whole.ndim == 3 else [whole]
-    measures = _measures(target, matrices, share, like, input_squares, summed)
+    measures = _measures(target, matrices, share, like, summed)
     parts = (_picked(each, share, format).to(like.device) for each in matrices)
     packed = (
         encoding.encode(target.name, part, format, backend, dtype=like.dtype, measures=own)
@@ -102,7 +109,6 @@ def _measures(
     matrices: Sequence[Tensor],
     share: Cut,
     like: Tensor,
-    input_squares: Tensor | None,
     summed: Callable[[Tensor], Tensor],
 ) -> Sequence[Measures | None]:
     """Those of each whole matrix, for the columns that the share holds."""
@@ -115,15 +121,12 @@ def _measures(
     def widened(values: Tensor) -> Tensor:
         return summed(F.pad(values, (own.start, columns - own.stop)))
 
-    if input_squares is not None:
-        input_squares = input_squares.to(like.device)
-        input_squares = widened(input_squares) if isinstance(share, Columns) else input_squares
     if format.bits >= 8:
-        known = input_squares, like.dtype, like.device
+        known = None, like.dtype, like.device
         return [encoding.measure(each, format, *known).of(held) for each in matrices]
     counted = (_counted(_picked(each, share).to(like.device), share) for each in matrices)
     sums = widened(torch.stack([encoding.column_sums(each, like.dtype) for each in counted]))
-    return [for_few_bits(each, input_squares).of(held) for each in sums]
+    return [for_few_bits(each, None, format.is_rotated).of(held) for each in sums]
 
 
 def _counted(part: Tensor, share: Cut) -> Tensor:

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .. import internals
+from .encoders import encoder_modules
 from .encoding import encode
 from .experts import PackedExperts
-from .formats import Format
+from .formats import FORMATS, Format
+from .inputs import Inputs
 from .levels import Floats
 from .matrix import PackedMatrix
 from .mixtures import routers, stacks_of, unknown_stacks
@@ -52,9 +54,6 @@ class Target:
     def scales_columns(self) -> bool:
         """Floats have a range of their own for each weight, and take their inputs unrounded."""
         return isinstance(self.format, TileFormat) and not isinstance(self.format.levels, Floats)
-
-    def input_squares(self, statistics: Mapping[str, Tensor]) -> Tensor | None:
-        return next((statistics[name] for name in self.names if name in statistics), None)
 
 
 def weight_name(module_name: str, attribute: str = "weight") -> str:
@@ -119,12 +118,17 @@ def _is_large_table(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding) and module.weight.numel() >= _LARGE_TABLE
 
 
-def select(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> tuple[list[Target], list[str]]:
-    """The float weights to convert, and notes on those that are left alone."""
+def select(
+    model: nn.Module, recipe: Recipe, keep: Sequence[str], spent: Mapping[str, str] | None = None
+) -> tuple[list[Target], list[str]]:
+    """The float weights to convert, and notes on those that are left alone.
+
+    `spent` has the formats that a budget of bits has given, by the names of weights.
+    """
     vocabulary = set(vocabulary_modules(model))
     every = _convertible_names(model)
     layers = 1 + max((layer_index(name) or 0 for name in every), default=0)
-    routing = routers(model)
+    routing, encoders = routers(model), encoder_modules(model)
     targets, left = [], defaultdict(list)
     for attribute, group in _sharing_groups(model):
         modules = list(group.values())
@@ -148,10 +152,13 @@ def select(model: nn.Module, recipe: Recipe, keep: Sequence[str]) -> tuple[list[
             left["small tables other than the token embedding"].append(name)
         elif not _is_plain(weight) or not (is_stack or _is_matrix(weight, modules)):
             left["not plain float matrices"].append(name)
-        elif (format := recipe.format_for(names, is_vocabulary, layers)) is None:
+        elif (
+            format := recipe.format_for(names, is_vocabulary, layers, modules[0] in encoders)
+        ) is None:
             left["low_bit gives them no format"].append(name)
         else:
-            targets.append(Target(group, format, attribute))
+            given = (spent or {}).get(weight_name(next(iter(group)), attribute))
+            targets.append(Target(group, FORMATS[given] if given else format, attribute))
     if unknown := unknown_stacks(model):
         left["experts of an unknown kind"] = unknown
     return targets, [left_alone(why, names) for why, names in left.items()]
@@ -184,7 +191,7 @@ def pack(
     target: Target,
     weight: Tensor,
     backend: str,
-    input_squares: Tensor | None = None,
+    inputs: Inputs | None = None,
     dtype: torch.dtype | None = None,
     consumed: Callable[[Tensor], None] | None = None,
 ) -> nn.Parameter:
@@ -197,7 +204,7 @@ def pack(
         target.format,
         backend,
         scales_columns=target.scales_columns,
-        input_squares=input_squares,
+        inputs=inputs,
         dtype=dtype,
         consumed=consumed,
     )

@@ -63,7 +63,9 @@ def _fill(part: PackedMatrix, matrix: PackedMatrix, rows: Tensor, columns: range
         for name, (_, group) in format.scaling.fields.items():
             field = fields[name][picked, kept.start // group : -(-kept.stop // group)]
             fields[name] = torch.where(is_blank, torch.zeros_like(field), field)
-        slab.copy_(format.pack(codes[picked, kept], fields))
+        # A rotated block's codes reach past the last column.
+        stop = kept.stop + -kept.stop % BLOCK
+        slab.copy_(format.pack(codes[picked, kept.start : stop], fields))
 
 
 def _whole_tiles(rows: Tensor) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Turns float weights into a `PackedMatrix` or an `ExpertStack`, a slab of rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +9,12 @@ from torch import Tensor
 
 from ..backends.ops import TILE_ROWS
 from .columns import Measures, for_8_bits, for_few_bits, sums_of
+from .feedback import Feedback
 from .formats import Format
+from .inputs import Inputs
 from .matrix import PackedMatrix
 from .packed_data import P
+from .rotated import RotatedFormat
 from .scalings import Fp8Scales
 from .stack import ExpertStack
 from .tiles import TileFormat
@@ -18,6 +22,8 @@ from .tiles import TileFormat
 # Columns are measured this many rows at a time, on any device, and for 8 bits in this many places.
 _MEASURED_ROWS = 128
 _MEASURED_RUNS = 16
+# Error feedback takes a block of columns at a time, so it needs many rows to be quick.
+_FEEDBACK_ELEMENTS = 1 << 23
 
 
 def encode(
@@ -27,7 +33,7 @@ def encode(
     backend: str,
     *,
     scales_columns: bool = False,
-    input_squares: Tensor | None = None,
+    inputs: Inputs | None = None,
     dtype: torch.dtype | None = None,
     consumed: Callable[[Tensor], None] | None = None,
     measures: Measures | None = None,
@@ -35,7 +41,6 @@ def encode(
     """Pack `weight`, rounded to `dtype` first. `consumed` gets each slab after its last use.
 
     [expert, output, input] weights give a stack, where each expert has its own column scales.
-    `input_squares` is the mean square of each of the layer's inputs (llama.cpp's imatrix).
     `measures` are those of a larger matrix, of which this is a part.
     """
     extras = extras_for(weight.shape[-2], scales_columns) if measures is None else ("column_scale",)
@@ -44,10 +49,11 @@ def encode(
     if weight.is_meta:
         return packed
     if kind is PackedMatrix:
-        fill(packed, name, weight, input_squares, dtype, consumed, measures)
+        fill(packed, name, weight, inputs, dtype, consumed, measures)
         return packed
     for index, expert in enumerate(weight):
-        fill(packed.expert(index), f"Expert {index} of {name}", expert, input_squares, dtype)
+        own = inputs and inputs.of_expert(index)
+        fill(packed.expert(index), f"Expert {index} of {name}", expert, own, dtype)
         if consumed is not None:
             consumed(expert if expert.is_contiguous() else expert.T)
     return packed
@@ -56,6 +62,14 @@ def encode(
 def extras_for(rows: int, scales_columns: bool) -> tuple[str, ...]:
     # A few rows say little about a column, and its scale would outweigh them.
     return ("column_scale",) if scales_columns and rows >= TILE_ROWS else ()
+
+
+def packed_bytes(format: Format, sizes: Sequence[int]) -> int:
+    """Of a matrix or a stack, with its column scales."""
+    kind: Any = ExpertStack if len(sizes) == 3 else PackedMatrix
+    return kind.empty(
+        format, *sizes, "auto", torch.device("meta"), extras_for(sizes[-2], True)
+    ).data.nbytes
 
 
 def _floats(source: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -69,13 +83,15 @@ def column_sums(weight: Tensor, dtype: torch.dtype | None) -> Tensor:
 def measure(
     weight: Tensor,
     format: Format,
-    input_squares: Tensor | None,
+    inputs: Inputs | None,
     dtype: torch.dtype | None,
     device: torch.device,
 ) -> Measures:
-    known = None if input_squares is None else input_squares.to(device)
+    known = None if inputs is None else inputs.squares.to(device)
+    if inputs is not None and format.is_rotated:
+        known = torch.cat([span.variances for span in inputs.spans(device)])[: weight.shape[1]]
     if format.bits < 8:
-        return for_few_bits(column_sums(weight, dtype).to(device), known)
+        return for_few_bits(column_sums(weight, dtype).to(device), known, format.is_rotated)
     # A sample, or all of a mapped embedding table would be in memory at once.
     parts = weight.split(_MEASURED_ROWS)
     some = parts[:: -(-len(parts) // _MEASURED_RUNS)]
@@ -92,7 +108,7 @@ def fill(
     matrix: PackedMatrix,
     name: str,
     weight: Tensor,
-    input_squares: Tensor | None = None,
+    inputs: Inputs | None = None,
     dtype: torch.dtype | None = None,
     consumed: Callable[[Tensor], None] | None = None,
     measures: Measures | None = None,
@@ -101,17 +117,21 @@ def fill(
     with torch.inference_mode(False), torch.no_grad():
         scale = importance = None
         if matrix.extras:
-            measures = measures or measure(weight, format, input_squares, dtype, weight.device)
+            measures = measures or measure(weight, format, inputs, dtype, weight.device)
             scale, importance = measures.scale, measures.importance
             if isinstance(format, TileFormat) and isinstance(format.scaling, Fp8Scales):
                 scale = scale * _tensor_scale(weight, scale, format)
             matrix.extra("column_scale").copy_(scale)
+        encoded, at_once = partial(format.encode, importance=importance), None
+        if inputs is not None and scale is not None and isinstance(format, RotatedFormat):
+            encoded = Feedback(format, inputs.spans(weight.device), scale).encode
+            at_once = _FEEDBACK_ELEMENTS
         largest = torch.zeros((), device=weight.device)
-        for rows, slab in matrix.slabs():
+        for rows, slab in matrix.slabs(at_once):
             source = weight[rows]
             values = _floats(source, dtype) if scale is None else _floats(source, dtype) / scale
             largest = torch.maximum(largest, values.abs().amax())
-            slab.copy_(format.encode(values, importance))
+            slab.copy_(encoded(values))
             if consumed is not None:
                 consumed(source)
     check_range(name, float(largest), format)

@@ -9,6 +9,7 @@ from ..errors import choose
 from . import scalings
 from .grids import GridFormat, OddSteps
 from .levels import Floats, Fractions, Integers, Table
+from .rotated import NibbleSteps, RotatedFormat, TrellisFormat
 from .tiles import TileFormat
 
 
@@ -19,6 +20,7 @@ class FloatFormat:
     name: str
     stored_dtype: torch.dtype
     group_rows = 1
+    is_rotated = False
 
     @property
     def bits(self) -> int:
@@ -59,7 +61,15 @@ _FP4 = Table((0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 _IQ4_NL = Table((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
 _SIGNS = Table((1, -1))
 
+_TCQ2 = Table((-15, -8, -5, -1, 1, 5, 8, 15))
+_TCQ3 = Table((-15, -11, -8, -7, -5, -4, -2, -1, 1, 2, 4, 5, 7, 9, 11, 15))
+
 _TABLE: tuple[Format, ...] = (
+    TrellisFormat("rot_tcq2", 2, _TCQ2, NibbleSteps(), deviation=7.8),
+    TrellisFormat("rot_tcq3", 3, _TCQ3, NibbleSteps(), deviation=6.5),
+    RotatedFormat("rot_int4", 4, Integers(-8, 7), scalings.SuperBlockSymmetric(32)),
+    RotatedFormat("rot_int5", 5, Integers(-16, 15), scalings.SuperBlockSymmetric(32)),
+    RotatedFormat("rot_int6", 6, Integers(-32, 31), scalings.SuperBlockSymmetric(32)),
     TileFormat("sym_int4", 4, Integers(-8, 7), scalings.Symmetric()),
     TileFormat("asym_int4", 4, Integers(0, 15), scalings.Affine()),
     TileFormat("zp_int4", 4, Integers(0, 15), scalings.ZeroPoint()),

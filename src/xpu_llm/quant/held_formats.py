@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from .convert import packed_weights, vocabulary_modules
+from .encoders import encoder_modules
 from .formats import CHOICES, Format
 from .recipe import Recipe, layer_index, matches
 
@@ -15,6 +16,7 @@ class _Held(NamedTuple):
     """As patterns see them."""
     format: Format
     is_vocabulary: bool
+    in_encoder: bool
 
 
 def vocabulary_weights(model: nn.Module) -> set[int]:
@@ -27,7 +29,11 @@ def _held_by(model: nn.Module) -> list[_Held]:
     for name, weight in packed_weights(model):
         names[id(weight)].append(name.replace(".base_layer.", ".").removesuffix(".weight"))
         formats[id(weight)] = weight.matrix.format
-    return [_Held(names[key], format, key in vocabulary) for key, format in formats.items()]
+    encoded = {id(each) for module in encoder_modules(model) for each in module.parameters(False)}
+    return [
+        _Held(names[key], format, key in vocabulary, key in encoded)
+        for key, format in formats.items()
+    ]
 
 
 def held_recipe(model: nn.Module, given: Recipe) -> Recipe:
@@ -40,10 +46,16 @@ def held_recipe(model: nn.Module, given: Recipe) -> Recipe:
         return [
             each
             for each in held
-            if recipe.format_for(each.names, each.is_vocabulary, layers) != each.format
+            if recipe.format_for(each.names, each.is_vocabulary, layers, each.in_encoder)
+            != each.format
         ]
 
-    if given.low_bit is None or not (changed := exceptions(given)):
+    # A budget names no formats.
+    if (
+        given.low_bit is None
+        or isinstance(given.low_bit, float)
+        or not (changed := exceptions(given))
+    ):
         return given
     single = Recipe(changed[0].format.name)
     if isinstance(given.low_bit, str) and not exceptions(single):

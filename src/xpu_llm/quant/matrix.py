@@ -84,10 +84,11 @@ class PackedMatrix(PackedData):
         extras = {name: self.extra(name) for name in self.extras}
         return ops.Segment(tiles, self.format, self.rows, self.columns, **extras)
 
-    def slabs(self) -> Iterator[tuple[slice, Tensor]]:
+    def slabs(self, elements: int | None = None) -> Iterator[tuple[slice, Tensor]]:
         """Bounded runs of rows, each with a view of the data that `format` lays them out in."""
         first, on_host = 0, self.data.device.type == "cpu"
-        for slab in slabs(self.segment(), _SLAB_ELEMENTS if on_host else _DEVICE_SLAB_ELEMENTS):
+        elements = elements or (_SLAB_ELEMENTS if on_host else _DEVICE_SLAB_ELEMENTS)
+        for slab in slabs(self.segment(), elements):
             yield slice(first, first + slab.rows), slab.data
             first += slab.rows
 

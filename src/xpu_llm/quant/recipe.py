@@ -5,10 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from numbers import Real
 
 from .formats import FORMATS, Format, chosen_format, vocabulary_format
 
-LowBit = str | Mapping[str, str | None] | None
+LowBit = str | float | Mapping[str, str | None] | None
+AUTO = "auto"
+"""The default: a mix of formats by each weight's role."""
+LEAST_BITS, MOST_BITS = 2.2, 8.5
 EVERY_OTHER = "*"
 
 _VALUES = ("v_proj", "v", "value", "wv")
@@ -79,16 +83,27 @@ def check_kept(keep: Sequence[str], names: Collection[str]) -> None:
 
 def checked(low_bit: object) -> LowBit:
     """With each format under its own name."""
+    if isinstance(low_bit, Real) and not isinstance(low_bit, bool):
+        if not LEAST_BITS <= float(low_bit) <= MOST_BITS:
+            raise ValueError(
+                f"As a number, low_bit is the bits for each weight, from {LEAST_BITS} to "
+                f'{MOST_BITS}, and not {low_bit}. For 16 bits, name "bf16" or "fp16".'
+            )
+        return float(low_bit)
     if not isinstance(low_bit, Mapping):
-        return None if low_bit is None else chosen_format(low_bit).name
+        return _own_name(low_bit)
     if not low_bit or not all(isinstance(pattern, str) for pattern in low_bit):
         raise ValueError(
             'A low_bit mapping goes from module names to formats, such as {"*": "sym_int4", '
             '"down_proj": "q6_k"}.'
         )
-    return {
-        key: None if name is None else chosen_format(name).name for key, name in low_bit.items()
-    }
+    return {key: _own_name(name) for key, name in low_bit.items()}
+
+
+def _own_name(name: object) -> str | None:
+    if isinstance(name, str) and name.lower() == AUTO:
+        return AUTO
+    return None if name is None else chosen_format(name).name
 
 
 def layer_index(name: str) -> int | None:
@@ -106,26 +121,44 @@ class Recipe:
 
     @property
     def formats(self) -> Mapping[str, str | None]:
-        return self.low_bit if isinstance(self.low_bit, Mapping) else {EVERY_OTHER: self.low_bit}
+        """A budget's are the default's, until a calibration has spent it."""
+        if isinstance(self.low_bit, Mapping):
+            return self.low_bit
+        return {EVERY_OTHER: AUTO if isinstance(self.low_bit, float | int) else self.low_bit}
+
+    @property
+    def of_stand_in(self) -> LowBit:
+        """For the model that a calibration measures, which has to be close to the float one."""
+        return {
+            pattern: AUTO if name in FORMATS and FORMATS[name].bits < 4 else name
+            for pattern, name in self.formats.items()
+        }
 
     def check_patterns(self, names: Collection[str]) -> None:
         for pattern in self.formats:
             if pattern != EVERY_OTHER and not any(matches(name, [pattern]) for name in names):
                 raise _unmatched("low_bit", pattern, "linear or embedding", names)
 
-    def format_for(self, names: Sequence[str], is_vocabulary: bool, layers: int) -> Format | None:
+    def format_for(
+        self, names: Sequence[str], is_vocabulary: bool, layers: int, in_encoder: bool = False
+    ) -> Format | None:
         """For the weight that the named modules share. None keeps it as it is."""
-        for pattern, name in self.formats.items():
-            if pattern != EVERY_OTHER and any(matches(each, [pattern]) for each in names):
-                return None if name is None else FORMATS[name]
-        if (name := self.formats.get(EVERY_OTHER)) is None:
+        patterns = (each for each in self.formats if each != EVERY_OTHER)
+        own = (each for each in patterns if any(matches(name, [each]) for name in names))
+        pattern = next(own, EVERY_OTHER)
+        if (name := self.formats.get(pattern)) is None:
             return None
-        format = FORMATS[name]
-        if is_vocabulary:
+        if name != AUTO and pattern != EVERY_OTHER:
+            return FORMATS[name]
+        format = FORMATS["rot_int4" if name == AUTO else name]
+        if is_vocabulary or (name == AUTO and in_encoder):
             return vocabulary_format(format)
-        if self.mixed_precision and format.bits < 8 and _is_sensitive(names[0], layers):
-            return FORMATS["q6_k" if format.bits < 6 else "sym_int8"]
-        return format
+        if format.bits >= 8 or not _is_sensitive(names[0], layers):
+            return format
+        if self.mixed_precision:
+            wider = "rot_int6" if format.is_rotated else "q6_k"
+            return FORMATS[wider if format.bits < 6 else "sym_int8"]
+        return FORMATS["rot_int5"] if name == AUTO else format
 
 
 def _is_sensitive(name: str, layers: int) -> bool:

@@ -51,9 +51,9 @@ class Scaling(ABC):
     def terms(self, fields: Fields) -> tuple[Tensor, Tensor | None]:
         """Each group's scale and minimum, in float32."""
 
-    @abstractmethod
     def fit(self, x: Tensor, importance: Tensor, levels: Levels) -> Fields:
         """`x` is [row, group, weight], in whole super-blocks. `importance` is [group, weight]."""
+        raise NotImplementedError("A trellis format chooses its scales with its codes.")
 
     def to_slots(self, fields: Fields) -> list[Tensor]:
         """The header's slots and then the trailer's, each as [row, (super-)block, count]."""

@@ -26,6 +26,7 @@ class TileFormat:
     scaling: Scaling = field(compare=False, repr=False)
     stored_dtype = torch.uint8
     group_rows = TILE_ROWS
+    is_rotated = False
 
     @property
     def _block(self) -> tuple[Slot, ...]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..quant.recipe import EVERY_OTHER
+from ..quant.recipe import AUTO, EVERY_OTHER
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _BITSANDBYTES = {"nf4": "nf4", "fp4": "fp4", "int4": "sym_int4", "bf16": "bf16"}
@@ -37,7 +37,7 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
         kwargs.setdefault("dtype", dtype)
     if type(kwargs.get("quantization_config")).__name__ == "BitsAndBytesConfig":
         _from_bitsandbytes(kwargs.pop("quantization_config"), kwargs)
-    low_bit = kwargs.get("load_in_low_bit") or ("sym_int4" if kwargs.get("load_in_4bit") else None)
+    low_bit = kwargs.get("load_in_low_bit") or (AUTO if kwargs.get("load_in_4bit") else None)
     if isinstance(low_bit, str) and low_bit.lower() in _DTYPES:
         kwargs.setdefault("dtype", _DTYPES[low_bit.lower()])
     if embedding := kwargs.pop("embedding_qtype", None):

@@ -1,0 +1,165 @@
+"""How much the model's predictions suffer from rounding each weight.
+
+To second order, KL divergence is half the square of the loss's change, where the labels are drawn
+from the model itself. So one backward pass weighs the noise that rounding adds to every output.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.utils import logging
+
+from ...backends.ops import BLOCK
+from ..convert import vocabulary_modules, weight_name
+from ..inputs import Inputs
+from ..matrix import PackedMatrix
+from ..mixtures import first_projections, stacks_of
+from ..modules import LowBitConv1D, LowBitLinear, own_packed_weights
+from .text import run
+
+_TOKENS = 2048
+# A backward pass keeps every layer's activations for this many.
+_WINDOW = 128
+_PROBES = 32
+_SLAB_ELEMENTS = 1 << 22
+_PLAIN_FORWARDS = LowBitLinear.forward, LowBitConv1D.forward
+
+
+class _Tap(torch.autograd.Function):
+    """Passes `y` on. `on_gradient` gets its gradient, and returns that of `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, x: Tensor, y: Tensor, on_gradient: Any) -> Tensor:
+        ctx.on_gradient = on_gradient
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.on_gradient(gradient), None, None
+
+
+def _transposed_product(gradient: Tensor, matrix: PackedMatrix) -> Tensor:
+    """In float32, which is the only fast dtype on many CPUs."""
+    rows = gradient.reshape(-1, matrix.rows).float()
+    total, step = rows.new_zeros(len(rows), matrix.columns), -(-_SLAB_ELEMENTS // matrix.columns)
+    for ids in torch.arange(matrix.rows, device=rows.device).split(step):
+        total.addmm_(rows[:, ids], matrix.lookup(ids))
+    return total.view(*gradient.shape[:-1], -1).to(gradient.dtype)
+
+
+def _remaining_variances(inputs: Inputs, device: torch.device) -> Tensor:
+    """Of each input, the part that error feedback cannot cancel. Rotation evens out a block's."""
+    hessians = (inputs.hessian(span, device) for span in range(len(inputs.deviations)))
+    pivots = torch.cat([torch.linalg.cholesky(each).diagonal().square() for each in hessians])
+    evened = pivots.view(-1, BLOCK).log().mean(1).exp()
+    return evened.repeat_interleave(BLOCK)[: len(inputs.squares)]
+
+
+class _Taps:
+    def __init__(self, inputs_of: Callable[[str], Inputs | None]) -> None:
+        self.costs: Counter[str] = Counter()
+        self.anchor = torch.zeros((), device="cpu", requires_grad=True)
+        self._inputs_of, self._noise = inputs_of, dict[str, Tensor]()
+        self._given: Tensor | None = None
+
+    def _row_noise(self, name: str, matrix: PackedMatrix, inputs: Inputs) -> Tensor:
+        """Each output's variance, if the errors were as large as the weights."""
+        if name not in self._noise:
+            device, generator = matrix.data.device, torch.Generator().manual_seed(0)
+            probes = torch.randn(_PROBES, matrix.columns, generator=generator, device="cpu")
+            deviations = _remaining_variances(inputs, device).sqrt()
+            self._noise[name] = matrix.multiply(probes.to(device) * deviations).square().mean(0)
+            self._noise[name] /= inputs.deviations.square().sum().clamp_min(1e-30).to(device)
+        return self._noise[name]
+
+    def _detach_input(self, module: nn.Module, args: Any) -> Any:
+        self._given = args[0] if args else None
+        return (args[0].detach(), *args[1:]) if args else None
+
+    def _tap_linear(self, name: str, module: Any, args: Any, y: Any) -> Any:
+        x, matrix = self._given, module.weight.matrix
+        if x is None:
+            return None
+        if name not in self._noise and (inputs := self._inputs_of(name)) is not None:
+            self._row_noise(name, matrix, inputs)
+        energy = x.detach().flatten(0, -2).float().square().sum(1)
+
+        def on_gradient(gradient: Tensor) -> Tensor:
+            if name in self._noise:
+                squares = gradient.flatten(0, -2).float().square()
+                self.costs[name] += float(energy @ squares @ self._noise[name])
+            return _transposed_product(gradient, matrix.with_data(matrix.data.to(gradient.device)))
+
+        return _Tap.apply(self.anchor, x, y, on_gradient)
+
+    def _tap_output(self, shares: dict[str, float], module: Any, args: Any, y: Any) -> Any:
+        """For weights whose relative error becomes that of the module's output, times a share."""
+        if not isinstance(y, Tensor):
+            return None
+        power = y.detach().float().square().mean(-1)
+
+        def on_gradient(gradient: Tensor) -> Tensor:
+            cost = float((power * gradient.float().square().sum(-1)).sum())
+            self.costs.update({name: share * cost for name, share in shares.items()})
+            return gradient
+
+        return _Tap.apply(self.anchor, y, y.detach(), on_gradient)
+
+    def _share(self, name: str, is_gated: bool) -> float:
+        """What error feedback leaves. The errors of a gate and of what it multiplies add up."""
+        if (inputs := self._inputs_of(name)) is None:
+            return 1 + is_gated
+        some = inputs.of_expert(int(inputs.tokens.argmax()))
+        left = _remaining_variances(some, some.squares.device).sum()
+        return (1 + is_gated) * float(left / some.deviations.square().sum().clamp_min(1e-30))
+
+    def attach(self, path: str, module: nn.Module, undo: ExitStack) -> None:
+        names = {each: weight_name(path, each) for each in own_packed_weights(module)}
+        if not names:
+            return
+        if stacks_of(module) or isinstance(module, nn.Embedding):
+            is_alone = len(first_projections(module)) == 1 < len(names)
+            gated = first_projections(module) if is_alone else ()
+            shares = {name: self._share(name, each in gated) for each, name in names.items()}
+            hook = partial(self._tap_output, shares)
+        elif type(module).forward in _PLAIN_FORWARDS:
+            undo.enter_context(module.register_forward_pre_hook(self._detach_input))
+            hook = partial(self._tap_linear, names["weight"])
+        else:
+            hook = partial(self._tap_output, {names["weight"]: self._share(names["weight"], False)})
+        undo.enter_context(module.register_forward_hook(hook))
+
+
+def _loss(output: Any, predicts_tokens: bool, generator: torch.Generator) -> Tensor:
+    values = (output if isinstance(output, Tensor) else output[0]).flatten(0, -2).float()
+    if predicts_tokens:
+        labels = values.detach().softmax(-1).cpu().multinomial(1, generator=generator)
+        return F.cross_entropy(values, labels[:, 0].to(values.device), reduction="sum")
+    # The same for the squared error of an embedder's or a classifier's outputs.
+    directions = torch.randn(values.shape, generator=generator, device="cpu").to(values.device)
+    return (values * directions).sum() / values.detach().square().mean().sqrt()
+
+
+def measure_sensitivities(
+    model: nn.Module, batches: Sequence[Tensor], inputs_of: Callable[[str], Inputs | None]
+) -> dict[str, float]:
+    """For each weight, the KL divergence for each unit of relative squared error."""
+    every = [row[None, :_WINDOW] for ids in batches for row in ids]
+    windows = every[:: max(1, sum(each.numel() for each in every) // _TOKENS)]
+    predicts_tokens = bool(vocabulary_modules(model, "get_output_embeddings"))
+    generator = torch.Generator().manual_seed(0)
+    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as undo:
+        taps = _Taps(inputs_of)
+        for path, module in model.named_modules():
+            taps.attach(path, module, undo)
+        for ids in logging.tqdm(windows, desc="Measuring sensitivity", delay=1):
+            loss = _loss(run(model, ids.clone()), predicts_tokens, generator)
+            torch.autograd.grad(loss, taps.anchor, allow_unused=True)
+    tokens = sum(each.numel() for each in windows)
+    return {name: cost / (2 * tokens) for name, cost in taps.costs.items()}

@@ -1,0 +1,36 @@
+"""Finds the parts of a model that the default keeps at 8 bits, since 4 would save little there."""
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from .recipe import matches
+
+_TOWER_CONFIGS = ("vision_config", "audio_config", "encoder_config")
+_CONNECTORS = ("connector", "*projector", "embed_vision", "embed_audio")
+_MOST_ENCODER_WEIGHTS = 10**9
+
+
+def _is_encoder(model: PreTrainedModel) -> bool:
+    """An embedder, a classifier, or what reads pictures or sound for a decoder."""
+    return not model.can_generate() and model.num_parameters() <= _MOST_ENCODER_WEIGHTS
+
+
+def encoder_modules(model: nn.Module) -> set[nn.Module]:
+    """Those of vision and audio towers, and of a small model that generates no text."""
+    if not isinstance(model, PreTrainedModel):
+        return {each for child in model.children() for each in encoder_modules(child)}
+    if _is_encoder(model):
+        return set(model.modules())
+    towers = {type(vars(model.config).get(name)) for name in _TOWER_CONFIGS} - {type(None)}
+    found: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        reads_no_text = (
+            isinstance(module, PreTrainedModel) and module.main_input_name != "input_ids"
+        )
+        if module not in found and (
+            type(vars(module).get("config")) in towers
+            or (towers and matches(name, _CONNECTORS))
+            or (reads_no_text and module is not model and _is_encoder(module))  # type: ignore[arg-type]
+        ):
+            found.update(module.modules())
+    return found
