@@ -11,8 +11,8 @@ from importlib import import_module
 from io import TextIOWrapper
 from types import ModuleType
 
-from .arguments import parser
 from .failures import one_line_failures
+from .parsing import parse
 
 
 def _imported(command: str) -> ModuleType:
@@ -25,7 +25,7 @@ def _imported(command: str) -> ModuleType:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = parser().parse_args(arguments)
+    options = parse(arguments)
     if isinstance(sys.stdout, TextIOWrapper):
         # Windows would give files and pipes a legacy code page, and our commands read UTF-8.
         is_legacy = sys.platform == "win32" and not os.getenv("PYTHONIOENCODING")

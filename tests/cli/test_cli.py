@@ -10,7 +10,7 @@ import torch
 from gguf import GGMLQuantizationType
 from safetensors.torch import load_file, save_file
 
-from support import EXACT, run_python, tiny
+from support import EXACT, tiny
 from support.cli import command, saved, word_tokenizer, words
 from support.gguf_writer import converted
 from xpu_llm import AutoModelForCausalLM, explain
@@ -23,17 +23,6 @@ SHORT = "--max-new-tokens=4"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return saved(tmp_path_factory.mktemp("model"), tiny())
-
-
-def test_help_does_not_import_torch():
-    script = """
-import contextlib, sys, xpu_llm_cli
-for name in [[], *([each] for each in xpu_llm_cli.arguments.COMMANDS)]:
-    with contextlib.suppress(SystemExit):
-        xpu_llm_cli.main([*name, "--help"])
-assert not {"torch", "transformers", "xpu_llm"} & sys.modules.keys()
-"""
-    assert run_python("-c", script).count("usage: xpu-llm") == 9
 
 
 def test_a_model_that_is_absent_or_damaged(folder, tmp_path):

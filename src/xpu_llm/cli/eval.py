@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpu_llm_cli.arguments import EVAL_WINDOW, KEEP_WEIGHTS
+from xpu_llm_cli.commands import EVAL_WINDOW
+from xpu_llm_cli.options import KEEP_WEIGHTS
 
 from .model import ModelOptions, context_of
 from .scoring import Scores, logits_of, predictions, score

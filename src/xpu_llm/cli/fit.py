@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from xpu_llm_cli.arguments import DEFAULT_FORMAT
+from xpu_llm_cli.options import DEFAULT_FORMAT
 
 from ..kv.memory import free_bytes
 from ..loading.expert_split import Weights

@@ -11,7 +11,7 @@ import torch
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer
 from transformers.utils import logging
 
-from xpu_llm_cli.arguments import DEFAULT_FORMAT, KEEP_WEIGHTS
+from xpu_llm_cli.options import DEFAULT_FORMAT, KEEP_WEIGHTS
 
 from ..checkpoints.json_files import readable
 from ..checkpoints.repository import Repository, local
@@ -57,6 +57,7 @@ class ModelOptions:
     """In GB."""
     max_model_len: int | None = None
     cache_tokens: int | None = None
+    threads: int | None = None
 
     @classmethod
     def of(cls, options: argparse.Namespace) -> "ModelOptions":
@@ -141,6 +142,8 @@ class ModelOptions:
 
     def load(self, **options: Any) -> tuple[Any, Any]:
         """The optimized model, on its device, and its tokenizer."""
+        if self.threads:
+            torch.set_num_threads(self.threads)
         options |= {"backend": self.backend, "device_map": self.best_device()}
         # Otherwise a converted model keeps the one that it was saved with.
         if self.kv_cache != "auto":

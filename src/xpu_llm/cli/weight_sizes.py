@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from xpu_llm_cli.arguments import KEEP_WEIGHTS
+from xpu_llm_cli.options import KEEP_WEIGHTS
 
 from ..checkpoints.contradictions import Expectations
 from ..checkpoints.json_files import readable
