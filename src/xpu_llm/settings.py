@@ -9,6 +9,7 @@ from torch import nn
 from .backends import BACKEND_NAMES
 from .errors import check_switch, choose
 from .kv import CACHE_NAMES
+from .quant.llama_cpp_names import is_mix
 from .quant.recipe import LowBit, Recipe, checked
 
 
@@ -23,6 +24,8 @@ class Settings:
     mixed_precision: bool = False
 
     def __post_init__(self) -> None:
+        if is_mix(self.low_bit):
+            self.mixed_precision = True
         self.low_bit = checked(self.low_bit)
         for name in ("optimize_llm", "cpu_embedding", "mixed_precision"):
             check_switch(name, getattr(self, name))

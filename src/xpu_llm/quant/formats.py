@@ -9,6 +9,7 @@ from ..errors import choose
 from . import scalings
 from .grids import GridFormat, OddSteps
 from .levels import Floats, Fractions, Integers, Table
+from .llama_cpp_names import own_name
 from .tiles import TileFormat
 
 
@@ -111,6 +112,7 @@ def get_format(name: object) -> Format:
 
 
 def chosen_format(name: object) -> Format:
+    name = own_name(name, _NAMES)
     if isinstance(name, str) and name.lower() in FORMATS.keys() - CHOICES.keys():
         raise ValueError(
             f"{name} is only for weights that another tool has quantized. Open such a checkpoint "
