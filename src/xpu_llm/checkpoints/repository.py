@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub import errors, is_offline_mode
+from huggingface_hub.utils import httpx
 from transformers.utils import cached_file
 
 from .. import internals
@@ -70,6 +72,29 @@ class Entries:
 def local(name: str | os.PathLike[str]) -> str:
     name = os.fspath(name)
     return str(Path(name).expanduser()) if name.startswith("~") else name
+
+
+def hub_advice(error: BaseException) -> str:
+    """What to do about a failed request. Logging in helps with only two of the causes."""
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+
+    def has(*kinds: type) -> bool:
+        return any(isinstance(each, kinds) for each in causes)
+
+    detail = " ".join(str(causes[-1]).split())[:200]
+    if has(errors.GatedRepoError):
+        return "It is gated: accept its terms on its page on the Hub, and run `hf auth login`."
+    if has(errors.RepositoryNotFoundError):
+        return "The Hub shows no such model. Check the name. A private one needs `hf auth login`."
+    if has(errors.HFValidationError):
+        return "A name on the Hub is like org/repo."
+    if is_offline_mode():
+        return "The Hub was not asked, because HF_HUB_OFFLINE is set."
+    if has(httpx.TransportError):
+        return f"The Hub was not reached. Check the network, or any proxy. ({detail})"
+    return f"It did not load from the Hub. ({detail})"
 
 
 class Repository:

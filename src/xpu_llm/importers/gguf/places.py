@@ -9,6 +9,7 @@ from huggingface_hub import HfApi, constants, get_session, hf_hub_download, hf_h
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
+from ...checkpoints.repository import hub_advice
 from .header import Disk
 
 
@@ -105,17 +106,14 @@ class Remote(Folder, Disk):
 
 def on_the_hub(name: str, hub: dict[str, Any]) -> Folder:
     """The repository, or what the cache has of it if the Hub cannot be reached."""
-    why = "local_files_only is set"
+    why = "The Hub was not asked, because local_files_only is set."
     if not hub.get("local_files_only"):
         try:
             return Remote(name, hub)
         except RevisionNotFoundError:
             raise
         except (HfHubHTTPError, OfflineModeIsEnabled, httpx.TransportError) as error:
-            why = " ".join(str(error).split())[:200]
+            why = hub_advice(error)
     if not (cached := Cached(name, hub)).sizes():
-        raise FileNotFoundError(
-            f"{name} is not a folder or in the cache, and did not load from the Hub. Check the "
-            f"name. A private or gated model needs `hf auth login`. ({why})"
-        )
+        raise FileNotFoundError(f"{name} is not a folder or in the cache. {why}")
     return cached
