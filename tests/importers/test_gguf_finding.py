@@ -298,7 +298,7 @@ def test_one_of_ollamas_models(data, tmp_path, hub):
     assert model.generation_config.eos_token_id == [2, 3]
     assert greedy(model, torch.tensor([[1, 5]]), sequence_bias=[[[3], 1e4]]).tolist() == [[1, 5, 3]]
     notes = " ".join(explain(model).notes)
-    assert "stop_strings=['User:']" in notes and "not applied: system, top_k" in notes
+    assert "stop_strings=['User:']" in notes and "not applied: system" in notes
     assert find("lm:135m", {}).with_projector(True).fetch(True)[1] == blobs["projector"]
     assert format_of(from_pretrained(blobs["model"])) == "sym_int8"
     assert command("generate", "lm:135m", "a", "--max-new-tokens=2").status == 0

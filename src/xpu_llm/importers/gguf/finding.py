@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,9 +46,8 @@ class Files:
 class Found:
     model: Files
     projector: Files | None = None
-    stops: list[str] = field(default_factory=list)
-    """Texts that end an answer."""
-    notes: list[str] = field(default_factory=list)
+    pulled: ollama.Pulled | None = None
+    """What Ollama keeps beside the files."""
 
     def with_projector(self, mmproj: bool | str | os.PathLike[str] | None) -> "Found":
         if mmproj is None or mmproj is False:
@@ -104,9 +103,8 @@ def _within(place: Folder, name: str, tag: str, hub: dict[str, Any]) -> Found:
 
 def _from_ollama(manifest: Path, name: str) -> Found:
     own = ollama.pulled(manifest, name)
-    notes = [f"Ollama's settings are not applied: {', '.join(own.unused)}"] * bool(own.unused)
     projector = Files.at(own.projector) if own.projector else None
-    return Found(Files.at(own.model), projector, own.stops, notes)
+    return Found(Files.at(own.model), projector, own)
 
 
 def _split_tag(name: str) -> tuple[str, str]:

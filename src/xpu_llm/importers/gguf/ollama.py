@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ...checkpoints.json_files import read_object
 from ...errors import CheckpointError
@@ -28,6 +29,8 @@ class Pulled:
     stops: list[str]
     unused: list[str]
     """What else Ollama would apply."""
+    parameters: dict[str, Any]
+    system: str | None
 
 
 def manifests() -> dict[str, Path]:
@@ -73,6 +76,7 @@ def pulled(manifest: Path, name: str) -> Pulled:
         )
     parameters = read_object(blobs["params"]) if "params" in blobs else {}
     stops = parameters.pop("stop", None) or []
-    unused = [*sorted(blobs.keys() & {"messages", "system", "template"}), *parameters]
+    unused = sorted(blobs.keys() & {"messages", "system", "template"})
+    system = blobs["system"].read_text("utf-8", "replace") if "system" in blobs else None
     stops = list(map(str, stops if isinstance(stops, list) else [stops]))
-    return Pulled(blobs["model"], blobs.get("projector"), stops, unused)
+    return Pulled(blobs["model"], blobs.get("projector"), stops, unused, parameters, system)
