@@ -16,6 +16,9 @@ from xpu_llm.patches.arguments import cache_argument
 from xpu_llm.quant import PackedWeight
 from xpu_llm.runtime.sampler import Sampler
 
+# No test reads or fills the user's cache of quantized models. Its own tests have another folder.
+os.environ["XPU_LLM_CACHE_GB"] = "0"
+
 TESTS = Path(__file__).resolve().parents[1]
 DATA = TESTS / "data"
 HAS_SYCL = platform.machine() in ("x86_64", "AMD64")

@@ -43,6 +43,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(404, X_Error_Code="RepoNotFound")
         (kind, repository, name), files = found.groups(), hub.repositories[found[2]]
         commit = hashlib.sha1(repr(sorted(files)).encode()).hexdigest()
+        if kind == "api/models/" and "/tree/" in path:
+            # A tokenizer looks for a folder of further templates.
+            return self._reply(200, b"[]")
         if kind == "api/models/":
             listed = [{"rfilename": each, "size": len(data)} for each, data in files.items()]
             listing = {"id": repository, "sha": commit, "siblings": listed}
