@@ -14,6 +14,8 @@ from types import ModuleType
 from .failures import one_line_failures
 from .parsing import parse
 
+_NO_BARS = "HF_HUB_DISABLE_PROGRESS_BARS"
+
 
 def _imported(command: str) -> ModuleType:
     notice = "Starting PyTorch..." if sys.stderr.isatty() else ""
@@ -21,6 +23,9 @@ def _imported(command: str) -> ModuleType:
     module = import_module(f"xpu_llm.cli.{command}")
     if notice:
         print("", " " * len(notice), "", sep="\r", end="", file=sys.stderr, flush=True)
+    elif os.environ.setdefault(_NO_BARS, "1") != "0":
+        # A log gets no progress bars: not Transformers', the Hub's, or those of a child process.
+        import_module("transformers.utils.logging").disable_progress_bar()
     return module
 
 

@@ -3,42 +3,81 @@
 from pathlib import Path
 
 from . import values
-from .options import Json, LoadedModel, Model, argument, flag, option
+from .options import AdaptedModel, Json, LoadedModel, Model, argument, flag, option
 from .serve import Serve
 
+ANSWER_TOKENS, REASONING_TOKENS = 1024, 8192
 EVAL_WINDOW = 512
 REPORT_FILE = "xpu-llm-report.json"
 
 
-class _Answers(LoadedModel):
+class _Answers(AdaptedModel):
     panel = "The answer"
     system: str | None = option("TEXT", "A system message. By default, the model's own.")
-    max_new_tokens: int = option("N", "The most tokens in an answer.", values.count, 1024)
+    image: list[Path] = option("FILE", "A picture for the first message. Can be repeated.")
+    think: bool | None = flag("--think/--no-think", "Turn a model's reasoning on or off.", None)
+    max_new_tokens: int | None = option(
+        "N",
+        f"The most tokens in an answer. By default, {ANSWER_TOKENS}, or {REASONING_TOKENS} for a "
+        "model that reasons.",
+        values.count,
+        names="--max-new-tokens -n",
+    )
     max_model_len: int | None = option(
         "N",
         "The most tokens in a prompt and its answer. By default, the model's limit.",
         values.count,
-        names="--max-model-len --ctx-size -c",
+        names="--max-model-len -c",
     )
+
+
+class _Sampled(_Answers):
+    panel = "Sampling, by default as the model's authors set it"
     temperature: float | None = option(
-        "T", "0 always takes the likeliest token.", values.temperature, names="--temperature --temp"
+        "T", "0 always takes the likeliest token.", values.temperature
+    )
+    top_p: float | None = option("P", "Keep the likeliest tokens that add up to P.", values.share)
+    top_k: int | None = option("K", "Keep the K likeliest tokens. 0 keeps all.", values.top_k)
+    min_p: float | None = option("P", "Drop tokens below P times the likeliest.", values.share)
+    repeat_penalty: float | None = option(
+        "X", "Above 1, tokens that are in the context get less likely.", values.penalty
     )
     seed: int | None = option("N", "Makes sampling repeatable.", values.seed)
 
 
-class Chat(_Answers):
+class Chat(_Sampled):
     """Talk with a model."""
 
 
-class Generate(_Answers):
+class Generate(_Sampled):
     """Answer one prompt."""
 
+    panel = _Answers.panel
     prompt: str = argument("PROMPT", 'It follows any piped text. "-" takes that text alone.')
     raw: bool = flag("--raw", "Continue PROMPT, without the chat template.")
 
 
+class Run(_Sampled):
+    """Chat, or answer a prompt if there is one."""
+
+    prompt: str | None = argument("PROMPT", "It follows any piped text.", None)
+
+
+class List(Json):
+    """Show the models on this machine, and whether they fit in memory."""
+
+    device: str | None = option("NAME", "cpu, xpu or xpu:N. By default, the GPU.", values.device)
+
+
+class Cache(Json):
+    """Show or clear the quantized copies that make a second start quick."""
+
+    model: str | None = argument("MODEL", "Only the copies of this model.", None)
+    clear: bool = flag("--clear", "Remove them. The models that they were made from stay.")
+
+
 class Fit(Json, Model):
-    """Tell which formats and context lengths fit in memory, without loading the model."""
+    """Tell which formats and context lengths fit in memory."""
 
     context: list[int] = option(
         "N...", "Lengths in tokens. By default, some up to the model's limit.", values.count
@@ -48,15 +87,19 @@ class Fit(Json, Model):
 class Convert(LoadedModel):
     """Save a model in a low-bit format."""
 
-    panel = "Quantizing"
+    panel = "Fitting in memory"
     out: Path = argument("OUT", "A new or empty folder.")
-    calibration: str | None = option(
-        "FILE", 'Round better, by a text file, or with "self" by the model\'s own samples.'
+    fit: int | None = option(
+        "SIZE", "Use as many bits as fit in this, such as 7GB, beside the context.", values.memory
     )
-    mixed_precision: bool = flag("--mixed-precision", "Give the most sensitive weights more bits.")
+    context: int | None = option(
+        "N",
+        "The tokens that --fit leaves room for. By default, 8192 or the model's limit.",
+        values.count,
+    )
 
 
-class Bench(Json, LoadedModel):
+class Bench(Json, AdaptedModel):
     """Measure speed and memory."""
 
     prompt_tokens: int = option("N", "Tokens to prefill.", values.count, 512)
@@ -65,7 +108,7 @@ class Bench(Json, LoadedModel):
     runs: int = option("N", "Timed runs.", values.count, 3)
 
 
-class Eval(Json, LoadedModel):
+class Eval(Json, AdaptedModel):
     """Measure perplexity on a text, and what quantizing has cost."""
 
     text: Path = option("FILE", "The text to predict.", default=...)
@@ -91,5 +134,5 @@ class Doctor(Json):
 
 COMMANDS: dict[str, type] = {
     each.__name__.lower(): each
-    for each in (Chat, Generate, Serve, Fit, Convert, Bench, Eval, Doctor)
+    for each in (Chat, Generate, Run, Serve, List, Fit, Convert, Cache, Bench, Eval, Doctor)
 }

@@ -62,14 +62,26 @@ class Model:
 class LoadedModel(Model):
     low_bit: str | None = option(
         "FORMAT",
-        f'Such as q6_k or Q8_0, bits a weight such as 3.5, or "{KEEP_WEIGHTS}" to keep the weights '
-        f"as they are. By default, {DEFAULT_FORMAT} for floats.",
+        f'Such as Q4_K_M, or bits a weight such as 3.5, or "{KEEP_WEIGHTS}" to keep the weights as '
+        f"they are. By default, {DEFAULT_FORMAT} for floats.",
         values.low_bit,
     )
+    calibration: str | None = option(
+        "FILE", 'Round better, by a text file, or with "self" by the model\'s own samples.'
+    )
+    mixed_precision: bool = flag("--mixed-precision", "Give the most sensitive weights more bits.")
     backend: str = option("NAME", "auto, cpu, sycl or torch.", default="auto")
     tokenizer: str | None = option("NAME", "A name or a folder. By default, the model's own.")
     threads: int | None = option(
         "N", "CPU threads. By default, one for each core.", values.threads, names="--threads -t"
+    )
+
+
+class AdaptedModel(LoadedModel):
+    lora: str | None = option(
+        "NAME",
+        "A LoRA adapter's folder, or its name on the Hub. It can also be MODEL itself.",
+        names="--adapter --lora",
     )
 
 

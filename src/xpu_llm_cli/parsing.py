@@ -12,6 +12,7 @@ import typer
 from typer.models import OptionInfo
 
 from .commands import COMMANDS, REPORT_FILE
+from .other_tools import advice, translated
 
 # Typer exports this class only through its subclass.
 _UsageError: Any = typer.BadParameter.__base__
@@ -94,14 +95,16 @@ def parse(arguments: Sequence[str] | None) -> Namespace:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words[:1] in ([], ["help"]):
         words = [*words[1:2], "--help"]
+    words = translated(words)
     try:
         options = _application()(_spelled_out(words), "xpu-llm", standalone_mode=False)
     except _UsageError as error:
+        known = advice(words, error.format_message())
         # A value that is wrong needs no list of options.
-        if error.ctx is not None and type(error) is not typer.BadParameter:
+        if not known and error.ctx is not None and type(error) is not typer.BadParameter:
             with redirect_stdout(sys.stderr):
                 print(error.ctx.get_help(), end="")
-        print("xpu-llm:", *error.format_message().split(), file=sys.stderr)
+        print("xpu-llm:", *(known or error.format_message()).split(), file=sys.stderr)
         sys.exit(2)
     if not isinstance(options, Namespace):
         sys.exit(options)

@@ -3,9 +3,13 @@
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from typer import BadParameter
+
+_NUMBER = r"\d+\.?\d*|\.\d+"
+_UNITS = {"M": 10**6, "G": 10**9, "MI": 2**20, "GI": 2**30}
 
 
 def _matching(pattern: str, wanted: str, kind: type = str) -> Callable[[str], Any]:
@@ -26,15 +30,42 @@ def _integer(lowest: int, highest: float, wanted: str) -> Callable[[str], int]:
     return parse
 
 
+def _number(lowest: float, highest: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if lowest <= float(text) <= highest:
+                return float(text)
+        raise BadParameter(f"{text!r} is not a number from {lowest} to {highest}.")
+
+    return parse
+
+
 def low_bit(text: str) -> str | float:
     """A format's name, or a number of bits a weight."""
-    return float(text) if re.fullmatch(r"\d+(\.\d+)?", text, re.ASCII) else text
+    return float(text) if re.fullmatch(_NUMBER, text, re.ASCII) else text.lower()
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in ("on", "true", "off", "false"):
+        raise BadParameter(f"{text!r} is not on or off.")
+    return text.lower() in ("on", "true")
+
+
+def memory(text: str) -> int:
+    """In bytes."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(?:([MG]I?)B?)?", text.upper(), re.ASCII)
+    if not found or not (count := round(float(found[1]) * _UNITS[found[2] or "G"])):
+        raise BadParameter(f"{text!r} is not a size, such as 7.5GB or 900MB.")
+    return count
 
 
 dtype = _matching(r"float32|float16|bfloat16", "float32, float16 or bfloat16")
 device = _matching(r"cpu|xpu(:\d+)?", "cpu, xpu or xpu:N")
 host_name = _matching(r"[\w.-]+", "a host's name, without scheme or port")
-temperature = _matching(r"\d+\.?\d*|\.\d+", "a number of 0 or more", float)
+temperature = _number(0, 10_000)
+share = _number(0, 1)
+penalty = _number(0.01, 100)
+top_k = _integer(0, 2**31 - 1, "a whole number of 0 or more")
 gigabytes = _matching(r"(?=.*[1-9])\d{1,6}(\.\d+)?", "a number of GB above 0, such as 12", float)
 count = _integer(1, math.inf, "a whole number above 0")
 port = _integer(0, 65535, "a port from 0 to 65535")

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -11,11 +12,14 @@ from gguf import GGMLQuantizationType
 from safetensors.torch import load_file, save_file
 
 from support import EXACT, tiny
+from support.chat import letter_tokenizer
 from support.cli import command, saved, word_tokenizer, words
 from support.gguf_writer import converted
 from xpu_llm import AutoModelForCausalLM, explain
 from xpu_llm.cli import main
+from xpu_llm.cli.bit_budget import bits_that_fit
 from xpu_llm.cli.model import ModelOptions
+from xpu_llm.cli.text import read_text, typed
 
 SHORT = "--max-new-tokens=4"
 
@@ -72,16 +76,52 @@ def test_a_closed_pipe_ends_the_command_quietly(folder, monkeypatch, capsys):
     assert "xpu-llm" not in capsys.readouterr().err.replace(str(folder), "")
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "cp1252"])
-def test_text_that_is_not_utf_8_is_refused(folder, tmp_path, encoding):
-    (path := tmp_path / "text").write_text("w9 Café €1 w12", encoding)
-    for done in (
+def _results_for(data, folder, place):
+    place.mkdir()
+    (path := place / "text").write_bytes(data)
+    return [
         command("eval", folder, "--text", path),
-        command("convert", folder, tmp_path / "out", "--calibration", path),
-        command("generate", folder, "-", SHORT, stdin=path.read_bytes()),
-        command("chat", folder, SHORT, stdin=path.read_bytes()),
-    ):
-        assert done.status == 2 and "Save it as UTF-8" in done.failure
+        command("generate", folder, "-", SHORT, stdin=data),
+        command("chat", folder, SHORT, stdin=data),
+        command("convert", folder, place / "out", "--calibration", path),
+    ]
+
+
+def test_text_from_windows_gives_the_same_results(tmp_path):
+    # Its tokenizer, unlike the one of words, has a token for each kind of line end.
+    tokenizer = letter_tokenizer()
+    tokenizer.add_tokens(["\r", "\ufeff", "\0"])
+    tiny().save_pretrained(folder := tmp_path / "model"), tokenizer.save_pretrained(folder)
+
+    def results(text, encoding):
+        *printed, _ = _results_for(text.encode(encoding), folder, tmp_path / encoding)
+        weights = (tmp_path / encoding / "out/model.safetensors").read_bytes()
+        return [each.out for each in printed], weights
+
+    clean = results("One line.\nAnd more.\n", "utf-8")
+    assert all(clean[0])
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert results("One line.\r\nAnd more.\r\n", encoding) == clean
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_names_the_encoding(encoding, tmp_path):
+    (path := tmp_path / "text").write_bytes("\ufeff\ufeffé\r\n🙂".encode(encoding))
+    assert read_text(path) == "é\n🙂"
+    assert typed("\ufeffa\r\nb\r", "PROMPT") == "a\nb"
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("Café €1".encode("cp1252"), "not text in UTF-8"),
+        ("w9 w12".encode("utf-16-le"), "UTF-16 without a byte order mark"),
+        ("w9 w12".encode("utf-16")[:-1], "not text in UTF-16"),
+    ],
+)
+def test_text_of_an_unknown_encoding_is_refused(data, cause, folder, tmp_path):
+    for done in _results_for(data, folder, tmp_path / "place"):
+        assert done.status == 2 and cause in done.failure and "Save it as UTF-8" in done.failure
 
 
 def test_text_past_the_limit_is_refused(folder, tmp_path):
@@ -115,7 +155,8 @@ def test_a_converted_folder_is_a_model_and_is_never_replaced(folder, tmp_path):
 
 def test_convert_calibrates_on_a_file(folder, tmp_path):
     (text := tmp_path / "text").write_text(words(0, 40), "utf-8-sig")
-    assert command("convert", folder, tmp_path / "out", "--calibration", text).status == 0
+    options = "--calibration", text, "--low-bit=Q4_0"
+    assert command("convert", folder, tmp_path / "out", *options).status == 0
     ids = [word_tokenizer()(words(0, 40)).input_ids]
     expected = AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True, calibration=ids)
     name, actual = (
@@ -130,6 +171,55 @@ def test_convert_takes_a_gguf_file(folder, tmp_path):
     assert command("convert", path, tmp_path / "out", "--tokenizer", folder).status == 0
     answer = command("generate", tmp_path / "out", "w9", SHORT).out
     assert answer and answer == command("generate", path, "w9", SHORT, "--tokenizer", folder).out
+
+
+def test_convert_saves_a_generation_config_that_transformers_only_loads(folder, tmp_path):
+    config = shutil.copytree(folder, tmp_path / "model") / "generation_config.json"
+    config.write_text('{"temperature": 0.5, "do_sample": false}')
+    assert command("convert", config.parent, tmp_path / "out").status == 0
+    assert ModelOptions(str(tmp_path / "out")).load()[0].generation_config.temperature == 0.5
+
+
+def test_the_bits_that_fit():
+    assert bits_that_fit(5 * 10**9, 10**9, 8 * 10**9) == 4
+    assert bits_that_fit(5 * 10**9 - 1, 10**9, 8 * 10**9) == 3.99
+    assert bits_that_fit(3_300_000_000, 10**9, 8 * 10**9) == 2.3
+    assert bits_that_fit(10**11, 10**9, 8 * 10**9) == 8.5
+    for memory in (3_299_999_999, 10**8):
+        with pytest.raises(ValueError, match=r"needs 3\.30 GB, of which the context takes 1\.00"):
+            bits_that_fit(memory, 10**9, 8 * 10**9)
+
+
+def test_convert_leaves_room_for_what_fit_shows(tmp_path, monkeypatch):
+    folder = saved(tmp_path / "model", model := tiny(tie_word_embeddings=True))
+    asked, options = [], ["--context", 512, "--kv-cache=int8"]
+    monkeypatch.setattr(
+        ModelOptions, "load", lambda self: asked.append(self.low_bit) or _interrupt()
+    )
+    told = json.loads(command("fit", folder, *options, "--json").out)
+    working = told["cache_bytes"]["512"] + told["scratch_bytes"]["512"]
+    fit = f"--fit={(working + model.num_parameters() * 3.505 / 8) / 1e6:.6f}MB"
+    command("convert", folder, tmp_path / "out", fit, *options)
+    assert asked == [3.5]
+    for more, cause in {
+        (fit,): "lower --context",
+        (fit, "--context=99999"): "Lower --context",
+        (fit, "--low-bit=nf4"): "not go with --low-bit",
+        ("--context=9",): "Add --fit",
+    }.items():
+        assert cause in command("convert", folder, tmp_path / "out", *more).failure
+
+
+def test_threads(folder, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", (asked := []).append)
+    assert command("generate", folder, "w9", SHORT, "-t", 3).status == 0 and asked[0] == 3
+
+
+def test_a_log_gets_no_progress_bars(folder, tmp_path):
+    environment = {k: v for k, v in os.environ.items() if k != "HF_HUB_DISABLE_PROGRESS_BARS"}
+    words = [sys.executable, "-m", "xpu_llm", "convert", folder, tmp_path / "out"]
+    log = subprocess.run(words, env=environment, capture_output=True, check=True).stderr
+    assert b"Writing" in log and b"\r" not in log.replace(b"\r\n", b"") and b"%|" not in log
 
 
 def test_bench_times_the_fused_tier(folder, runs):
@@ -150,7 +240,9 @@ def test_eval_gives_the_perplexity_of_transformers(folder, tmp_path, runs):
     assert report["tokens"] == 38 and report["perplexity"] == pytest.approx(expected, rel=EXACT)
     assert set(runs.fused) == {"cpu"}
 
-    report = json.loads(command(*arguments, "--against", folder, "--json").out)
+    report = json.loads(
+        command(*arguments, "--against", folder, "--low-bit=sym_int4", "--json").out
+    )
     ours = AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True)
     actual, exact = (each(windows).logits[:, :-1].log_softmax(-1) for each in (ours, tiny()))
     divergence = torch.nn.functional.kl_div(actual, exact, reduction="sum", log_target=True) / 38

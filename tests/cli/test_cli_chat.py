@@ -58,7 +58,7 @@ def cached_counts(done):
 def test_generate_streams_the_answer_of_transformers(folder, runs):
     done = command("generate", folder, "-", *EXACTLY, stdin="w9\r\nw12\r\n".encode("utf-8-sig"))
     assert done.out == stock_answers(tiny(), ["w9 w12"])[0] + "\n"
-    assert "--max-new-tokens 6" in done.err and "wrote 6 at" in done.err
+    assert "--max-new-tokens 6" in done.err and "answer 6 at" in done.err
     assert runs.fused.count("cpu") >= 6
     whole = word_tokenizer().decode(greedy(tiny(), torch.tensor([[9, 12]]), 6)[0])
     assert "w9 w12" + command("generate", folder, "w9 w12", "--raw", *EXACTLY).out == whole + "\n"
@@ -261,7 +261,7 @@ def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(folder, monkeypatch):
     monkeypatch.setattr(Printer, "put", press_at_the_second_token)
     with monkeypatch.context() as typing:
         lines = iter([QUESTIONS[0], '"""w9', 'w12"""', "/exit"])
-        typing.setattr(chat, "_is_typed", lambda: True)
+        typing.setattr(chat, "is_typed", lambda: True)
         typing.setattr("builtins.input", lambda: next(lines))
         done = command("chat", folder, *EXACTLY)
     first, second = done.out.splitlines()

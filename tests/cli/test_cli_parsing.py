@@ -53,9 +53,34 @@ def test_a_wrong_option_shows_its_own_commands_help():
         (["chat", "m", "--low-bit", "3.5"], "low_bit", 3.5),
         (["chat", "m", "--low-bit", "4"], "low_bit", 4.0),
         (["chat", "m", "--temp", ".5", "-c", "64"], "temperature", 0.5),
+        (["chat", "m", "--low-bit", "Q4_K_M"], "low_bit", "q4_k_m"),
+        (["run", "m", "--think=false"], "think", False),
+        (["run", "m"], "think", None),
+        (["ls"], "command", "list"),
+        (["convert", "m", "o", "--fit", "7.5"], "fit", 7_500_000_000),
+        (["convert", "m", "o", "--fit", "900mb"], "fit", 900_000_000),
+        (["convert", "m", "o", "--fit", "8GiB"], "fit", 8 << 30),
         (["serve", "m", "--allowed-host=a", "--allowed-host=b"], "allowed_host", ["a", "b"]),
     ],
 )
 def test_values(words, name, value):
     found = getattr(parse(words), name)
     assert found == value and type(found) is type(value)
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("pull m", "downloads at its first use"),
+        ("run -m a.gguf", "run MODEL PROMPT"),
+        ("run -hf org/repo", "run MODEL PROMPT"),
+        ("chat m -ngl 99", "All layers run on the GPU"),
+        ("doctor --model m --device=cuda", "is not cpu, xpu"),
+        ("chat m --top-p 1.5", "from 0 to 1"),
+        ("chat m --temperature nan", "from 0 to"),
+        ("convert m o --fit 0", "such as 7.5GB"),
+    ],
+)
+def test_a_habit_from_another_tool_or_a_bad_value_gets_one_line(words, advice):
+    done = command(*words.split())
+    assert done.status == 2 and advice in done.failure and done.err.count("\n") == 1

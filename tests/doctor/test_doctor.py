@@ -1,8 +1,12 @@
 import json
+import signal
+import sys
 
 import pytest
 
 from support import needs_sycl, run_python
+from support.cli import command
+from xpu_llm import doctor
 from xpu_llm.backends.sycl import self_test
 from xpu_llm.backends.sycl.kernels import kernel_names
 from xpu_llm.backends.sycl.workloads import Workloads
@@ -89,13 +93,29 @@ def test_the_table_of_kernels(monkeypatch, capsys):
     }
     monkeypatch.setattr("xpu_llm.cli.doctor.examine", lambda *_: report)
     assert main(["doctor"]) == 0
-    assert capsys.readouterr().out.splitlines() == [
-        "[b]          not installed",
-        "cpu backend  avx2",
-        "",
-        "kernel  self-test  GB/s  of a copy's 10.0  GOP/s  of a matmul's 100",
-        "a       passed      5.0               50%     20                20%",
-        "bc      FAILED",
-        "",
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines() if line]
+    assert lines == [
+        "[b] not installed",
+        "cpu backend avx2",
+        "PyTorch copies 10.0 GB/s, and multiplies matrices at 100 GOP/s.",
+        "kernel self-test GB/s of a copy GOP/s of a matmul",
+        "a passed 5.0 50% 20 20%",
+        "bc FAILED",
         "No problems found.",
     ]
+
+
+@needs_sycl
+def test_findings_come_one_by_one_until_ctrl_c(monkeypatch):
+    names = []
+
+    def examine_kernel(backend, name, report):
+        assert all(each in sys.stdout.getvalue() for each in ("torch", "sycl driver", *names))
+        if len(names) == 2:
+            signal.raise_signal(signal.SIGINT)
+        report["kernels"][name] = {"passed": True}
+        names.append(name)
+
+    monkeypatch.setattr(doctor, "_examine_kernel", examine_kernel)
+    done = command(*FEW, "gemv*")
+    assert done.status == 130 and done.out.count("passed") == 2 and "roblem" not in done.out

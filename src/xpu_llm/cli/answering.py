@@ -1,29 +1,25 @@
 """Answers prompts on the terminal, for `generate` and `chat`."""
 
-import argparse
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from threading import Event
 from typing import Any
 
 import torch
 
+from xpu_llm_cli.commands import ANSWER_TOKENS, REASONING_TOKENS
+
 from ..patches.arguments import cache_argument, cache_of
 from ..patches.generation.mtp import has_static_step, head_of
-from ..prompts import ChatEncoder, Message, PromptTooLongError, ending_ids
-from .model import context_of
+from ..prompts import Message, PromptTooLongError, ending_ids
+from .answer_settings import SAMPLING, AnswerSettings
+from .model import ModelOptions, context_of
 from .prefix_cache import PrefixCache
+from .prompting import Prompt, Prompter
+from .sources import check_answers
 from .streaming import Printer
 from .terminal import say
-from .text import typed
-
-
-def system_messages(options: argparse.Namespace) -> list[Message]:
-    if options.system is None:
-        return []
-    return [{"role": "system", "content": typed(options.system, "--system")}]
 
 
 @contextmanager
@@ -37,7 +33,7 @@ def _deferred_interrupt(pressed: Event) -> Iterator[None]:
         signal.signal(signal.SIGINT, before)
 
 
-def _configure(config: Any, endings: list[int], temperature: float | None) -> None:
+def _configure(config: Any, endings: list[int]) -> None:
     """One sequence, with our cache."""
     if (config.num_beams or 1) > 1:
         say(f"The model asks for {config.num_beams} beams, but a streamed answer has one.")
@@ -47,44 +43,50 @@ def _configure(config: Any, endings: list[int], temperature: float | None) -> No
     config.num_beams = config.num_return_sequences = 1
     config.max_length = config.cache_implementation = None
     config.use_cache = True
-    if temperature == 0:
-        config.do_sample = False
-        config.temperature = config.top_k = config.top_p = config.min_p = None
-    elif temperature is not None:
-        config.do_sample, config.temperature = True, temperature
 
 
 class Answerer:
-    def __init__(self, model: Any, tokenizer: Any, options: argparse.Namespace) -> None:
-        self._model, self._tokenizer = model, tokenizer
+    def __init__(self, chosen: ModelOptions, settings: AnswerSettings) -> None:
+        check_answers(chosen.gguf or chosen.repository(), chosen.model)
+        model, tokenizer = chosen.load_and_report()
+        self.prompter = Prompter(chosen, tokenizer)
+        self._model, self._tokenizer = model, self.prompter.tokenizer
         self._cache = PrefixCache(model.config, self._prefill)
-        self.longest_answer: int = options.max_new_tokens
-        self.context = context_of(model.config, options.max_model_len, "--max-model-len")
         self.interrupted = Event()
         """Set if Ctrl-C has stopped the last answer."""
-        _configure(model.generation_config, ending_ids(model, tokenizer), options.temperature)
-        # The length of a draft follows the clock, and can tip the rounding of a seed's text.
-        is_wanted = model.generation_config.use_mtp is not False and options.seed is None
-        self._drafts = is_wanted and head_of(model) is not None and has_static_step(model)
-        model.generation_config.use_mtp = None
-        if options.seed is None:
-            torch.seed()
-        else:
-            torch.manual_seed(options.seed)
+        config = model.generation_config
+        _configure(config, ending_ids(model, self._tokenizer))
+        self._own = {name: getattr(config, name) for name in SAMPLING}
+        has_head = head_of(model) is not None and has_static_step(model)
+        self._may_draft, config.use_mtp = has_head and config.use_mtp is not False, None
+        self.settings = AnswerSettings()
+        torch.seed()
+        self.configure(settings)
 
-    @cached_property
-    def _encoder(self) -> ChatEncoder:
-        return ChatEncoder(self._tokenizer, self.context)
+    def configure(self, settings: AnswerSettings) -> None:
+        """Nothing changes if this raises."""
+        self.context = context_of(self._model.config, settings.max_model_len, "--max-model-len")
+        usual = REASONING_TOKENS if self.prompter.may_reason else ANSWER_TOKENS
+        self.longest_answer = settings.max_new_tokens or usual
+        for name, value in settings.sampling(self._own).items():
+            setattr(self._model.generation_config, name, value)
+        if settings.think not in (None, self.settings.think) and not self.prompter.has_switch():
+            say("The model's chat template has no switch for thinking, so that stays as it is.")
+        if settings.seed is not None and settings.seed != self.settings.seed:
+            torch.manual_seed(settings.seed)
+        self.settings = settings
 
-    def rendered(self, messages: list[Message]) -> list[int]:
-        try:
-            return self._encoder.encode(messages)
-        except (PromptTooLongError, MemoryError):
-            raise
-        except Exception as error:
-            # A template is a program, and raises what it likes.
-            remedy = " Try it without --system." * (messages[0]["role"] == "system")
-            raise ValueError(f"The messages make no prompt ({error}).{remedy}") from error
+    def in_effect(self) -> dict[str, Any]:
+        """The settings, with the model's own where there are none."""
+        config = self._model.generation_config
+        own = {name: getattr(config, name) for name in ("top_p", "top_k", "min_p")}
+        own |= {"temperature": config.temperature if config.do_sample else 0}
+        own |= {"repeat_penalty": config.repetition_penalty, "system": self.prompter.own_system}
+        own |= {"max_new_tokens": self.longest_answer, "max_model_len": self.context}
+        return {k: own.get(k) if v is None else v for k, v in vars(self.settings).items()}
+
+    def rendered(self, turns: list[Message]) -> Prompt:
+        return self.prompter.rendered(turns, self.settings, self.context)
 
     def room_after(self, ids: list[int]) -> int:
         """The most tokens that an answer to `ids` can have."""
@@ -112,28 +114,34 @@ class Answerer:
     def _prefill(self, ids: list[int], cache: Any) -> Any:
         return cache_of(self._generate(ids, cache, max_new_tokens=1))
 
-    def answer(self, ids: list[int], continues: bool = False, shared: int = 0) -> str:
+    def answer(self, prompt: Prompt, continues: bool = False, shared: int = 0) -> Message:
         """Print the answer as it comes, and then its speed.
 
-        The next prompt is expected to start with the first `shared` of `ids`.
+        The next prompt is expected to start with the first `shared` tokens of this one.
         """
-        self.check_room(ids)
-        room, endings = self.room_after(ids), self._model.generation_config.eos_token_id or ()
-        cache = self._cache.take(ids)
+        self.check_room(ids := prompt.ids)
+        model = self._model
+        room, endings = self.room_after(ids), model.generation_config.eos_token_id or ()
+        # Different pictures have the same tokens, so a prompt with any shares nothing.
+        cache = self._cache.take([] if prompt.pictures else ids)
         cached = 0 if cache is None else cache.get_seq_length()
         printer = Printer(self._tokenizer, endings, continues)
 
         def is_stopped(ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
             return torch.tensor([self.interrupted.is_set()], device=ids.device)
 
+        options = {"streamer": printer, "stopping_criteria": [is_stopped], "max_new_tokens": room}
+        # The length of a draft follows the clock, and can tip the rounding of a seed's text.
+        options["use_mtp"] = self._may_draft and self.settings.seed is None and not prompt.pictures
         with _deferred_interrupt(self.interrupted):
-            cache = self._cache.snapshot_at(shared, ids, room, cache)
-            options = {"streamer": printer, "stopping_criteria": [is_stopped]}
-            output = self._generate(
-                ids, cache, max_new_tokens=room, use_mtp=self._drafts, **options
-            )
+            if prompt.pictures:
+                options |= prompt.pictures.to(model.device, dtype=model.dtype)
+            else:
+                cache = self._cache.snapshot_at(shared, ids, room, cache)
+            output = self._generate(ids, cache, **options)
         sequence = output.sequences[0].tolist()
-        self._cache.keep(cache_of(output), sequence)
+        if not prompt.pictures:
+            self._cache.keep(cache_of(output), sequence)
         if len(sequence) - len(ids) == room and sequence[-1] not in endings:
             is_full = room < self.longest_answer
             say(
@@ -142,14 +150,13 @@ class Answerer:
                 else f"The answer is cut short at --max-new-tokens {room}."
             )
         say(_speeds(printer.times, len(ids) - cached, cached))
-        return printer.text
+        reasoning = {"reasoning_content": printer.reasoning} if printer.reasoning else {}
+        return {"role": "assistant", "content": printer.text} | reasoning
 
 
 def _speeds(times: list[float], read: int, cached: int) -> str:
     """The first token of an answer comes from reading the prompt, and counts towards that."""
     start, first, *later = times
     rate = f" at {len(later) / (later[-1] - first):,.1f} tokens/s" if later else ""
-    return (
-        f"[wrote {1 + len(later):,}{rate}, read {read:,} at {read / (first - start):,.0f} tokens/s"
-        f"{f', {cached:,} cached' if cached else ''}]"
-    )
+    prompt = f"prompt {read:,} at {read / (first - start):,.0f} tokens/s"
+    return f"[answer {1 + len(later):,}{rate}, {prompt}{f', {cached:,} cached' if cached else ''}]"

@@ -69,9 +69,10 @@ def run(options: argparse.Namespace) -> int:
     peak = _peak_memory(model.device)
     if options.json:
         asked = ("model", "batch", "prompt_tokens", "new_tokens")
-        facts = ("low_bit", "kv_cache", "backend", "runs_on", "fused", "weight_bytes")
+        facts = ("kv_cache", "backend", "runs_on", "fused", "weight_bytes")
         report = {name: getattr(options, name) for name in asked}
         report |= {name: getattr(found, name) for name in facts}
+        report["low_bit"] = chosen.format_of(found)
         report |= {"load_seconds": loading, "peak_bytes": peak} | rates
         print(json.dumps(report, indent=2))
         return 0

@@ -4,7 +4,6 @@ import argparse
 import json
 import warnings
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from ..backends import profiler
-from ..doctor import examine, rates_of, stage
+from ..doctor import Save, examine, rates_of, stage
 from ..doctor.privacy import anonymous
 from ..doctor.random_model import random_llama, shape_for
 from ..explain import explain
@@ -81,7 +80,7 @@ def _time_model(chosen: ModelOptions, report: dict[str, Any]) -> None:
     report["model"]["ops"] = _ops_of(model, sizes.prompt_tokens, report)
 
 
-def examine_and_write(options: argparse.Namespace) -> dict[str, Any]:
+def examine_and_write(options: argparse.Namespace, show: Save) -> dict[str, Any]:
     path, chosen = (
         options.report.expanduser(),
         ModelOptions(options.model or "", device=options.device),
@@ -89,7 +88,11 @@ def examine_and_write(options: argparse.Namespace) -> dict[str, Any]:
     if options.model:
         ModelOptions(options.model).check()
     _check_free(path)
-    save = partial(_write, path)
+
+    def save(report: dict[str, Any]) -> None:
+        _write(path, report)
+        show(report)
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         report = examine(options.device, options.kernels, save)

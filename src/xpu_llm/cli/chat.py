@@ -1,126 +1,109 @@
 """`xpu-llm chat`."""
 
 import argparse
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 
-from ..prompts import Message, PromptTooLongError
-from .answering import Answerer, system_messages
+from .answer_settings import AnswerSettings
+from .answering import Answerer
+from .chat_commands import END_KEY, ENDINGS, QUOTES, obey
+from .conversation import Conversation
 from .model import ModelOptions
-from .prefix_cache import shared_length
+from .pictures import checked_path
 from .terminal import say
 from .text import read_stdin, typed
 
-_QUOTES = '"""'
-_END_KEY = "Ctrl-Z" if sys.platform == "win32" else "Ctrl-D"
-_HELP = (
-    f"Ctrl-C stops an answer, and {_END_KEY} or /exit ends the chat. /clear starts a new one.\n"
-    f"Put {_QUOTES} around a message of several lines."
-)
+# Not a path such as /etc/hosts, or a comment such as /* or //.
+_COMMAND = re.compile(r"(/[^\s/*]*)(?:\s+(.*))?", re.DOTALL)
+_OPENS_QUOTES = re.compile(rf"\s*(?:/set\s+system\s+)?{QUOTES}")
+
+_Reader = Callable[[str], str]
+"""Takes a prompt to show, and gives a line, or raises EOFError."""
 
 
-class Conversation:
-    def __init__(self, answerer: Answerer, system: list[Message]) -> None:
-        self._answerer, self._system = answerer, system
-        self.turns: list[Message] = []
-
-    def _fitting(self, question: Message) -> tuple[int, list[int]]:
-        """How many old messages must go to leave room for an answer, and the prompt after that."""
-        answerer = self._answerer
-        wanted = min(answerer.longest_answer, max(1, (answerer.context or 0) // 4))
-        for dropped in range(0, len(self.turns), 2):
-            with suppress(PromptTooLongError):
-                ids = answerer.rendered([*self._system, *self.turns[dropped:], question])
-                if answerer.room_after(ids) >= wanted:
-                    return dropped, ids
-        ids = answerer.rendered([*self._system, question])
-        answerer.check_room(ids)
-        return len(self.turns), ids
-
-    def _shared_with_next(self, messages: list[Message], ids: list[int]) -> int:
-        """Templates rewrite the end of a prompt once it is answered, which a trial turn shows."""
-        trial = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
-        try:
-            later = self._answerer.rendered([*self._system, *messages, *trial])
-        except ValueError:
-            return 0
-        # The last of them may merge with the start of the real answer.
-        return shared_length(ids, later) - 1
-
-    def ask(self, text: str) -> None:
-        answerer, question = self._answerer, {"role": "user", "content": text}
-        try:
-            dropped, ids = self._fitting(question)
-        except PromptTooLongError as error:
-            return say(f"{error} The chat goes on without it.")
-        if dropped:
-            oldest = "exchange" if dropped == 2 else f"{dropped // 2} exchanges"
-            say(f"The context of {answerer.context:,} tokens is full: forgot the oldest {oldest}.")
-        asked = [*self.turns[dropped:], question]
-        answer = answerer.answer(ids, shared=self._shared_with_next(asked, ids))
-        self.turns = [*asked, {"role": "assistant", "content": answer}]
+def is_typed() -> bool:
+    return bool(sys.stdin) and sys.stdin.isatty()
 
 
-def _is_typed() -> bool:
-    return sys.stdin.isatty()
-
-
-def _line(prompt: str) -> str:
+def _typed_line(prompt: str) -> str:
     if sys.stdout.isatty():
-        return input(prompt)
+        return typed(input(prompt), "The message")
     # Only answers belong in a file that takes the output.
     print(prompt, end="", file=sys.stderr, flush=True)
-    return input()
+    return typed(input(), "The message")
 
 
-def _typed_message() -> str:
-    print(file=sys.stderr)
-    text = _line(">>> ")
-    if text.startswith(_QUOTES):
-        text = text.removeprefix(_QUOTES)
-        while not text.rstrip().endswith(_QUOTES):
-            text += "\n" + _line("... ")
-        text = text.rstrip().removesuffix(_QUOTES)
-    return typed(text, "The message")
+def _piped_lines() -> _Reader:
+    lines = read_stdin().split("\n")[::-1]
+
+    def read(prompt: str) -> str:
+        if not lines:
+            raise EOFError
+        return lines.pop()
+
+    return read
 
 
-def _typed_messages() -> Iterator[str]:
+def _message(read: _Reader) -> str:
+    text = read(">>> ")
+    if opening := _OPENS_QUOTES.match(text):
+        try:
+            while not text[opening.end() :].rstrip().endswith(QUOTES):
+                text += "\n" + read("... ")
+        except EOFError:
+            raise ValueError(f"The message has no closing {QUOTES}, so it was not sent.") from None
+    return text.strip()
+
+
+def _take_turn(chat: Conversation, read: _Reader) -> None:
+    message = _message(read)
+    if command := _COMMAND.fullmatch(message):
+        if (name := command[1].lower()) in ENDINGS:
+            raise EOFError
+        return obey(chat, name, command[2] or "")
+    if message.startswith(QUOTES):
+        message = message[len(QUOTES) : -len(QUOTES)].strip()
+    if message:
+        chat.ask(message)
+
+
+def _talk(chat: Conversation) -> None:
+    """No mistake ends a chat that is typed."""
     with suppress(ImportError):
         # Importing it gives `input` its editing keys and its history.
         import_module("readline").parse_and_bind("set enable-bracketed-paste on")
-    say(_HELP)
+    say(f"Type a message, or /? for help. {END_KEY} or /bye ends the chat.")
     while True:
+        print(file=sys.stderr)
         try:
-            yield _typed_message()
+            _take_turn(chat, _typed_line)
         except KeyboardInterrupt:
-            say(f"\n{_END_KEY} or /exit ends the chat.")
-        except ValueError as error:
-            say(str(error))
+            say(f"\n{END_KEY} or /bye ends the chat.")
         except EOFError:
             return print(file=sys.stderr)
+        except BrokenPipeError:
+            raise
+        except (OSError, ValueError) as error:
+            say(str(error))
 
 
 def run(options: argparse.Namespace) -> int:
-    model, tokenizer = ModelOptions.of(options).load_and_report()
-    if not tokenizer.chat_template:
+    settings, pictures = AnswerSettings.of(options), list(map(checked_path, options.image))
+    answerer = Answerer(ModelOptions.of(options).seeing(bool(pictures)), settings)
+    if not answerer.prompter.template:
         raise ValueError(
-            f"{options.model} has no chat template. Choose a model that is tuned to chat, or use "
-            "`xpu-llm generate`."
+            f"{answerer.prompter.without_template} `xpu-llm generate` continues a text."
         )
-    answerer, is_typed = Answerer(model, tokenizer, options), _is_typed()
-    conversation = Conversation(answerer, system_messages(options))
-    for message in map(str.strip, _typed_messages() if is_typed else read_stdin().split("\n")):
-        if message in ("/exit", "/quit", "/bye"):
-            break
-        if message == "/clear":
-            conversation.turns.clear()
-            say("This is a new chat.")
-        elif message.startswith("/") and (message[1:].isalpha() or message == "/?"):
-            say(_HELP)
-        elif message:
-            conversation.ask(message)
-            if answerer.interrupted.is_set() and not is_typed:
-                raise KeyboardInterrupt
+    chat = Conversation(answerer, pictures)
+    if is_typed():
+        _talk(chat)
+        return 0
+    read = _piped_lines()
+    with suppress(EOFError):
+        while not answerer.interrupted.is_set():
+            _take_turn(chat, read)
+        raise KeyboardInterrupt
     return 0

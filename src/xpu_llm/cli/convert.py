@@ -5,13 +5,15 @@ import shutil
 import tempfile
 import uuid
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..checkpoints.publishing import CONFIG
+from .bit_budget import fitted
 from .model import ModelOptions
+from .quantized_once import save
 from .terminal import say, size
-from .text import read_text
 
 _SAMPLE = " It's 1234 in Zürich,\n\n\t東京  and 🙂.\n"
 _MODEL_FILES = (".bin", ".ggml", ".gguf", ".onnx", ".pt", ".pth", ".safetensors")
@@ -24,29 +26,13 @@ def _check_free(folder: Path) -> None:
         )
 
 
-def _load(chosen: ModelOptions, options: argparse.Namespace) -> tuple[Any, Any]:
-    quality: dict[str, Any] = {"mixed_precision": True} if options.mixed_precision else {}
-    if (options.calibration or quality) and not chosen.is_quantized_on_load():
-        raise ValueError(
-            "--calibration and --mixed-precision need a float MODEL, and a format to round it to."
-        )
-    if options.calibration == "self":
-        quality["calibration"] = "self"
-    elif options.calibration:
-        text = read_text(Path(options.calibration))
-        if not text.strip():
-            raise ValueError(f"{options.calibration} is empty. Give --calibration some text.")
-        quality["calibration"] = [chosen.load_tokenizer()(text, verbose=False).input_ids]
-    return chosen.load_and_report(**quality)
-
-
 def _write(model: Any, tokenizer: Any, folder: Path, trust_remote_code: bool) -> None:
     """The folder is a model only once it is whole, and a failure leaves it empty."""
     # Not a TemporaryDirectory: on Windows, files from one stay closed to other users.
     staging = folder / f".converting-{uuid.uuid4().hex}"
     staging.mkdir()
     try:
-        model.save_low_bit(staging)
+        save(model, staging)
         tokenizer.save_pretrained(staging)
         # Transformers chooses a tokenizer's class by the model's type, and some build their own.
         saved = ModelOptions(str(staging), trust_remote_code=trust_remote_code).load_tokenizer()
@@ -68,13 +54,23 @@ def run(options: argparse.Namespace) -> int:
             f"`convert` writes a folder in xpu_llm's own format, and not a {folder.suffix} file. "
             "Give OUT a name without that ending."
         )
+    if chosen.lora:
+        raise ValueError(
+            "`convert` takes no adapter. Merge it into the float model with PEFT's "
+            "merge_and_unload(), and convert that."
+        )
     _check_free(folder)
+    if options.fit:
+        chosen = fitted(chosen, options.fit, options.context)
+    elif options.context:
+        raise ValueError("--context is the room that --fit leaves. Add --fit, or leave it out.")
     new_folders = [each for each in (folder, *folder.parents) if not each.exists()]
     try:
         # Before the model loads, so that a folder that cannot be written does not cost that wait.
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-        model, tokenizer = _load(chosen, options)
+        # OUT is a copy already.
+        model, tokenizer = replace(chosen, fills_cache=False).load_and_report()
         _check_free(folder)
         say(f"Writing {folder}")
         _write(model, tokenizer, folder, chosen.trust_remote_code)

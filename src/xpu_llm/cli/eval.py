@@ -53,7 +53,10 @@ def run(options: argparse.Namespace) -> int:
     if not text.strip():
         raise ValueError(too_short)
     if options.against:
-        other = replace(chosen, model=options.against, low_bit=KEEP_WEIGHTS, kv_cache="normal")
+        plain: dict[str, Any] = {"calibration": None, "mixed_precision": False, "lora": None}
+        other = replace(
+            chosen, model=options.against, low_bit=KEEP_WEIGHTS, kv_cache="normal", **plain
+        )
         other.check()
     model, tokenizer = chosen.load_and_report()
     ids, size = _tokens(tokenizer, text), _window_size(model, options.window)

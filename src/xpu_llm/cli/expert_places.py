@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..loading.expert_split import Weights
+from ..loading.expert_split import CACHE_TOKENS, Weights
 from .cache_sizes import CacheSizes
 from .scratch_sizes import scratch_bytes
 
@@ -12,6 +12,11 @@ _USABLE_SHARE = 0.9
 
 def working_bytes(empty: Any, cache: CacheSizes, tokens: int) -> int:
     return cache.after(tokens) + scratch_bytes(empty, tokens)
+
+
+def usual_context(limit: int | None) -> int:
+    """The tokens to leave room for, where nobody has asked for a number."""
+    return min(limit or CACHE_TOKENS, CACHE_TOKENS)
 
 
 def host_experts(weights: Weights, memory: int, working: int) -> dict[str, int]:

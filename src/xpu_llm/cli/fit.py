@@ -124,6 +124,6 @@ def _as_text(report: dict[str, Any]) -> str:
 
 
 def run(options: argparse.Namespace) -> int:
-    report = forecast(ModelOptions.of(options), options.context)
+    report = forecast(ModelOptions.of(options).seeing(False), options.context)
     print(json.dumps(report, indent=2) if options.json else _as_text(report))
     return 0

@@ -4,8 +4,11 @@ import argparse
 import sys
 
 from ..prompts import encode_text
-from .answering import Answerer, system_messages
+from .answer_settings import AnswerSettings
+from .answering import Answerer
 from .model import ModelOptions
+from .pictures import checked_path
+from .prompting import Prompt, question
 from .terminal import say
 from .text import read_stdin, typed
 
@@ -24,20 +27,22 @@ def _prompt(given: str) -> str:
 
 
 def run(options: argparse.Namespace) -> int:
-    chosen, prompt = ModelOptions.of(options), _prompt(options.prompt)
-    if options.raw and options.system is not None:
-        raise ValueError("--system is for the chat template, so it does not go with --raw.")
-    model, tokenizer = chosen.load_and_report()
-    answerer = Answerer(model, tokenizer, options)
-    if tokenizer.chat_template and not options.raw:
-        messages = [*system_messages(options), {"role": "user", "content": prompt}]
-        answerer.answer(answerer.rendered(messages))
-    elif options.system is not None:
-        raise ValueError(f"{options.model} has no chat template. Leave out --system.")
+    settings, pictures = AnswerSettings.of(options), list(map(checked_path, options.image))
+    given = {"--system": settings.system, "--think": settings.think, "--image": pictures or None}
+    templated = next((name for name, value in given.items() if value is not None), None)
+    if options.raw and templated:
+        raise ValueError(f"{templated} is for the chat template, so it does not go with --raw.")
+    chosen, text = ModelOptions.of(options).seeing(bool(pictures)), _prompt(options.prompt)
+    answerer = Answerer(chosen, settings)
+    if answerer.prompter.template and not options.raw:
+        answerer.answer(answerer.rendered([question(text, pictures)]))
+    elif templated:
+        raise ValueError(f"{answerer.prompter.without_template} Leave out {templated}.")
     else:
         if not options.raw:
-            say("The model has no chat template, so it continues the prompt.")
-        answerer.answer(encode_text(tokenizer, prompt, answerer.context), continues=True)
+            say(f"{answerer.prompter.without_template} It continues the prompt.")
+        ids = encode_text(answerer.prompter.tokenizer, text, answerer.context)
+        answerer.answer(Prompt(ids), continues=True)
     if answerer.interrupted.is_set():
         raise KeyboardInterrupt
     return 0

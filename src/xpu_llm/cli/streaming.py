@@ -2,14 +2,18 @@
 
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from types import SimpleNamespace
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models
 from torch import Tensor
 
-from .terminal import Wrapper, terminal_of
+from .reasoning import Part, Splitter
+from .terminal import Aside, Wrapper, say, terminal_of
+
+# The most that a marker at the end of a prompt takes, with the space after it.
+_MARKER_TOKENS = 16
 
 
 def _backend_of(tokenizer: Any) -> Tokenizer:
@@ -30,7 +34,11 @@ class Printer:
     """Transformers' own streamer waits for whole words, and keeps no times."""
 
     def __init__(self, tokenizer: Any, endings: Collection[int], continues: bool) -> None:
-        """`continues`: the text goes on from the prompt's, so its first space is part of it."""
+        """`continues`: the text goes on from the prompt's, so it is printed just as it is."""
+        self._continues, self._splitter, self._aside = continues, Splitter(""), Aside()
+        added = tokenizer.added_tokens_decoder.items()
+        self._special = {index: token.content for index, token in added if token.special}
+        self._decode = tokenizer.decode
         self._backend, self._endings = _backend_of(tokenizer), endings
         terminal = terminal_of(sys.stdout)
         self._wrap = Wrapper(terminal) if terminal else str
@@ -39,13 +47,27 @@ class Printer:
         self._stream = decoders.DecodeStream(self._word * continues, skip_special_tokens=True)
         self._pending: list[int] = []
         self._is_prompt = True
-        self.text = ""
+        self.text = self.reasoning = ""
+        self._is_reasoning = False
         self.times = [time.perf_counter()]
         """When the answer was asked for, and then when each token came."""
 
     def _print(self, piece: str) -> None:
-        self.text, self._pending = self.text + piece, []
-        print(self._wrap(piece), end="", flush=True)
+        self._pending = []
+        self._show([(False, piece)] if self._continues else self._splitter.feed(piece))
+
+    def _show(self, parts: Iterable[Part]) -> None:
+        """Reasoning goes to stderr, so that a script gets only the answer."""
+        for is_reasoning, text in parts:
+            if is_reasoning != self._is_reasoning:
+                say("Thinking..." if is_reasoning else "\n...done thinking.\n")
+                self._is_reasoning = is_reasoning
+            if is_reasoning:
+                self.reasoning += text
+                self._aside.write(text)
+            else:
+                self.text += text
+                print(self._wrap(text), end="", flush=True)
 
     def _step(self, token: int) -> str | None:
         self._pending.append(token)
@@ -59,14 +81,24 @@ class Printer:
     def put(self, tokens: Tensor) -> None:
         if self._is_prompt:
             self._is_prompt = False
+            self._splitter = Splitter(self._decode(tokens.flatten()[-_MARKER_TOKENS:].tolist()))
             return
         for token in tokens.flatten().tolist():
-            if token not in self._endings and (piece := self._step(token)):
-                self._print(piece)
+            if token in self._endings:
+                continue
+            if (special := self._special.get(token)) is None:
+                if piece := self._step(token):
+                    self._print(piece)
+            elif not self._continues and self._splitter.looks_for(special):
+                self._show(self._splitter.feed(special))
         self.times.append(time.perf_counter())
 
     def end(self) -> None:
         # The stream holds back what ends in half a character.
         self._print(self._backend.decode(self._pending))
+        if not self._continues:
+            self._show(self._splitter.finish())
+        if self._is_reasoning:
+            self._aside.write("\n")
         if not self.text.endswith("\n"):
             print(flush=True)

@@ -11,9 +11,10 @@ from rich.table import Table
 from rich.text import Text
 from transformers.utils import logging
 
-from ..explain import explain
+from ..explain import Explanation
 
 _ERASE_LINE = "\r\033[K"
+_DIM = "\033[2m{}\033[0m"
 
 
 def terminal_of(stream: TextIO) -> Console | None:
@@ -60,6 +61,18 @@ class Wrapper:
         return _ERASE_LINE + "\n".join(lines)
 
 
+class Aside:
+    """`say`, for streamed text."""
+
+    def __init__(self) -> None:
+        terminal = terminal_of(sys.stderr)
+        self._wrap = Wrapper(terminal) if terminal else str
+        self._style = _DIM if terminal and not terminal.no_color else "{}"
+
+    def write(self, piece: str) -> None:
+        print(self._style.format(self._wrap(piece)), end="", file=sys.stderr, flush=True)
+
+
 def progress(steps: Any, title: str) -> Any:
     return logging.tqdm(steps, desc=title, leave=False)
 
@@ -70,11 +83,9 @@ def size(count: int) -> str:
     return f"{count / 1e6:,.0f} MB" if count >= 1e7 else f"{count / 1e6:.1f} MB"
 
 
-def report_loaded(name: str, model: Any) -> None:
-    """This also builds the plan, whose time would otherwise count against the first prompt."""
-    found = explain(model)
+def report_loaded(name: str, format: str, found: Explanation) -> None:
     say(
-        f"{name}: {found.low_bit or 'float weights'}, {size(found.weight_bytes)}, "
+        f"{name}: {format}, {size(found.weight_bytes)}, "
         f"{'fused' if found.fused else 'not wholly fused'}, backend {found.backend} "
         f"({found.runs_on})"
     )

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from xpu_llm_cli.options import KEEP_WEIGHTS
 
@@ -90,11 +89,12 @@ def _of_gguf(header: Header, dtype: torch.dtype | None) -> WeightSizes:
     return WeightSizes(model, {AS_STORED: Weights.of(model, sizes)})
 
 
-def empty_model(repository: Repository, trust_remote_code: bool) -> Any:
+def empty_model(chosen: "ModelOptions") -> Any:
+    repository = chosen.repository()
     is_bundled = repository.config.values.get("model_type") in MODEL_TYPES
-    code = {"trust_remote_code": trust_remote_code and not is_bundled}
+    code = {"trust_remote_code": chosen.trust_remote_code and not is_bundled}
     with readable(repository.name, code) as arguments:
-        return hub.without_weights(AutoModelForCausalLM, repository, arguments)
+        return hub.without_weights(chosen.auto_class.stock, repository, arguments)
 
 
 def weight_sizes(
@@ -105,7 +105,7 @@ def weight_sizes(
     if chosen.gguf:
         return _of_gguf(chosen.gguf.model.header(), dtype)
     repository = chosen.repository()
-    model = empty_model(repository, chosen.trust_remote_code)
+    model = empty_model(chosen)
     model = model.to(dtype or model.config.dtype or model.dtype)
     quantization = repository.quantization()
     if quantization is not None and quantization.values["quant_method"] == METHOD:

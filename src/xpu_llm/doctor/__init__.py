@@ -20,8 +20,8 @@ from . import system
 
 _FORMATS = {format.name: format for format in (*FORMATS.values(), *PLAIN_FORMATS.values())}
 _TIMED_BYTES = {"cpu": 1 << 25, "xpu": 1 << 28}
-# Few enough that the progress bar moves.
-_KERNELS_A_CHILD = 16
+# Few enough that findings keep coming.
+_KERNELS_A_CHILD = 4
 
 Save = Callable[[dict[str, Any]], None]
 
