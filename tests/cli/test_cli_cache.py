@@ -11,15 +11,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support import ids_of, tiny
+from support import ids_of, needs_sycl, tiny
 from support.cli import command, saved, words
 from support.mock_hub import mock_hub
+from support.simulated_xpu import SimulatedXpu, needs_simulation
 from xpu_llm import explain
 from xpu_llm.cli import model_cache, quantized_once
 from xpu_llm.cli.model import ModelOptions
 from xpu_llm.cli.model_cache import ModelCache
 from xpu_llm.loading import saving
 from xpu_llm.loading.quantizer import LowBitQuantizer
+from xpu_llm.quant.host_experts import routed_experts
 
 IDS = ids_of(1, 9)
 
@@ -46,7 +48,8 @@ def start(monkeypatch):
     def start(name, low_bit="sym_int4", **options):
         names.clear()
         model, _ = ModelOptions(str(name), low_bit, **options).load()
-        return SimpleNamespace(model=model, quantized=bool(names), logits=model(IDS).logits)
+        logits = model(IDS.to(model.device)).logits
+        return SimpleNamespace(model=model, quantized=bool(names), logits=logits)
 
     return start
 
@@ -61,6 +64,18 @@ def test_a_second_start_gives_the_same_model_without_quantizing(dtype, folder, s
     assert not third.quantized and torch.equal(first.logits, third.logits)
     assert first.model.generation_config == third.model.generation_config
     assert third.model.name_or_path == str(folder) and runs.fused[-1] == "cpu"
+
+
+@needs_sycl
+@needs_simulation
+def test_a_mixture_that_a_gpu_shares_with_the_host(tmp_path, start, monkeypatch):
+    folder = saved(tmp_path / "model", tiny("mixtral", num_local_experts=4))
+    SimulatedXpu(monkeypatch)
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: 1)
+    first, second = (start(folder, backend="torch", gpu_memory=0.001) for _ in range(2))
+    assert not second.quantized and torch.equal(first.logits.cpu(), second.logits.cpu())
+    places = {each.down_proj.device.type for each in routed_experts(second.model).values()}
+    assert places == {"cpu"} and second.model.device.type == "xpu"
 
 
 def test_whatever_changes_the_weights_has_its_own_entry(folder, start, tmp_path, monkeypatch):

@@ -119,7 +119,7 @@ def test_advice_is_true(tmp_path, hub, monkeypatch):
     assert "`ollama pull llama3.2`" in advice("llama3.2")
     assert "`ollama pull lm:7b`" in advice("lm:7b")
     assert "`ollama pull ada/lm:7b`" in advice("ada/lm:7b")
-    assert "no such model" in advice("org/absent")
+    assert "no such model" in advice("org/absent") and "is empty" in advice("")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE" in advice("org/other") and "HF_HUB_OFFLINE" in advice("org/other:Q8_0")
 

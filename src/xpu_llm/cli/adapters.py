@@ -1,5 +1,6 @@
 """A LoRA adapter that PEFT has saved, for `--adapter` or as MODEL."""
 
+import re
 import warnings
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -32,7 +33,8 @@ class Adapter:
     @classmethod
     def at(cls, name: str) -> "Adapter":
         """Raises for one that cannot run, before the model has cost its wait."""
-        if (path := Path(name := local(name))).exists() or path.is_absolute() or name[:1] == ".":
+        path = Path(name := local(name))
+        if path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
             if not (file := path / ADAPTER_CONFIG).is_file():
                 raise ValueError(
                     f"There is no {file}. Give --adapter the folder that PEFT or TRL has saved."

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from huggingface_hub import constants
 from rich.cells import cell_len, set_cell_size
+from transformers.utils import logging
 
 from xpu_llm_cli.options import DEFAULT_FORMAT
 
@@ -85,6 +86,9 @@ def _needs(chosen: ModelOptions, memory: int) -> tuple[int, str]:
 
 
 def _verdict(chosen: ModelOptions, memory: int) -> dict[str, Any]:
+    verbosity = logging.get_verbosity()
+    # Transformers' remarks on a config would break up the table.
+    logging.set_verbosity_error()
     try:
         if (index := chosen.path / INDEX).is_file():
             shards = set(read_object(index)["weight_map"].values())
@@ -96,6 +100,8 @@ def _verdict(chosen: ModelOptions, memory: int) -> dict[str, Any]:
     except Exception as error:
         # One odd model must not hide the others.
         return {"needed_bytes": None, "fits": "`xpu-llm fit` tells why not", "error": str(error)}
+    finally:
+        logging.set_verbosity(verbosity)
     return {"needed_bytes": needed, "fits": fits}
 
 

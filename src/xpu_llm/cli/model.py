@@ -20,6 +20,7 @@ from ..kv.memory import free_bytes
 from ..loading import AutoModelForCausalLM
 from ..loading.gguf_files import load_found
 from ..quant.host_experts import routed_experts
+from ..quant.llama_cpp_names import is_mix
 from ..quant.recipe import Recipe
 from ..settings import Settings
 from . import sources
@@ -116,6 +117,8 @@ class ModelOptions:
         self.best_device()
         if self.gpu_memory is not None and self.device == "cpu":
             raise ValueError("--gpu-memory is for a GPU. Leave it out, or --device cpu.")
+        if not self.model:
+            raise ValueError(f"MODEL is empty. {_WHAT_A_MODEL_IS}")
         is_path = self.path.is_absolute() or self.model.startswith(".")
         has_tag = ":" in self.model.removeprefix(self.path.drive)
         if (is_path or self.path.suffix == ".gguf") and not (has_tag or self.path.exists()):
@@ -197,7 +200,7 @@ class ModelOptions:
                 ) from error
         options |= {"with_tokenizer": tokenizer is None, "mmproj": self.with_vision}
         model, own = load_found(
-            self.auto_class.stock, found, settings, use_kernels=False, **options
+            AutoModelForCausalLM.stock, found, settings, use_kernels=False, **options
         )
         if tokenizer is None and own is None:
             raise ValueError(
@@ -269,6 +272,8 @@ class ModelOptions:
 
     def format_of(self, found: Explanation) -> Any:
         """As its user knows it. None for float weights."""
+        if is_mix(self.low_bit):
+            return str(self.low_bit).upper()
         return (self.gguf and sources.gguf_type(self.gguf)) or found.low_bit
 
     def load_and_report(self, **options: Any) -> tuple[Any, Any]:
