@@ -1,17 +1,21 @@
 """Sampling options, reasoning, pictures and the commands of a chat."""
 
 import json
+import shutil
 
+import gguf
 import pytest
 import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import VOCABULARY, tiny
+from support import DATA, VOCABULARY, tiny
 from support.chat import CHATML, REASONING, letter_tokenizer, recorded_prompts, scripted
 from support.cli import command, saved, word_tokenizer
+from support.gguf_writer import Contents
 from xpu_llm.cli import chat
+from xpu_llm.cli.answering import Answerer
 from xpu_llm.cli.reasoning import Splitter
 
 EXACTLY = "--low-bit=none", "-n8"
@@ -189,6 +193,23 @@ def test_pictures_give_the_answers_of_transformers(llava, runs):
     assert command("run", folder, "w9", *EXACTLY).out == answer("user w9 assistant") + "\n"
     assert command("run", folder, "w9", "--image", folder / "red.png", "-n2").status == 0
     assert command("fit", folder).status == 0
+
+
+def test_a_gguf_file_sees_with_the_projector_beside_it(llava, tmp_path, monkeypatch):
+    reader = gguf.GGUFReader(DATA / "gguf/gemma3-vision.gguf")
+    values = {key: each.contents() for key, each in reader.fields.items() if key[:5] != "GGUF."}
+    values["tokenizer.chat_template"] = (
+        "{% for p in messages[0].content %}{{ p.text or '<start_of_image>' }}{% endfor %}"
+    )
+    held = {each.name: (each.data, each.tensor_type) for each in reader.tensors}
+    path = Contents(values.pop("general.architecture"), values, held).write(tmp_path / "m.gguf")
+    words = "generate", path, "a", "-n8", "--image", llava[0] / "red.png"
+    assert "no mmproj file" in command(*words).failure
+    shutil.copy(DATA / "gguf/gemma3-vision.mmproj.gguf", tmp_path)
+    calls, generate = [], Answerer._generate
+    monkeypatch.setattr(Answerer, "_generate", lambda *a, **k: calls.append(k) or generate(*a, **k))
+    done = command(*words)
+    assert done.status == 0 and "pixel_values" in calls[0], done.err
 
 
 def test_a_picture_that_cannot_be_used(llava, folder):

@@ -199,9 +199,13 @@ class ModelOptions:
                     f"{self.model} takes no pictures: it has no mmproj file beside it."
                 ) from error
         options |= {"with_tokenizer": tokenizer is None, "mmproj": self.with_vision}
-        model, own = load_found(
-            AutoModelForCausalLM.stock, found, settings, use_kernels=False, **options
-        )
+        try:
+            stock = AutoModelForCausalLM.stock
+            model, own = load_found(stock, found, settings, use_kernels=False, **options)
+        except ImportError as error:
+            if not self.with_vision:
+                raise
+            raise ValueError("For its pictures, run `pip install pillow torchvision`.") from error
         if tokenizer is None and own is None:
             raise ValueError(
                 f"{self.model} has no tokenizer. Name the original model with --tokenizer."
