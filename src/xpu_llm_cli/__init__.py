@@ -11,8 +11,10 @@ from importlib import import_module
 from io import TextIOWrapper
 from types import ModuleType
 
-from .arguments import parser
 from .failures import one_line_failures
+from .parsing import parse
+
+_NO_BARS = "HF_HUB_DISABLE_PROGRESS_BARS"
 
 
 def _imported(command: str) -> ModuleType:
@@ -21,11 +23,14 @@ def _imported(command: str) -> ModuleType:
     module = import_module(f"xpu_llm.cli.{command}")
     if notice:
         print("", " " * len(notice), "", sep="\r", end="", file=sys.stderr, flush=True)
+    elif os.environ.setdefault(_NO_BARS, "1") != "0":
+        # A log gets no progress bars: not Transformers', the Hub's, or those of a child process.
+        import_module("transformers.utils.logging").disable_progress_bar()
     return module
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = parser().parse_args(arguments)
+    options = parse(arguments)
     if isinstance(sys.stdout, TextIOWrapper):
         # Windows would give files and pipes a legacy code page, and our commands read UTF-8.
         is_legacy = sys.platform == "win32" and not os.getenv("PYTHONIOENCODING")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from xpu_llm_cli.arguments import DEFAULT_FORMAT
+from xpu_llm_cli.options import DEFAULT_FORMAT
 
 from ..kv.memory import free_bytes
 from ..loading.expert_split import Weights
@@ -124,6 +124,6 @@ def _as_text(report: dict[str, Any]) -> str:
 
 
 def run(options: argparse.Namespace) -> int:
-    report = forecast(ModelOptions.of(options), options.context)
+    report = forecast(ModelOptions.of(options).seeing(False), options.context)
     print(json.dumps(report, indent=2) if options.json else _as_text(report))
     return 0

@@ -12,7 +12,7 @@ from .formats import FORMATS, Format, chosen_format, vocabulary_format
 LowBit = str | float | Mapping[str, str | None] | None
 AUTO = "auto"
 """The default: a mix of formats by each weight's role."""
-LEAST_BITS, MOST_BITS = 2.2, 8.5
+LEAST_BITS, MOST_BITS = 2.3, 8.5
 EVERY_OTHER = "*"
 
 _VALUES = ("v_proj", "v", "value", "wv")
