@@ -264,7 +264,7 @@ def _segment(config, name="model.layers.0.mlp.up_proj.weight"):
 @saved_routes
 @pytest.mark.parametrize("count", [1, -1], ids=["low_bit", "everywhere"])
 def test_another_format_in_a_saved_config_is_refused(load, count, tmp_path):
-    optimize_model(tiny()).save_low_bit(tmp_path)
+    optimize_model(tiny(), "sym_int4").save_low_bit(tmp_path)
     replace_in_config(tmp_path, "sym_int4", "nf4", count)
     refused(load, tmp_path, r"config\.json .*was changed")
 

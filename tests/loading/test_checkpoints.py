@@ -56,7 +56,7 @@ def test_loading_takes_the_options_of_optimize_model(floats):
     options = {"kv_cache": "fp8", "backend": "torch", "modules_to_not_convert": ["lm_head"]}
     model = AutoModelForCausalLM.from_pretrained(str(floats), load_in_4bit=True, **options)
     told = explain(model)
-    assert (told.low_bit, told.kv_cache, told.backend) == ("sym_int4", "fp8", "torch")
+    assert (told.low_bit, told.kv_cache, told.backend) == ("auto", "fp8", "torch")
     assert not isinstance(model.lm_head.weight, PackedWeight)
 
 
@@ -180,7 +180,7 @@ def test_bad_float_weights_are_named(tmp_path):
 
 
 def test_another_format_needs_the_float_model(saved):
-    with pytest.raises(ValueError, match="holds sym_int4 weights"):
+    with pytest.raises(ValueError, match="holds auto weights"):
         load(saved, load_in_low_bit="sym_int8")
 
 

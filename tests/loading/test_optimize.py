@@ -47,7 +47,7 @@ def test_it_stays_the_same_transformers_model():
     ("options", "message"),
     [
         ({"low_bit": "int3"}, "'int3'.*sym_int4.*sym_int8"),
-        ({"low_bit": 4}, "sym_int4"),
+        ({"low_bit": True}, "sym_int4"),
         ({"kv_cache": "tiny"}, "'tiny'.*auto, normal, fp8"),
         ({"backend": "cuda"}, "'cuda'.*auto, cpu, sycl, torch"),
         ({"kv_cache": "fp8", "optimize_llm": False}, "needs optimize_llm=True"),
@@ -135,7 +135,7 @@ def test_optimizing_twice_changes_options_but_not_weights(runs):
     runs.clear()
     model(IDS)
     assert set(runs.fused) == {"torch"} and explain(model).kv_cache == "fp8"
-    with pytest.raises(ValueError, match="already sym_int4"):
+    with pytest.raises(ValueError, match="already auto"):
         optimize_model(model, "sym_int8")
     assert same_tensors(model.state_dict(), state)
 

@@ -113,7 +113,7 @@ def test_ipex_llms_usual_names_are_harmless(tmp_path):
     for route in by_every_route(tmp_path, modules_to_not_convert=names):
         assert torch.equal(route()(IDS).logits, expected)
     headless = optimize_model(tiny("bert", transformers.AutoModel), modules_to_not_convert=names)
-    assert "sym_int4" in explain(headless).formats
+    assert "sym_int8" in explain(headless).formats
 
 
 def test_a_usual_name_that_ipex_llm_would_find_inside_another():

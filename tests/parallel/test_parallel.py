@@ -228,7 +228,7 @@ def test_every_rank_learns_of_a_missing_weight(tp, pp, ranks, tmp_path):
 def test_every_rank_refuses_an_edited_format(ranks, tmp_path):
     optimize_model(MODELS["llama"]()).save_low_bit(tmp_path)
     path = tmp_path / "config.json"
-    path.write_text(path.read_text().replace("sym_int4", "nf4"))
+    path.write_text(path.read_text().replace("rot_int4", "iq4_xs"))
     for outcome in ranks[2].outcomes(observe, tmp_path, 2):
         assert isinstance(outcome, CheckpointError) and "was changed" in str(outcome)
 

@@ -111,8 +111,8 @@ def test_quantizing_while_loading(name, tp, pp, options, ranks, folder_of):
 def test_each_expert_is_rounded_as_the_whole_is(ranks, folder_of):
     folder, prefix = folder_of("qwen3_next"), "model.layers.0.mlp.experts"
     for name, dim, parts in (f"{prefix}.gate_up_proj", 1, 2), (f"{prefix}.down_proj", 2, 1):
-        whole = rank_jobs.weight_of(folder, name, load_in_4bit=True)
-        shares = ranks[2].run(rank_jobs.weight_of, folder, name, 2, load_in_4bit=True)
+        whole = rank_jobs.weight_of(folder, name, load_in_low_bit="sym_int4")
+        shares = ranks[2].run(rank_jobs.weight_of, folder, name, 2, load_in_low_bit="sym_int4")
         pieces = [np.split(share, parts, dim) for share in shares]
         joined = np.concatenate([each for part in zip(*pieces, strict=True) for each in part], dim)
         # Sums in another order can tip the last bit of a 16-bit scale.

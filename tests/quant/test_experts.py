@@ -199,11 +199,10 @@ def test_options_name_experts():
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "llama4_text", "dbrx"])
-def test_calibration_reaches_the_first_projection(kind):
+def test_calibration_reaches_every_projection(kind):
     plain, fitted = (stacks(optimize_model(moe(kind), calibration=each)) for each in (None, IDS))
     for name in plain:
-        is_same = torch.equal(plain[name].packed, fitted[name].packed)
-        assert is_same == name.endswith(("down_proj", "w2"))
+        assert not torch.equal(plain[name].packed, fitted[name].packed)
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "dbrx"])
@@ -238,7 +237,7 @@ def test_floats_in_a_state_dict_are_not_taken_for_16_bit_data():
 
 
 def test_writing_to_one_expert_leaves_the_others():
-    experts = optimize_model(experts_of(moe()))
+    experts = optimize_model(experts_of(moe()), "sym_int4")
     before, new = dequantized(experts)["down_proj"], torch.randn(96, 136)
     unscaled = optimize_model(nn.Linear(136, 96), "sym_int4").weight
     unscaled = unscaled.with_data(unscaled.matrix.segment().data)

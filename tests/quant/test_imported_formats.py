@@ -51,7 +51,7 @@ def imported(monkeypatch, model_type="llama"):
     """A model whose weights take turns through the formats, and a stock one with their values."""
     turns = {}
 
-    def format_for(self, names, is_vocabulary, layers):
+    def format_for(self, names, *_):
         return FORMATS[NAMES[turns.setdefault(names[0], len(turns)) % len(NAMES)]]
 
     # Rounding could tip a close choice of experts, so every token takes them all.

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 from support import ROUNDED, dequantized, error, ids_of, pair, same_tensors, tiny
 from xpu_llm import AutoModelForCausalLM, explain, optimize_model
@@ -74,15 +75,16 @@ def test_a_bad_mapping_changes_nothing(low_bit, message):
     assert same_tensors(dequantized(model), before) and explain(model).backend is None
 
 
-def test_mixed_precision_widens_the_sensitive_weights():
+@pytest.mark.parametrize(("low_bit", "wider"), [("sym_int4", "q6_k"), ("auto", "rot_int6")])
+def test_mixed_precision_widens_the_sensitive_weights(low_bit, wider):
     plain, mixed = (
-        formats_of(optimize_model(tiny(num_hidden_layers=8), mixed_precision=on))
+        formats_of(optimize_model(tiny(num_hidden_layers=8), low_bit, mixed_precision=on))
         for on in (False, True)
     )
     widened = {name for name in plain if mixed[name] != plain[name]}
     values = {f"layers.{index}.self_attn.v_proj" for index in range(8)}
     assert widened == values | {"layers.0.mlp.down_proj", "layers.7.mlp.down_proj"}
-    assert {mixed[name] for name in widened} == {"q6_k"}
+    assert {mixed[name] for name in widened} == {wider}
 
 
 def test_loading_follows_a_recipe_and_a_checkpoint_keeps_it(tmp_path):
@@ -101,3 +103,57 @@ def test_loading_follows_a_recipe_and_a_checkpoint_keeps_it(tmp_path):
 def test_mixed_precision_cannot_be_added_afterwards():
     with pytest.raises(ValueError, match="needs the float model"):
         optimize_model(optimize_model(tiny()), mixed_precision=True)
+
+
+def test_the_default_goes_by_each_weights_role():
+    model = optimize_model(tiny(num_hidden_layers=3))
+    formats = formats_of(model)
+    assert formats["embed_tokens"] == "sym_int8" and explain(model).low_bit == "auto"
+    five = {name for name in formats if formats[name] == "rot_int5"}
+    values = {f"layers.{index}.self_attn.v_proj" for index in range(3)}
+    assert five == values | {"layers.0.mlp.down_proj", "layers.2.mlp.down_proj"}
+    assert set(formats.values()) == {"sym_int8", "rot_int5", "rot_int4"}
+
+
+def test_the_default_keeps_what_a_low_bit_model_has():
+    model = optimize_model(optimize_model(tiny(), "sym_int4"), kv_cache="int8")
+    assert explain(model).low_bit == "sym_int4" and explain(model).kv_cache == "int8"
+
+
+def _with_encoder(kind):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    sizes["num_hidden_layers"] = 1
+    if kind == "bert":
+        return transformers.BertModel(transformers.BertConfig(vocab_size=99, **sizes)), [""]
+    if kind == "whisper":
+        counts = {
+            f"{side}_{what}": 2
+            for side in ("encoder", "decoder")
+            for what in ("layers", "attention_heads")
+        }
+        config = transformers.WhisperConfig(
+            d_model=32, encoder_ffn_dim=64, decoder_ffn_dim=64, **counts
+        )
+        return transformers.WhisperForConditionalGeneration(config), ["model.encoder"]
+    config = transformers.LlavaConfig(
+        text_config=transformers.LlamaConfig(vocab_size=99, **sizes),
+        vision_config=transformers.CLIPVisionConfig(image_size=28, patch_size=14, **sizes),
+    )
+    return transformers.LlavaForConditionalGeneration(config), [
+        "model.vision_tower",
+        "model.multi_modal",
+    ]
+
+
+@pytest.mark.parametrize("kind", ["bert", "whisper", "llava"])
+@pytest.mark.parametrize("low_bit", ["auto", "sym_int4"])
+def test_encoders_get_8_bits_unless_a_format_is_named(kind, low_bit):
+    model, prefixes = _with_encoder(kind)
+    optimize_model(model, low_bit, optimize_llm=False)
+    in_layers = {
+        name: weight.format == "sym_int8"
+        for name, weight in packed_weights(model)
+        if not any(each in name for each in ("embed", "lm_head", "proj_out"))
+    }
+    expected = {name: low_bit == "auto" and name.startswith(tuple(prefixes)) for name in in_layers}
+    assert in_layers and in_layers == expected and explain(model).low_bit == low_bit

@@ -62,7 +62,7 @@ def test_a_refusal_leaves_the_whole_model_as_it_was(family):
         parameter.mul_(1.5)
     state, model = optimize_model(source, "nf4").state_dict(), optimize_model(tiny(family))
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(RuntimeError, match=r"is nf4.* sym_int4"):
+    with pytest.raises(RuntimeError, match=r"is nf4.* rot_int4"):
         model.load_state_dict(state)
     assert same_tensors(model.state_dict(), before)
     model = optimize_model(tiny(family), "nf4")

@@ -94,7 +94,7 @@ class Checks:
 
     def test_low_bit_round_trip(self, model, folder, tmp_path):
         loaded = load(folder, load_in_4bit=True, trust_remote_code=True)
-        ours, stock = pair(model, "sym_int4")
+        ours, stock = pair(model, "auto")
         assert same_tensors(dequantized(loaded), dequantized(ours))
         ids = ids_of(2, 20)
         assert error(loaded(ids).logits, stock(ids).logits) < 2 * ROUNDED

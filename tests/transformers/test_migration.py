@@ -61,7 +61,7 @@ def test_each_auto_class(auto, tmp_path, runs):
 
 def test_arguments(floats):
     plain = load(floats, load_in_4bit=True, optimize_model=False, disable_optimize_pre=True)
-    assert not explain(plain).fused and explain(plain).low_bit == "sym_int4"
+    assert not explain(plain).fused and explain(plain).low_bit == "auto"
     assert load(floats, load_in_low_bit="FP16").dtype == torch.float16
     assert load(floats, load_in_low_bit="bf16", torch_dtype=torch.float32).dtype == torch.float32
     assert explain(load(floats, load_in_low_bit="fp8")).low_bit == "fp8_e5m2"
