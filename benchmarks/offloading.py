@@ -43,7 +43,7 @@ def main():
         "qwen3_5_moe_text", num_hidden_layers=options.layers, num_experts=8, vocab_size=1024
     )
     floats = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    whole = xpu_llm.optimize_model(floats.eval().requires_grad_(False))
+    whole = xpu_llm.optimize_model(floats.eval().requires_grad_(False), "sym_int4")
     split = copy.deepcopy(whole)
     for module in routed_experts(split).values():
         extend(module, HostExperts)

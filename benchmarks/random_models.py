@@ -190,6 +190,6 @@ def files_of(model_type, layers, with_gguf=False):
         import xpu_llm
 
         with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
-            xpu_llm.optimize_model(model()).save_low_bit(Path(scratch, "model"))
+            xpu_llm.optimize_model(model(), "sym_int4").save_low_bit(Path(scratch, "model"))
             Path(scratch, "model").replace(checkpoint)
     return checkpoint, gguf

@@ -64,7 +64,7 @@ def _fill(part: PackedMatrix, matrix: PackedMatrix, rows: Tensor, columns: range
             field = fields[name][picked, kept.start // group : -(-kept.stop // group)]
             fields[name] = torch.where(is_blank, torch.zeros_like(field), field)
         # A rotated block's codes reach past the last column.
-        stop = kept.stop + -kept.stop % BLOCK
+        stop = kept.stop + -kept.stop % BLOCK * format.is_rotated
         slab.copy_(format.pack(codes[picked, kept.start : stop], fields))
 
 
