@@ -28,7 +28,7 @@ from xpu_llm.cli import main
 from xpu_llm.cli.model import ModelOptions
 from xpu_llm.serving import app
 from xpu_llm.serving.apis.chat import ChatBody
-from xpu_llm.serving.engine import Engine
+from xpu_llm.serving.texts import Engine
 
 CACHE_TOKENS = 1024
 JSON = {"Content-Type": "application/json"}

@@ -103,7 +103,7 @@ def tokenized_lengths():
 
 def engine_of(folder, **limits):
     from xpu_llm.serving import Limits
-    from xpu_llm.serving.engine import Engine
+    from xpu_llm.serving.texts import Engine
 
     chosen = ModelOptions(str(folder), "none", device="cpu", tokenizer=str(folder / "tokenizer"))
     return Engine(*chosen.load(), Limits(cache_tokens=512, **limits))

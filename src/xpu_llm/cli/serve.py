@@ -25,7 +25,7 @@ def _listen(host: str, port: int) -> socket.socket:
 def _serve(options: argparse.Namespace) -> None:
     check_installation()
     from ..serving.app import Server
-    from ..serving.engine import Engine
+    from ..serving.texts import Engine
 
     chosen = ModelOptions.of(options)
     limits = Limits(

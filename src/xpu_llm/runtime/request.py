@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,15 @@ from .scores import logprob, penalize
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 """From ids, [1, length], and scores, [1, vocabulary], to new scores. All are on the host."""
+
+
+class TokenScore(NamedTuple):
+    """Log-probabilities under the model itself, before any bias, penalty, mask or temperature."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest tokens in that place, the best first."""
 
 
 def process(row: Tensor, processors: Sequence[Processor], tokens: Sequence[int]) -> None:
@@ -44,6 +54,9 @@ class Request:
         self.created, self.started, self.ended = perf_counter(), -1.0, -1.0
         self.is_finished = False
         self.runs_alone = False
+        self.first_token, self.cached_tokens = -1.0, 0
+        self.scores: list[TokenScore] = []
+        self.prompt_scores: list[TokenScore] = []
 
     @property
     def is_complete(self) -> bool:

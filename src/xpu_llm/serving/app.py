@@ -14,9 +14,9 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from .answer import Answer, AnswerError
 from .apis import APIS
 from .apis.base import Body, Reply
-from .engine import Engine
 from .events import Event, joined
 from .guards import HostCheck, error_reply, read_body
+from .texts import Engine
 
 logger = logging.getLogger(__name__)
 _Batches = AsyncGenerator[list[Event], None]

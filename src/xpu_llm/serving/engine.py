@@ -1,21 +1,23 @@
-"""Runs jobs on the model's scheduler, and brings their answers to the event loop."""
+"""Runs jobs on the model's scheduler, and brings their tokens to the event loop."""
 
 import asyncio
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
 from itertools import count
+from time import perf_counter
 from typing import Any
 
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from ..prompts import ChatEncoder, ending_ids
+from ..prompts import ending_ids
 from ..runtime.request import Request
-from . import Limits
-from .answer import Answer, AnswerError
-from .decoding import Detokenizer, Parser, Vocabulary
-from .events import Event, joined
+from .engine_generation import Generation
+from .engine_types import Delta, EngineError, EngineOptions, Job, Stats
 from .generation_config import check_generation_config, processors_of, sampling_of, stops_of
-from .response_templates import response_template_of
+
+__all__ = [
+    *("Constraint", "Delta", "Engine", "EngineError", "EngineOptions", "Generation", "Job"),
+    *("Stats", "TokenScore", "Usage"),
+]
 
 # Requests share a prefix by whole pages, and a page this small costs the kernels nothing.
 _PAGE_TOKENS = 64
@@ -23,48 +25,38 @@ _PAGE_TOKENS = 64
 _QUIET_TOKENS = 64
 
 
-@dataclass
-class Job:
-    """What a request asks for, in no API's terms."""
-
-    prompt: list[int]
-    max_tokens: int | None
-    sampling: dict[str, Any]
-    """Those fields of `Sampling` that it sets."""
-    logit_bias: dict[int, float] = field(default_factory=dict)
-    stops: list[str] = field(default_factory=list)
-    tools: list[dict[str, Any]] | None = None
-    is_chat: bool = False
-
-
 class Engine:
-    def __init__(self, model: Any, tokenizer: Any, limits: Limits) -> None:
-        self.tokenizer, self._vocabulary = tokenizer, Vocabulary(tokenizer)
-        self._template = response_template_of(tokenizer, model.config.model_type)
-        self._endings = ending_ids(model, tokenizer)
-        ignores = limits.ignores_generation_config
+    def __init__(self, model: Any, tokenizer: Any, options: EngineOptions) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.generates = True
+        """False for an encoder, which only embeds."""
+        self.adapters = list(options.adapters)
+        self.image_token: str | None = None
+        """What the chat template writes for `{"type": "image"}`, if the model takes images."""
+        self.endings = ending_ids(model, tokenizer)
+        ignores = options.ignores_generation_config
         self._defaults = GenerationConfig() if ignores else model.generation_config
         check_generation_config(self._defaults)
+        self.stops = stops_of([], self._defaults)
+        """The model's own stop strings. Whoever decodes the tokens looks for them."""
         config = ContinuousBatchingConfig(
             page_size=_PAGE_TOKENS,
-            num_blocks=limits.cache_tokens and -(-limits.cache_tokens // _PAGE_TOKENS),
-            max_batch_tokens=limits.step_tokens,
-            max_requests_per_batch=None if limits.batches else 1,
+            num_blocks=options.cache_tokens and -(-options.cache_tokens // _PAGE_TOKENS),
+            max_batch_tokens=options.step_tokens,
+            max_requests_per_batch=None if options.batches else 1,
         )
         # Each request brings its own settings.
         self.manager = model.init_continuous_batching(GenerationConfig(), config)
-        text, pager = model.config.get_text_config(), self.manager.scheduler.pager
+        self._scheduler = self.manager.scheduler
+        text, pager = model.config.get_text_config(), self._scheduler.pager
         bounds: dict[str, Any] = {
-            "--max-model-len": limits.request_tokens,
+            "--max-model-len": options.request_tokens,
             "the model": getattr(text, "max_position_embeddings", None),
             "--cache-tokens": pager.count * pager.page_size,
         }
         self._limited_by = min(filter(bounds.get, bounds), key=bounds.__getitem__)
         self.longest: int = bounds[self._limited_by]
         """In tokens, for a prompt and its answer together."""
-        self.chat_encoder = (
-            ChatEncoder(tokenizer, self.longest) if tokenizer.chat_template else None
-        )
         self._vocabulary_size, self._numbers = text.vocab_size, count()
         self._readers: set[asyncio.Event] = set()
         self.is_stopped = False
@@ -76,6 +68,10 @@ class Engine:
     def __exit__(self, *error: object) -> None:
         self.manager.stop(hard_stop=True)
 
+    @property
+    def fatal_error(self) -> Exception | None:
+        return self.manager.fatal_error
+
     def stop(self) -> None:
         """Answers under way fail at once. The scheduler's thread ends after its step."""
         self.is_stopped = True
@@ -83,9 +79,24 @@ class Engine:
         for reader in self._readers:
             reader.set()
 
-    def prepare(self, job: Job) -> Answer:
-        """Raises for a job that cannot run. It reads the prompt, so keep it off the event loop."""
+    def summary(self) -> dict[str, str]:
+        """What was chosen, for people to read."""
+        return {"context": f"{self.longest} tokens"}
+
+    def stats(self) -> Stats:
+        """Cheap, and for any thread."""
+        scheduler, pager = self._scheduler, self._scheduler.pager
+        sizes = len(scheduler.waiting), len(scheduler.running), pager.count, pager.used
+        return Stats(*sizes, 0, pager.page_size)
+
+    def prepare(self, jobs: list[Job]) -> Generation:
+        """Raises `ValueError` for a job that cannot run. It is slow: keep it off the event loop."""
+        return Generation(jobs, list(map(self._request, jobs)), self.manager.cancel_request)
+
+    def _request(self, job: Job) -> Request:
         ids, asked, defaults = job.prompt, job.max_tokens, self._defaults
+        if job.logprobs is not None or job.constraint or job.adapter or job.images or job.n > 1:
+            raise ValueError("The engine does not have that yet.")
         if not ids:
             raise ValueError("The prompt has no tokens.")
         if (largest := max([*ids, *job.logit_bias])) >= self._vocabulary_size:
@@ -100,19 +111,16 @@ class Engine:
                 "prompt, or ask for fewer tokens."
             )
         name, sampling = str(next(self._numbers)), sampling_of(job.sampling, defaults)
-        processors = processors_of(job.logit_bias, defaults)
-        request = Request(
-            name, ids, asked or room, self._endings, sampling, processors, streams=True
-        )
-        plain = Detokenizer(self._vocabulary, continues=not job.is_chat)
-        template = self._template if job.is_chat else None
-        decoder = Parser(self.tokenizer, template, ids, job.tools, plain) if template else plain
-        return Answer(request, decoder, stops_of(job.stops, defaults))
+        processors, most = processors_of(job.logit_bias, defaults), room if asked is None else asked
+        return Request(name, ids[:], most, self.endings, sampling, processors, streams=True)
 
-    async def run(self, answer: Answer, streams: bool) -> AsyncGenerator[list[Event], None]:
-        """Gives all the events that are ready in one go. Closing it cancels the request."""
+    async def run(self, generation: Generation, streams: bool) -> AsyncGenerator[list[Delta], None]:
+        """Gives all that is ready in one go, or raises `EngineError`. Closing it cancels the rest.
+
+        Unless it `streams`, tokens may wait for later ones.
+        """
         loop, has_news = asyncio.get_running_loop(), asyncio.Event()
-        stride = 1 if streams or answer.has_stops else _QUIET_TOKENS
+        stride = 1 if streams else _QUIET_TOKENS
 
         def wake(request: Request) -> None:
             is_due = request.is_finished or len(request.tokens) % stride == 0
@@ -120,20 +128,24 @@ class Engine:
                 loop.call_soon_threadsafe(has_news.set)
 
         self._check_running()
-        self.manager.submit([answer.request], wake)
+        generation.began = perf_counter()
+        self.manager.submit(generation.requests, wake)
         self._readers.add(has_news)
         try:
-            while not answer.has_ended:
+            while not generation.has_ended:
                 await has_news.wait()
                 has_news.clear()
                 self._check_running()
-                if events := list(joined(answer.news())):
-                    yield events
+                if deltas := generation.news():
+                    yield deltas
         finally:
             self._readers.remove(has_news)
-            if not answer.request.is_finished:
-                self.manager.cancel_request(answer.request.name)
+            generation.close()
+
+    async def embed(self, texts: list[list[int]], adapter: str | None = None) -> list[list[float]]:
+        """A unit vector for each. Raises `ValueError` as `prepare` does, or `EngineError`."""
+        raise ValueError("The engine does not have that yet.")
 
     def _check_running(self) -> None:
-        if self.is_stopped or self.manager.fatal_error:
-            raise AnswerError(f"The server has stopped. {self.manager.fatal_error or ''}".strip())
+        if self.is_stopped or self.fatal_error:
+            raise EngineError(f"The server has stopped. {self.fatal_error or ''}".strip())

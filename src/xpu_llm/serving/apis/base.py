@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Protocol
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...runtime.sampler import Sampling
-from ..engine import Engine, Job
 from ..events import Event
+from ..texts import Engine, Job
 
 Json = dict[str, Any]
 Count = Annotated[int, Field(ge=1)]

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from ..engine import Engine, Job
 from ..events import End, Event, ToolCall
+from ..texts import Engine, Job
 from .base import Count, Json, Reply
 from .completions import Completing, CompletionReply, text_in
 from .messages import Conversation, for_a_template

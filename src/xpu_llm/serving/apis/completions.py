@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ...prompts import encode_text
-from ..engine import Engine, Job
 from ..events import End, Event, Text
+from ..texts import Engine, Job
 from .base import Body, Count, Json, Reply, error_of, sse
 
 _Filled = Annotated[str, Field(min_length=1)]

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from pydantic import AfterValidator, Field
 
 from ...prompts import Message
-from ..engine import Engine
+from ..texts import Engine
 from .base import Body, Json
 
 TEXT_PARTS = ("text", "input_text", "output_text")

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ...prompts import Message
-from ..engine import Engine, Job
 from ..events import End, Event, Text, ToolCall
+from ..texts import Engine, Job
 from .base import Count, Json, Reply, sse
 from .messages import TEXT_PARTS, Conversation, blaming, for_a_template
 
