@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -28,10 +29,12 @@ from xpu_llm.cli import main
 from xpu_llm.cli.model import ModelOptions
 from xpu_llm.serving import app
 from xpu_llm.serving.apis.chat import ChatBody
-from xpu_llm.serving.texts import Engine
+from xpu_llm.serving.engine import Engine, EngineOptions
+from xpu_llm.serving.guards import Access
+from xpu_llm.serving.model import ServedModel
 
 CACHE_TOKENS = 1024
-JSON = {"Content-Type": "application/json"}
+JSON = {"Content-Type": "application/json", "Authorization": "Bearer unused"}
 HOSTS = ["Proxy.example"]
 BODY_LIMIT = 16 << 20
 _TEMPLATE = (
@@ -140,14 +143,15 @@ class Server(Client):
 
 
 @contextmanager
-def running(model, tokenizer, **limits):
-    limits = serving.Limits(cache_tokens=CACHE_TOKENS, **limits)
+def running(model, tokenizer, queue=256, **limits):
+    limits = EngineOptions(cache_tokens=CACHE_TOKENS, **limits)
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         Engine(model, tokenizer, limits) as engine,
         ThreadPoolExecutor(1) as pool,
     ):
-        server, http = Server(engine, listener.getsockname()[1]), app.Server(engine, "tiny", HOSTS)
+        server = Server(engine, listener.getsockname()[1])
+        http = app.Server(ServedModel(engine, "tiny"), Access(HOSTS, queue=queue))
         server.outcome = pool.submit(http.run, [listener])
         try:
             with server.spy:
@@ -188,6 +192,33 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
     server.release()
     wait_until(lambda: server.pages == 0)
     assert len(server.steps) < 900
+
+
+def test_a_full_queue_refuses_at_once(folder):
+    with running(*loaded(folder), queue=1, batches=False) as server, ThreadPoolExecutor(2) as pool:
+        server.hold()
+        asked = [pool.submit(server.ask, "w9", max_tokens=2)]
+        wait_until(lambda: server.steps)
+        asked += [pool.submit(server.ask, "w10", max_tokens=2)]
+        wait_until(lambda: server.requests == 2)
+        with pytest.raises(openai.RateLimitError, match="--max-queue"):
+            server.ask("w11")
+        server.release()
+        assert [each.result()[1] for each in asked] == ["length"] * 2
+        assert server.ask("w11", max_tokens=1)[1] == "length"
+
+
+@pytest.mark.parametrize(
+    ("path", "sign"), [("/v1/chat/completions", b": keep-alive"), ("/v1/messages", b"event: ping")]
+)
+def test_a_stream_is_not_silent_while_it_waits(server, monkeypatch, path, sign):
+    monkeypatch.setattr(app, "_KEEP_ALIVE_SECONDS", 0.01)
+    server.hold()
+    body = {"messages": chat("w9"), "max_tokens": 1, "stream": True}
+    reply = server.send(path, body).getresponse()
+    assert any(line.startswith(sign) for line in reply)
+    server.release()
+    assert re.search(rb"\[DONE\]|message_stop", reply.read())
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -244,15 +275,15 @@ def test_malformed_requests(server):
         ({"messages": None}, "messages"),
         ({"messages": ["hello"]}, "messages"),
         ({"messages": [{"content": "w9"}]}, "role"),
-        ({"messages": chat([{"type": "image_url"}])}, "only text"),
+        ({"messages": chat([{"type": "input_audio"}])}, "text and images"),
         ({"messages": chat("\ud800")}, "surrogate"),
         ({"messages": [call]}, "tool call"),
         ({"messages": [{"role": "robot", "content": "w9"}]}, "no robots"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": "hot"}, "temperature"),
         ({"stop": [""]}, "stop"),
-        ({"n": 2}, "`n`"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"n": 129}, "`n`"),
+        ({"response_format": {"type": "xml"}}, "json_schema"),
         ({"logit_bias": {str(VOCABULARY): 1}}, "logit_bias"),
         ({"generation_config": "{}"}, "generation_config"),
         ({"chat_template_kwargs": {"tokenize": False}}, "tokenize"),
@@ -273,7 +304,7 @@ def test_malformed_requests(server):
 
 def test_a_long_field_is_checked_only_as_far_as_its_first_fault():
     fields = dict.fromkeys(["messages", "tools", "stop"], [1] * 9)
-    fields |= dict.fromkeys(["logit_bias", "response_format"], dict.fromkeys("123", "x"))
+    fields |= dict.fromkeys(["logit_bias"], dict.fromkeys("123", "x"))
     with pytest.raises(pydantic.ValidationError) as raised:
         ChatBody.model_validate(fields)
     assert raised.value.error_count() == len(fields)
@@ -325,7 +356,7 @@ def test_errors_are_in_openais_form(server):
         )
     connection.request("GET", "/health")
     assert json.load(connection.getresponse()) == {"status": "ok"}
-    for body in "", "[]", "[" * 100_000, '{"prompt": "w9", "logprobs": 0}', '{"top_p": NaN}':
+    for body in "", "[]", "[" * 100_000, '{"prompt": "w9", "logprobs": 21}', '{"top_p": NaN}':
         reply = server.send("/v1/completions", body).getresponse()
         assert reply.status == 400 and json.load(reply)["error"]["message"]
 
@@ -333,6 +364,7 @@ def test_errors_are_in_openais_form(server):
 def test_the_command_serves_until_ctrl_c_ends_it_during_an_answer(folder, tmp_path):
     line = [sys.executable, TESTS / "support/spied_server.py", "serve", folder, "--port=0"]
     line += ["--name=tiny", "--device=cpu", "--cache-tokens=64", "--allowed-host=proxy.example"]
+    line += ["--api-key=unused", "--allowed-origin=http://page.example/"]
     log, hold, held = (tmp_path / name for name in ("log", "hold", "held"))
     with log.open("w") as file:
         environment = os.environ | {"SPIED": str(tmp_path), "OMP_NUM_THREADS": "1"}
@@ -344,6 +376,12 @@ def test_the_command_serves_until_ctrl_c_ends_it_during_an_answer(folder, tmp_pa
         client, body = Client(int(printed.split("127.0.0.1:")[1].split("/")[0])), {"prompt": "w9"}
         for host, status in ("proxy.example", 200), ("other.example", 403):
             assert client.send("/v1/completions", body, Host=host).getresponse().status == status
+        reply = client.send("/v1/completions", body, Authorization="", Origin="http://page.example")
+        reply = reply.getresponse()
+        assert (reply.status, reply.headers["Access-Control-Allow-Origin"]) == (
+            401,
+            "http://page.example",
+        )
         hold.touch()
         connection = client.send("/v1/completions", body)
         wait_until(held.exists)
@@ -355,6 +393,8 @@ def test_the_command_serves_until_ctrl_c_ends_it_during_an_answer(folder, tmp_pa
         process.kill()
         process.wait()
     assert "Traceback" not in log.read_text() and "Warning" not in log.read_text()
+    line = r"POST /v1/completions 200 in .* s: prompt 1 tokens \(0 cached\), answer 63 tokens, .*/s"
+    assert re.search(line, log.read_text())
 
 
 def test_a_model_that_is_not_fused_is_served_by_its_forward(folder, alone):
@@ -401,6 +441,9 @@ def test_bad_arguments_fail_with_one_line(folder, capsys, monkeypatch):
         assert "another --port" in refusal(capsys, folder, "--port", taken.getsockname()[1])
     assert "There is no" in refusal(capsys, folder / "absent.gguf")
     assert "sym_int4" in refusal(capsys, folder, "--low-bit=int3")
+    assert "--api-key" in refusal(capsys, folder, "--api-key=")
+    assert "not an origin" in refusal(capsys, folder, "--allowed-origin=page.example")
+    assert "of its own" in refusal(capsys, folder, "--adapter=a=b", "--adapter=a=c")
     assert "doctor" in refusal(capsys, folder, "--device=xpu:7")
     monkeypatch.setattr(serving, "find_spec", lambda name: None if name == "uvicorn" else name)
     assert 'needs uvicorn. In the folder of xpu_llm, run pip install ".[serve]"' in refusal(

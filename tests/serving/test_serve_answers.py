@@ -2,10 +2,10 @@
 
 import json
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,9 +15,9 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 from tokenizers import Tokenizer, decoders, models
 
-from support.chat import CHATML, client_of, engine_of, letter_tokenizer, scripted
+from support import chat
+from support.chat import CHATML, engine_of, http_of, letter_tokenizer, openai_of, scripted
 from xpu_llm.serving import decoding
-from xpu_llm.serving.response_templates import response_template_of
 from xpu_llm.serving.stops import StopFilter
 
 GEMMA = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
@@ -38,33 +38,28 @@ RESPONSE = {"model": "tiny", "input": "hi", "tools": [{"type": "function", **FUN
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def engine(tmp_path_factory):
     tokenizer = letter_tokenizer(CHATML)
     tokenizer.add_tokens(GEMMA, special_tokens=True)
-    engine = engine_of(scripted(tmp_path_factory.mktemp("model"), tokenizer=tokenizer))
-    with client_of(engine) as client:
-        yield client, engine
+    with engine_of(scripted(tmp_path_factory.mktemp("model"), tokenizer=tokenizer)) as engine:
+        yield engine
 
 
 @pytest.fixture
-def saying(served):
-    client, engine = served
-
+def saying(engine, monkeypatch):
     @contextmanager
     def saying(text, model_type="qwen3"):
         """Gives a client, to whose every request the model answers `text`."""
-        ids = engine.tokenizer.encode(f"<|im_start|>{text}<|im_end|>")[1:]
-
-        def processors(*_):
-            tokens = iter(ids)
-            return [lambda _, scores: scores.index_fill(1, torch.tensor(next(tokens)), 1e4)]
-
-        template = response_template_of(engine.tokenizer, model_type)
+        model = SimpleNamespace(config=SimpleNamespace(model_type=model_type))
+        think = "{# <|channel>thought #}" if model_type == "gemma4" else ""
+        template = CHATML.replace("think>", "t>") + think if think else CHATML
+        monkeypatch.setattr(engine.tokenizer, "chat_template", template)
         with (
-            mock.patch("xpu_llm.serving.engine.processors_of", processors),
-            mock.patch.object(engine, "_template", template),
+            chat.saying(engine, text),
+            mock.patch.object(engine, "model", model),
+            http_of(engine) as http,
         ):
-            yield client
+            yield openai_of(http)
 
     return saying
 
@@ -103,10 +98,10 @@ def test_reasoning_and_tool_calls(saying, model_type):
         assert answers(client) == ("h m", "o k", [("f", ARGUMENTS)] * 2, "tool_calls")
 
 
-def test_a_tokenizers_own_response_template_comes_first(saying, served, monkeypatch):
+def test_a_tokenizers_own_response_template_comes_first(saying, engine, monkeypatch):
     fields = {"thinking": {"open": "(", "close": ")"}, "content": {}}
     template = {"start_anchor": "assistant\n", "fields": fields}
-    monkeypatch.setattr(served[1].tokenizer, "response_template", template)
+    monkeypatch.setattr(engine.tokenizer, "response_template", template)
     with saying("(a)b") as client:
         assert answers(client) == ("a", "b", [], "stop")
 
@@ -179,7 +174,7 @@ def test_the_form_of_completions_and_models(saying):
 def test_text_is_held_back_only_while_it_may_start_a_stop_string():
     stops = StopFilter(["aab", "ca"])
     assert list(map(stops.feed, ["xa", "y", "aa", "a", "b"])) == ["x", "ay", "", "a", ""]
-    assert stops.has_stopped
+    assert stops.found == "aab"
 
 
 @given(
@@ -190,7 +185,7 @@ def test_stop_strings_are_found_across_pieces(pieces, strings):
     for piece in pieces:
         text, shown = text + piece, shown + stops.feed(piece)
         starts = [text.index(each) for each in strings if each in text]
-        assert stops.has_stopped == bool(starts)
+        assert bool(stops.found) == bool(starts)
         if starts:
             assert shown == text[: min(starts)]
             return

@@ -130,17 +130,11 @@ def test_instructions_do_not_replace_a_system_message(spied):
     assert prompts[-1] == turn("system", "a\n\nb") + turn("user", FORGED) + OPENING
 
 
-def test_what_the_template_would_leave_out_is_refused(client, tmp_path):
+def test_what_the_template_would_leave_out_is_refused(client):
     with pytest.raises(openai.BadRequestError, match="leaves out a message of the role 'critic'"):
         ask(client, messages=[said("user", "a"), said("critic", "a")])
     with pytest.raises(openai.BadRequestError, match="function_call"):
         ask(client, messages=[said("assistant", None, function_call={"name": "f"})])
-    with served(scripted(tmp_path, tokenizer=letter_tokenizer(REASONING))) as plain:
-        tools = [{"type": "function", "function": {"name": "hi"}}]
-        with pytest.raises(openai.BadRequestError, match="leaves out `tools`"):
-            ask(plain, tools=tools)
-        with pytest.raises(openai.BadRequestError, match="leaves out `tool_calls`"):
-            ask(plain, messages=[said("assistant", "f", tool_calls=call({}))])
 
 
 @pytest.mark.parametrize("batches", [False, True])

@@ -101,27 +101,70 @@ def tokenized_lengths():
         yield lengths
 
 
-def engine_of(folder, **limits):
-    from xpu_llm.serving import Limits
-    from xpu_llm.serving.texts import Engine
+def engine_of(folder, **options):
+    from xpu_llm.serving.engine import Engine, EngineOptions
 
     chosen = ModelOptions(str(folder), "none", device="cpu", tokenizer=str(folder / "tokenizer"))
-    return Engine(*chosen.load(), Limits(cache_tokens=512, **limits))
+    return Engine(*chosen.load(), EngineOptions(**{"cache_tokens": 512} | options))
+
+
+@contextmanager
+def http_of(engine, **access):
+    """It reaches the server without a socket."""
+    from fastapi.testclient import TestClient
+
+    from xpu_llm.serving.app import app_of
+    from xpu_llm.serving.guards import Access
+    from xpu_llm.serving.model import ServedModel
+
+    app = app_of(ServedModel(engine, "tiny"), Access(**access))
+    with TestClient(app, "http://localhost") as http:
+        yield http
+
+
+def openai_of(http, key="unused"):
+    import openai
+
+    return openai.OpenAI(
+        base_url="http://localhost/v1", api_key=key, max_retries=0, http_client=http
+    )
+
+
+def anthropic_of(http, key="unused"):
+    import anthropic
+
+    return anthropic.Anthropic(
+        base_url="http://localhost", api_key=key, max_retries=0, http_client=http
+    )
 
 
 @contextmanager
 def client_of(engine):
-    """An OpenAI client, which reaches the server without a socket."""
-    import openai
-    from fastapi.testclient import TestClient
-
-    from xpu_llm.serving.app import app_of
-
-    with engine, TestClient(app_of(engine, "tiny"), "http://localhost") as http:
-        yield openai.OpenAI(
-            base_url="http://localhost/v1", api_key="unused", max_retries=0, http_client=http
-        )
+    with engine, http_of(engine) as http:
+        yield openai_of(http)
 
 
-def served(folder, **limits):
-    return client_of(engine_of(folder, **limits))
+def served(folder, **options):
+    return client_of(engine_of(folder, **options))
+
+
+@contextmanager
+def saying(engine, text=None):
+    """The model answers `text` to everything. This gives the prompts that it gets, as text."""
+    tokenizer, prepare, prompts = engine.tokenizer, engine.prepare, []
+    ids = tokenizer.encode(f"{tokenizer.eos_token}{text}{tokenizer.eos_token}")[1:]
+
+    def scripted_prepare(jobs):
+        prompts.extend(tokenizer.decode(each.prompt) for each in jobs)
+        generation = prepare(jobs)
+        for answer in generation.answers if text is not None else ():
+
+            def force(tokens, scores, start=answer.prompt_length):
+                token = ids[min(tokens.shape[1] - start, len(ids) - 1)]
+                return scores.index_fill(1, torch.tensor(token), 1e4)
+
+            answer.processors = [force]
+        return generation
+
+    with mock.patch.object(engine, "prepare", scripted_prepare):
+        yield prompts

@@ -3,12 +3,16 @@
 import argparse
 import gc
 import ipaddress
+import os
 import signal
 import socket
 
 from ..explain import explain
-from ..serving import Limits, check_installation
-from .model import ModelOptions, context_of
+from ..serving import check_installation
+from ..serving.engine_types import EngineOptions
+from .model import ModelOptions
+
+_KEY_VARIABLE = "XPU_LLM_API_KEY"
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -22,36 +26,60 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from error
 
 
-def _serve(options: argparse.Namespace) -> None:
-    check_installation()
-    from ..serving.app import Server
-    from ..serving.texts import Engine
-
-    chosen = ModelOptions.of(options)
-    limits = Limits(
+def _engine_options(options: argparse.Namespace, name: str) -> EngineOptions:
+    adapters = dict(each.split("=", 1) for each in options.adapter)
+    if len({name, *adapters}) <= len(options.adapter):
+        raise ValueError("Give the model and each --adapter a name of its own.")
+    return EngineOptions(
         options.max_model_len,
         options.cache_tokens,
         options.max_batch_tokens,
         not options.no_batching,
         options.ignore_generation_config,
+        "off" if options.no_speculation else "auto",
+        adapters,
+        options.tp,
+        options.pp,
     )
+
+
+def _keys(options: argparse.Namespace) -> list[str]:
+    own = os.environ.get(_KEY_VARIABLE)
+    keys = options.api_key or ([] if own is None else [own])
+    # An unset variable in a script must not leave the server open.
+    if not all(key.isascii() and key.split() == [key] for key in keys):
+        raise ValueError(f"--api-key or {_KEY_VARIABLE} is empty, or is not one word of ASCII.")
+    return keys
+
+
+def _serve(options: argparse.Namespace) -> None:
+    check_installation()
+    from ..serving.app import Server
+    from ..serving.guards import Access
+    from ..serving.model import ServedModel
+    from .serve_engine import open_engine
+
+    chosen, name, keys = ModelOptions.of(options), options.name or options.model, _keys(options)
+    settings = _engine_options(options, name)
     # Before the model loads, so that a busy port does not cost that wait.
-    with _listen(options.host, options.port) as listener:
+    with _listen(options.host, options.port) as listener, open_engine(chosen, settings) as engine:
         host, port, *_ = listener.getsockname()
+        is_local, model = ipaddress.ip_address(host).is_loopback, ServedModel(engine, name)
         # Other machines may know this one by any name, so a server for them checks only if told to.
-        checks = ipaddress.ip_address(host).is_loopback or options.allowed_host
-        hosts = [options.host, *options.allowed_host] if checks else None
-        (model, tokenizer), name = chosen.load(), options.name or options.model
-        context_of(model.config, options.max_model_len, "--max-model-len")
-        print(explain(model))
-        with Engine(model, tokenizer, limits) as engine:
-            print(f"batching  {'continuous' if limits.batches else 'none: one request at a time'}")
-            print(f"context   {engine.longest} tokens\n")
-            address = f"[{host}]" if ":" in host else host
-            print(f"Serving {name} at http://{address}:{port}/v1", flush=True)
-            # A full collection would pause every answer while it walks PyTorch's objects.
-            gc.freeze()
-            Server(engine, name, hosts).run([listener])
+        hosts = [options.host, *options.allowed_host] if is_local or options.allowed_host else None
+        print(explain(engine.model))
+        lines = {"batching": "continuous" if settings.batches else "none: one request at a time"}
+        lines |= engine.summary() | model.summary()
+        if not (is_local or keys):
+            lines["access"] = "for anyone who can reach this machine. --api-key would restrict it"
+        print(*(f"{label:9} {text}" for label, text in lines.items()), sep="\n", end="\n\n")
+        address = f"[{host}]" if ":" in host else host
+        print(f"Serving {name} at http://{address}:{port}/v1", flush=True)
+        # A full collection would pause every answer while it walks PyTorch's objects.
+        gc.freeze()
+        Server(model, Access(hosts, options.allowed_origin, keys, options.max_queue)).run(
+            [listener]
+        )
 
 
 def run(options: argparse.Namespace) -> int:

@@ -1,7 +1,8 @@
 """Turns messages and text into a prompt's tokens, for the commands and the server alike."""
 
 from .endings import ending_ids
+from .habits import IMAGE, Message
 from .length import PromptTooLongError, encode_text
-from .template import ChatEncoder, Message
+from .template import ChatEncoder
 
-__all__ = ["ChatEncoder", "Message", "PromptTooLongError", "encode_text", "ending_ids"]
+__all__ = ["IMAGE", "ChatEncoder", "Message", "PromptTooLongError", "encode_text", "ending_ids"]

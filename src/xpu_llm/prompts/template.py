@@ -3,18 +3,20 @@
 import re
 import secrets
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
-from .control_tokens import ControlTokens
-from .length import check_length
+from jinja2 import TemplateError
 
-Message = dict[str, Any]
-"""As templates take it: a `role`, a string of `content`, and any other keys."""
+from .control_tokens import ControlTokens
+from .habits import REASONING_KEYS, Habits, Message
+from .length import check_length
+from .tool_turns import CallWriter, fitted
 
 # Templates look for markers such as `</think>` in these, which a model writes as added tokens.
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 _INSTRUCTING_ROLES = ("system", "developer")
-_TEXTS = ("content", "reasoning_content")
+_TEXTS = ("content", *REASONING_KEYS)
 # In place of a message's index.
 _TOOLS = -1
 
@@ -48,42 +50,77 @@ def _with_instructions_moved(messages: list[Message], lost: Collection[int]) -> 
     ]
 
 
+def _as_plain_turns(messages: list[Message], start: int) -> list[Message]:
+    """For a strict template: from `start` on, the user instructs, and no role speaks twice."""
+    merged: list[Message] = []
+    for message in messages:
+        last = merged[-1] if merged else {}
+        if message["role"] in _INSTRUCTING_ROLES and len(merged) >= start:
+            is_opening = len(merged) == 1 and last["role"] in _INSTRUCTING_ROLES
+            message = message | {"role": last["role"] if is_opening else "user"}
+        if last.get("role") == message["role"] != "tool" and "tool_calls" not in last:
+            texts = filter(None, [last["content"], message["content"]])
+            merged[-1] = last | message | {"content": "\n\n".join(texts)}
+        else:
+            merged.append(message)
+    return merged
+
+
 class ChatEncoder:
     def __init__(self, tokenizer: Any, context: int | None) -> None:
         self._tokenizer, self._context = tokenizer, context
-        templates = tokenizer.chat_template
-        source = "".join(templates.values()) if isinstance(templates, dict) else templates
-        self._knows_developer = re.search("""['"]developer['"]""", source) is not None
-        self._control = ControlTokens(tokenizer, source)
+        self.habits = Habits(tokenizer)
+        self._control = ControlTokens(tokenizer, self.habits.source)
 
     def encode(
         self,
         messages: list[Message],
         tools: list[dict[str, Any]] | None = None,
         variables: dict[str, Any] | None = None,
+        continues: bool = False,
+        write_call: CallWriter | None = None,
     ) -> list[int]:
-        """The prompt for an answer to `messages`. A template may raise whatever it likes."""
+        """The prompt for an answer to `messages`, or one that `continues` the last of them.
+
+        With `write_call`, tools and calls that the template has no place for become text. A
+        template may raise whatever it likes.
+        """
         variables, escaped = variables or {}, self._control.escaped
-        if not self._knows_developer:
+        if not self.habits.mentions("developer"):
             messages = _developer_as_system(messages)
-        check_length(self._tokenizer, self._render(messages, tools, variables), self._context)
-        messages = list(map(self._escaped, messages))
-        tools, variables = escaped(tools), escaped(variables)
+        *_, text = self._accepted(messages, tools, variables, continues, write_call)
+        check_length(self._tokenizer, text, self._context)
+        given = list(map(self._escaped, messages)), escaped(tools), escaped(variables)
+        (messages, tools, text), variables = self._accepted(*given, continues, write_call), given[2]
         if losses := self._losses(messages, tools, variables):
             messages = _with_instructions_moved(messages, losses.keys() - {_TOOLS})
             losses = self._losses(messages, tools, variables)
+            text = self.habits.render(messages, tools, variables, continues)
         if losses:
             loss = next(iter(losses.values()))
             raise ValueError(f"The model's chat template leaves out {loss}.")
-        text = self._render(messages, tools, variables)
         # Again, since the template may have cut a message short at a token that it spells.
         check_length(self._tokenizer, self._control.unescaped(text), self._context)
         return self._control.encode(text)
 
-    def _render(self, messages: list[Message], tools: Any, variables: dict[str, Any]) -> str:
-        return self._tokenizer.apply_chat_template(
-            messages, tools=tools, add_generation_prompt=True, tokenize=False, **variables
-        )
+    def _accepted(
+        self,
+        messages: list[Message],
+        tools: Any,
+        variables: dict[str, Any],
+        continues: bool,
+        write_call: CallWriter | None,
+    ) -> tuple[list[Message], Any, str]:
+        """The messages and tools in a form that the template takes, and its text for them."""
+        messages, tools = fitted(messages, tools, self.habits, write_call)
+        try:
+            return messages, tools, self.habits.render(messages, tools, variables, continues)
+        except TemplateError:
+            for start in 1, 0:
+                with suppress(TemplateError):
+                    plain = _as_plain_turns(messages, start)
+                    return plain, tools, self.habits.render(plain, tools, variables, continues)
+            raise
 
     def _escaped(self, message: Message) -> Message:
         escaped, is_trusted = self._control.escaped, message["role"] in _TRUSTED_ROLES
@@ -119,6 +156,6 @@ class ChatEncoder:
                 loss = f"a message of the role {role!r:.40}. Put its text in a user's message"
                 message = tagged(message, "content", index, loss)
             probes.append(message)
-        text = self._render(probes, named(tools, "tools"), variables)
+        text = self.habits.render(probes, named(tools, "tools"), variables)
         found = set(map(int, re.findall(rf"{secret}(\d{{7}})", text)))
         return dict(loss for number, loss in enumerate(losses, 1) if number not in found)

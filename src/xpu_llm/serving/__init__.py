@@ -1,24 +1,13 @@
-"""An OpenAI-compatible server for one model. docs/serving.md is the manual.
+"""A server for one model, with OpenAI's and Anthropic's APIs. docs/serving.md is the manual.
 
-An API of `apis/` makes a `Job` of a request. The `engine` runs that on the scheduler and gives its
-answer as `events`, which the API puts in its own form. `app` needs the `serve` extra.
+An API of `apis/` asks the `model` for prompts, and the `engine` runs those on the scheduler.
+`answer` turns their tokens into `events`, in the model's `styles`, which the API puts in its own
+form. `app` needs the `serve` extra.
 """
 
-from dataclasses import dataclass
 from importlib.util import find_spec
 
-_PACKAGES = ("fastapi", "pydantic", "uvicorn")
-
-
-@dataclass(frozen=True)
-class Limits:
-    """A number is chosen for the model and the machine if it is None."""
-
-    request_tokens: int | None = None
-    cache_tokens: int | None = None
-    step_tokens: int | None = None
-    batches: bool = True
-    ignores_generation_config: bool = False
+_PACKAGES = ("fastapi", "llguidance", "prometheus_client", "pydantic", "uvicorn")
 
 
 def check_installation() -> None:

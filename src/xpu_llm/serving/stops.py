@@ -30,7 +30,7 @@ class StopFilter:
     """Holds text back while it may be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.has_stopped = False
+        self.found: str | None = None
         self._matchers = list(map(_Matcher, stops))
 
     def _held(self) -> tuple[int, str]:
@@ -39,9 +39,8 @@ class StopFilter:
 
     def feed(self, piece: str) -> str:
         held, stop = self._held()
-        starts = [at for each in self._matchers if (at := each.find(piece)) is not None]
-        self.has_stopped = bool(starts)
-        end = min(starts) if starts else len(piece) - self._held()[0]
+        starts = [(at, m.stop) for m in self._matchers if (at := m.find(piece)) is not None]
+        end, self.found = min(starts) if starts else (len(piece) - self._held()[0], None)
         return stop[: held + min(end, 0)] + piece[: max(end, 0)]
 
     def flush(self) -> str:

@@ -4,18 +4,30 @@ import secrets
 import time
 from collections.abc import Iterator
 from itertools import count
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from ...prompts import Message
+from ..answer import Answers
 from ..events import End, Event, Text, ToolCall
-from ..texts import Engine, Job
-from .base import Count, Json, Reply, sse
-from .messages import TEXT_PARTS, Conversation, blaming, for_a_template
+from ..model import Chat, Json, ServedModel, blaming
+from .base import Body, Count, Reply, TopCount, sse
+from .chat import token_logprobs
+from .conversation import (
+    TEXT_PARTS,
+    Conversation,
+    Effort,
+    custom_input,
+    for_a_template,
+    full_name,
+    schema_of,
+)
 
 # The fields of a request that its response repeats.
 _ECHOED = {"instructions", "max_output_tokens", "parallel_tool_calls", "tool_choice"}
+_ECHOED |= {"temperature", "top_p", "top_logprobs"}
+_NO_STATE = "It stores no response, so send the whole conversation as `input`."
 _Items = Annotated[list[Json], Field(min_length=1, fail_fast=True)]
 
 
@@ -33,44 +45,72 @@ def _messages_of(items: list[Json]) -> list[Message]:
     for item in items:
         kind = "message" if "role" in item else item.get("type")
         if kind == "reasoning":
-            text = "".join(part["text"] for part in item.get("content") or ())
-            reasoning = {"reasoning_content": text}
+            parts = item.get("content") or item.get("summary") or ()
+            reasoning = {"reasoning_content": "".join(part["text"] for part in parts)}
             continue
         if kind == "message":
             messages.append({"role": item["role"], "content": item.get("content", "")})
-        elif kind == "function_call":
+        elif kind in ("function_call", "custom_tool_call"):
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant"})
-            function = {"name": item["name"], "arguments": item["arguments"]}
+            given = item["arguments"] if kind == "function_call" else {"input": item["input"]}
+            function = {"name": full_name(item), "arguments": given}
             call = {"id": item["call_id"], "type": "function", "function": function}
             messages[-1].setdefault("tool_calls", []).append(call)
-        elif kind == "function_call_output":
+        elif kind in ("function_call_output", "custom_tool_call_output"):
             result = {"tool_call_id": item["call_id"], "content": item["output"]}
             messages.append({"role": "tool"} | result)
         else:
-            raise ValueError(f"This server takes only text, and no item of the type {kind!r:.40}.")
+            remedy = _NO_STATE if kind == "item_reference" else "Leave it out."
+            raise ValueError(f"This server takes no item of the type {kind!r:.40}. {remedy}")
         if messages[-1]["role"] == "assistant":
             messages[-1] |= reasoning
         reasoning = {}
     return list(map(for_a_template, messages))
 
 
+class _Reasoning(BaseModel):
+    """The reasoning itself is given, so the rest, which is about summaries, is idle."""
+
+    effort: Effort | None = None
+
+
 class ResponseBody(Conversation):
+    # `max_tool_calls` is for the tools that a server runs itself.
+    idle = Body.idle | {"max_tool_calls", "access_programs", "storage_routing"}
+    remedies: ClassVar = dict.fromkeys(["previous_response_id", "conversation"], _NO_STATE)
+
     input: Annotated[_Items, AfterValidator(_messages_of), BeforeValidator(_listed)]
     instructions: str | None = None
     max_output_tokens: Count | None = None
+    reasoning: _Reasoning = _Reasoning()
+    text: Json = Field(default_factory=dict)
+    include: list[str] = Field([], fail_fast=True)
+    top_logprobs: TopCount = 0
+    background: Literal[False] = False
+    truncation: Literal["auto", "disabled"] = "disabled"
+    """Either way, a prompt that is too long is refused."""
 
-    def job(self, engine: Engine) -> Job:
+    def chat(self) -> Chat:
         messages = self.input[:]
         if text := self.instructions:
+            first: Json = {"role": "system", "content": text}
             if messages and messages[0]["role"] == "system":
-                text += f"\n\n{messages.pop(0)['content']}"
-            messages.insert(0, {"role": "system", "content": text})
-        ids = self.encode(engine, messages, {})
-        return Job(ids, self.max_output_tokens, self.sampling, tools=self.tools, is_chat=True)
+                first = messages.pop(0)
+                first = first | {"content": f"{text}\n\n{first['content']}"}
+            messages.insert(0, first)
+        schema, verbosity = schema_of(self.text.get("format") or {}), self.text.get("verbosity")
+        return self.chat_of(messages, verbosity, schema=schema, effort=self.reasoning.effort)
 
-    def reply(self, model: str) -> Reply:
-        return ResponseReply(self, model)
+    def answers(self, model: ServedModel) -> Answers:
+        scores = self.top_logprobs or "message.output_text.logprobs" in self.include
+        job = self.job(
+            model, self.max_output_tokens, logprobs=self.top_logprobs if scores else None
+        )
+        return Answers(model, [model.chat_prompt(self.chat())], job, ())
+
+    def reply(self, name: str, answers: Answers) -> Reply:
+        return ResponseReply(self, name)
 
 
 def _usage(end: End) -> Json:
@@ -78,14 +118,15 @@ def _usage(end: End) -> Json:
         "input_tokens": end.prompt_tokens,
         "output_tokens": end.answer_tokens,
         "total_tokens": end.prompt_tokens + end.answer_tokens,
-        # Clients require these, which are not counted.
-        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-        "output_tokens_details": {"reasoning_tokens": 0},
+        "input_tokens_details": {"cached_tokens": end.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
     }
 
 
 class ResponseReply:
     """A stream tells how the response is built: each item is added, grows, and is done."""
+
+    keep_alive = ": keep-alive\n\n"
 
     def __init__(self, body: ResponseBody, model: str) -> None:
         self._output: list[Json] = []
@@ -98,25 +139,25 @@ class ResponseReply:
             "error": None,
             "incomplete_details": None,
             "output": self._output,
-            "tools": [{"type": "function"} | each["function"] for each in body.tools],
+            "tools": body.tools,
+            "store": False,
             **body.model_dump(include=_ECHOED),
         }
-        self._numbers = count()
+        self._numbers, self._origins = count(), body.origins()
         # Of the item whose text is growing.
         self._part: Json | None = None
         self._texts: list[str] = []
 
     def _event(self, kind: str, **fields: Any) -> str:
-        data = {"type": kind, "sequence_number": next(self._numbers), **fields}
-        return f"event: {kind}\n{sse(data)}"
+        return sse({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
 
     def _item_event(self, kind: str, **fields: Any) -> str:
         place = {"output_index": len(self._output) - 1}
         within = {} if "item" in fields else {"item_id": self._output[-1]["id"]}
         return self._event(f"response.{kind}", **place, **within, **fields)
 
-    def _text_event(self, part: Json, stage: str, **fields: Any) -> str:
-        more: Json = {"logprobs": []} if part["type"] == "output_text" else {}
+    def _text_event(self, part: Json, stage: str, logprobs: Any, **fields: Any) -> str:
+        more: Json = {"logprobs": logprobs} if part["type"] == "output_text" else {}
         return self._item_event(f"{part['type']}.{stage}", content_index=0, **fields, **more)
 
     def _open(self, prefix: str, **item: Any) -> str:
@@ -131,7 +172,7 @@ class ResponseReply:
     def _close_text(self, status: str = "completed") -> Iterator[str]:
         if part := self._part:
             part["text"], self._part, self._texts = "".join(self._texts), None, []
-            yield self._text_event(part, "done", text=part["text"])
+            yield self._text_event(part, "done", part.get("logprobs"), text=part["text"])
             yield self._item_event("content_part.done", content_index=0, part=part)
             yield self._close(status, content=[part])
 
@@ -143,19 +184,24 @@ class ResponseReply:
             if event.is_reasoning:
                 yield self._open("rs", type="reasoning", summary=[], content=[])
             else:
-                self._part["annotations"] = []
+                self._part |= {"annotations": [], "logprobs": []}
                 yield self._open("msg", type="message", role="assistant", content=[])
             yield self._item_event("content_part.added", content_index=0, part=self._part)
         self._texts.append(event.text)
-        yield self._text_event(self._part, "delta", delta=event.text)
+        logprobs = token_logprobs(list(event.scores))
+        self._part.get("logprobs", []).extend(logprobs)
+        yield self._text_event(self._part, "delta", logprobs, delta=event.text)
 
     def _add_call(self, call: ToolCall) -> Iterator[str]:
-        name, arguments = call.name, call.arguments
+        item = self._origins.get(call.name, {"name": call.name}) | {"call_id": call.id}
+        prefix, kind, key, text = "fc", "function_call", "arguments", call.arguments
+        if item.pop("type", None) == "custom":
+            prefix, kind, key, text = "ctc", "custom_tool_call", "input", custom_input(text)
         yield from self._close_text()
-        yield self._open("fc", type="function_call", call_id=call.id, name=name, arguments="")
-        yield self._item_event("function_call_arguments.delta", delta=arguments)
-        yield self._item_event("function_call_arguments.done", name=name, arguments=arguments)
-        yield self._close("completed", arguments=arguments)
+        yield self._open(prefix, type=kind, **item, **{key: ""})
+        yield self._item_event(f"{kind}_{key}.delta", delta=text)
+        yield self._item_event(f"{kind}_{key}.done", name=item["name"], **{key: text})
+        yield self._close("completed", **{key: text})
 
     def _end(self, end: End) -> Iterator[str]:
         status = "incomplete" if end.reason == "length" else "completed"
@@ -171,7 +217,7 @@ class ResponseReply:
         for kind in "response.created", "response.in_progress":
             yield self._event(kind, response=self._response)
 
-    def add(self, event: Event) -> Iterator[str]:
+    def add(self, index: int, event: Event) -> Iterator[str]:
         if isinstance(event, Text):
             return self._add_text(event)
         return self._add_call(event) if isinstance(event, ToolCall) else self._end(event)
@@ -182,7 +228,7 @@ class ResponseReply:
         yield self._event("error", param=None, **error)
         yield self._event("response.failed", response=self._response)
 
-    def whole(self, events: list[Event]) -> Json:
-        for event in events:
-            list(self.add(event))
+    def whole(self, answers: list[list[Event]]) -> Json:
+        for event in answers[0]:
+            list(self.add(0, event))
         return self._response
