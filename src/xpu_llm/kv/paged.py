@@ -35,18 +35,26 @@ class PagePool:
     """Pages of keys and values, and slots of recurrent state. Each layer has tensors of its own."""
 
     def __init__(
-        self, samples: Sequence[KvPages | RecurrentState], count: int, page_size: int, slots: int
+        self,
+        samples: Sequence[KvPages | RecurrentState],
+        count: int,
+        page_size: int,
+        slots: int,
+        snapshots: int,
     ) -> None:
-        """`samples` give each layer its kind, heads, dtype, device and keys' profile."""
+        """`samples` give each layer its kind, heads, dtype, device and keys' profile.
+
+        The slots for `snapshots` come after the others.
+        """
 
         # Not zeroed: a CPU then gives a page or a slot memory only when it is first written.
         def pages_like(sample: Tensor) -> Tensor:
             return sample.new_empty(count, sample.shape[1], page_size, *sample.shape[3:])
 
         def slots_like(sample: Tensor) -> Tensor:
-            return sample.new_empty(slots, *sample.shape[1:])
+            return sample.new_empty(slots + snapshots, *sample.shape[1:])
 
-        self.count, self.page_size, self.slots = count, page_size, slots
+        self.count, self.page_size, self.slots, self.snapshots = count, page_size, slots, snapshots
         self.table = KvTable(
             [
                 _mapped(each, pages_like if isinstance(each, KvPages) else slots_like)

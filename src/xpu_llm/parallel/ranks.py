@@ -36,11 +36,11 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def start(device: torch.device) -> None:
-    """Form the default process group, unless the script has."""
+def start(device: torch.device, **options: Any) -> None:
+    """Form the default process group, unless the script has. `options` replace torchrun's."""
     if not dist.is_initialized():
         has_xccl = device.type == "xpu" and dist.is_xccl_available()
-        dist.init_process_group("cpu:gloo,xpu:xccl" if has_xccl else "gloo")
+        dist.init_process_group("cpu:gloo,xpu:xccl" if has_xccl else "gloo", **options)
         atexit.register(_leave)
 
 

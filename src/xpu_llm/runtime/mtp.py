@@ -82,7 +82,7 @@ class HeadDrafter:
         self, runner: HeadRunner, prompt: Tensor, states: list[Tensor], room: float
     ) -> None:
         """`states` are those of the last tokens of the `prompt`, and `room` tokens may follow."""
-        self._runner, self._pace, self._room = runner, runner.pace, room
+        self._runner, self._pace, self.room = runner, runner.pace, room
         self.states = states
         """The model's that the head has not seen. Each step adds those of its tokens."""
         # The token after each of them, counted from the end.
@@ -111,7 +111,7 @@ class HeadDrafter:
     def saw(self, token: int) -> None:
         """Each token that the model has drawn, as soon as the host knows it."""
         self._tokens.append(token)
-        self._room -= 1
+        self.room -= 1
         if self._drafts[self._right : self._right + 1] == [token]:
             self._right += 1
             return
@@ -137,9 +137,9 @@ class HeadDrafter:
 
     def __call__(self, ids: Tensor, right: int, made: int) -> tuple[Tensor | None, None]:
         self._drafts, self._right = [], 0
-        if self._pace.rests or self._room < 2 or not self.states:
+        if self._pace.rests or self.room < 2 or not self.states:
             return None, None
-        count = int(min(self._pace.drafts(), self._room - 1))
+        count = int(min(self._pace.drafts(), self.room - 1))
         is_behind = sum(map(len, self.states)) > MOST_DRAFTS + 1
         self._catch_up()
         if is_behind:

@@ -32,6 +32,10 @@ class Pace:
         """Whether the next step is a plain one."""
         return self._balance <= 0 or self._rounds >= _STALE_ROUNDS or len(self._seconds[0]) < 3
 
+    def forget_times(self) -> None:
+        """For another sequence, whose length may be far from the last one's."""
+        self._seconds.clear()
+
     def drafts(self) -> int:
         """How many to make, unless it `rests`."""
         chances = [right / tried for right, tried in zip(self._right, self._tried, strict=True)]

@@ -69,14 +69,20 @@ def _counts(histories: Sequence[History], vocabulary: int) -> Tensor:
 
 @lru_cache(maxsize=16)
 def _plan(
-    backend: str, device: torch.device, width: int, penalizes: bool, precision: ops.Precision
+    backend: str,
+    device: torch.device,
+    width: int,
+    penalizes: bool,
+    masks: bool,
+    precision: ops.Precision,
 ) -> Plan:
     op = ops.Sample(
         ops.Buffer("logits", width),
         ops.Buffer("settings", len(ops.SAMPLING_SETTINGS)),
         ops.Buffer("tokens", 1),
         ops.Buffer("counts", width) if penalizes else None,
-        precision=precision,
+        ops.Buffer("mask", width) if masks else None,
+        precision,
     )
     return plan_of([op], [get_backend(backend, device)], ())
 
@@ -91,17 +97,24 @@ class Sampler:
         settings: Sequence[Sampling],
         histories: Sequence[History],
         dtype: torch.dtype = torch.float32,
+        mask: Tensor | None = None,
     ) -> None:
-        """`like` has the logits' shape and device. They are rounded to `dtype` first."""
+        """`like` has the logits' shape and device. They are rounded to `dtype` first.
+
+        Each draw adds what is then in `mask`.
+        """
         (rows, width), device = like.shape, like.device
         penalizes = any(each.penalizes for each in settings)
-        self._plan = _plan(backend, device, width, penalizes, _PRECISIONS.get(dtype, "float32"))
+        precision = _PRECISIONS.get(dtype, "float32")
+        self._plan = _plan(backend, device, width, penalizes, mask is not None, precision)
         op = self._plan.ops[0]
         assert isinstance(op, ops.Sample)
         draws = (len(tokens) - prompt for tokens, prompt in histories)
         table = list(map(_row, settings, draws))
         self._table = torch.tensor(table, dtype=torch.float32, device=device)
         given = {op.settings: self._table}
+        if op.mask is not None and mask is not None:
+            given[op.mask] = mask
         if op.counts is not None:
             given[op.counts] = _counts(histories, width).to(device)
         self.ids = torch.zeros(rows, dtype=torch.int64, device=device)

@@ -2,11 +2,33 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .sampler import Sampling
+
+# JSON has no infinity.
+_LEAST_LOGPROB = -9999.0
+
+
+class TokenScore(NamedTuple):
+    """Log-probabilities under the model itself, before any bias, penalty, mask or temperature."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest tokens in that place, the best first."""
+
+
+def scores_of(logits: Tensor, tokens: Sequence[int], top: int) -> list[TokenScore]:
+    """Each token's, under its row."""
+    rows = logits.log_softmax(1).clamp_(min=_LEAST_LOGPROB)
+    own = rows.gather(1, torch.tensor(tokens, device=rows.device)[:, None])[:, 0].tolist()
+    values, ids = (each.tolist() for each in rows.topk(min(top, rows.shape[1])))
+    tops = (list(zip(*pair, strict=True)) for pair in zip(ids, values, strict=True))
+    return list(map(TokenScore, tokens, own, tops))
 
 
 def penalize(row: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:

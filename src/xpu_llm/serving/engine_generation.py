@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from time import perf_counter
 
-from ..runtime.request import Request, TokenScore
+from ..runtime.request import Request
+from ..runtime.scores import TokenScore
 from .engine_types import Delta, EngineError, Job, Usage
 
 
@@ -35,7 +36,7 @@ class Generation:
 
     def prompt_scores(self, index: int) -> list[TokenScore]:
         """Of all the prompt's tokens but the first. They are there by the answer's first delta."""
-        return self.answers[index].prompt_scores
+        return self.answers[index].prompt_scores or []
 
     def usage(self, index: int) -> Usage:
         answer, now = self.answers[index], perf_counter()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..runtime.constraints import Constraint
-from ..runtime.request import TokenScore
+from ..runtime.scores import TokenScore
 
 
 class EngineError(RuntimeError):

@@ -1,24 +1,36 @@
 """What runs a scheduler's steps: one packed plan, or else the model's own forward."""
 
-import inspect
-from dataclasses import dataclass, field
+import sys
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ...errors import warn_slow_path
+from ...families.spec import NotFusable
 from ...kv import cache_name
 from ...kv.memory import layer_width
 from ...kv.paged import PagePool
-from ...runtime.packed import Piece, run_packed, runner_of, sample_pages
+from ...runtime.drafts import Drafts, HeadDrafts, LookupDrafts
+from ...runtime.pacing import Pace
+from ...runtime.packed import Output, PackedRunner, Piece, runner_of, sample_pages
 from ...runtime.ropes import context_length, restart_length, steady_length
 from ...runtime.runner import Runner
-from ...runtime.sizing import affordable_pages, page_count, slot_count
+from ...runtime.sizing import affordable_pages, page_count, slot_counts
 from ...settings import settings_of
-from ..arguments import CACHE_ARGUMENTS
+from ..decoder import FusedDecoder, stepped_decoder
+from ..generation.mtp import head_of
+from ..self_check import check_large_logits
+from .adapters import runners_of
+from .forwards import Forwards
+from .options import Serving
 
-_STATE_ARGUMENTS = (*CACHE_ARGUMENTS[::-1], "cache_params", "state")
+
+def _served_runner(model: Any) -> Runner | None:
+    """Also of a vision-language model, if the self-check finds that it adds nothing to text."""
+    decoder = None if model.config.is_encoder_decoder else model.get_decoder()
+    if stepped_decoder(model) or hasattr(model, "ranks") or not isinstance(decoder, FusedDecoder):
+        return runner_of(model)
+    built = decoder.ready(model)
+    is_whole = not isinstance(built, str) and built.serves_head()
+    return built.whole.runner if is_whole else None  # type: ignore[union-attr]
 
 
 def layout_of(runner: Runner | None) -> Any:
@@ -35,37 +47,58 @@ def _agreed(model: Any, pages: int) -> int:
 class _Executor:
     layout: Any = None
     shareable_length = 0
+    drafter = "none"
 
     def __init__(self, model: Any) -> None:
         self._model, self.backend = model, settings_of(model).backend
         self.vocabulary = model.config.get_text_config().vocab_size
         self.positions, self.restart_length = context_length(model), restart_length(model)
+        self._forwards = Forwards(model)
+        self.release = self._forwards.release
 
 
 class PackedExecutor(_Executor):
     packs = True
 
-    def __init__(self, model: Any, runner: Runner, config: Any) -> None:
+    def __init__(self, model: Any, runner: Runner, config: Any, serving: Serving | None) -> None:
         super().__init__(model)
+        self._find, self._serving = _served_runner if serving else runner_of, serving or Serving()
+        self._pace, self._head = Pace(), None
+        # First, since an MTP head takes memory.
+        runners = self._adopt(runner)
         name = cache_name(settings_of(model).kv_cache, runner.like.device, 1)
         samples = sample_pages(runner, name, self.vocabulary, self.positions)
-        count = _agreed(model, page_count(samples, config))
-        slots = _agreed(model, slot_count(samples, config))
-        self.pool = PagePool(samples, count, config.page_size, slots)
+        count = _agreed(model, page_count(samples, config, self._serving.wanted_tokens))
+        slots, snapshots = (_agreed(model, each) for each in slot_counts(samples, config))
+        self.pool = PagePool(samples, count, config.page_size, slots, snapshots)
         self.pool.has_recurrent_state = not _agreed(model, not self.pool.has_recurrent_state)
         self.layout = layout_of(runner)
-        self._adopt(runner)
+        self._packed = {name: PackedRunner(each, self.pool) for name, each in runners.items()}
+        self._last = self._packed[None]
         self.shareable_length = _agreed(model, self.shareable_length)
 
-    def _adopt(self, runner: Runner) -> None:
-        self._runner = runner
+    def _adopt(self, runner: Runner) -> dict[str | None, Runner]:
+        """One for each adapter."""
+        runners: dict[str | None, Runner] = {None: runner}
+        if self._serving.adapters:
+            runners = runners_of(self._model, self._serving.adapters, self._find)
+        self._runner = runner = runners[None]
         lengths = [
             steady_length(each.module, each.layer_type) for each in runner.program.called_ropes
         ]
-        self.shareable_length = min(lengths, default=self.pool.count * self.pool.page_size)
+        self.shareable_length = min(lengths, default=sys.maxsize)
+        if self._serving.drafts and not runner.is_split:
+            head, is_wanted = (
+                head_of(self._model),
+                self._model.generation_config.use_mtp is not False,
+            )
+            if head and is_wanted and runner.has_static_step and stepped_decoder(self._model):
+                self._head = head.runner(self._model, runner)
+            self.drafter = "the MTP head" if self._head else "prompt lookup"
+        return runners
 
     def refresh(self) -> bool:
-        runner = runner_of(self._model)
+        runner = self._find(self._model)
         if runner is self._runner:
             return False
         if runner is None or layout_of(runner) != self.layout:
@@ -73,57 +106,56 @@ class PackedExecutor(_Executor):
                 "Since this manager was made, the model has changed its dtype or device, or left "
                 "the fused tier, as explain(model) shows. Undo that, or make a new manager."
             )
-        self._adopt(runner)
+        runners = self._adopt(runner)
+        self._packed = {name: PackedRunner(each, self.pool) for name, each in runners.items()}
+        self._last = self._packed[None]
         return True
 
-    def __call__(self, ids: list[int], pieces: list[Piece]) -> Tensor:
-        return run_packed(self._runner, ids, pieces, self.pool.table)
+    def move_to_host(self) -> int:
+        for each in self._packed.values():
+            each.forget()
+        return self.pool.move_to_host()
+
+    def drafts(self, tokens: list[int]) -> Drafts | None:
+        return HeadDrafts(self._head, tokens) if self._head else LookupDrafts(self._pace, tokens)
+
+    def take_back(self, count: int) -> None:
+        self._last.take_back(count)
+
+    def __call__(self, pieces: list[Piece]) -> Output:
+        request = pieces[0].request
+        if request.media and request.media.arguments:
+            return self._forwards(pieces[0])
+        self._last = self._packed[request.adapter]
+        return self._last(pieces)
 
 
-@dataclass
-class _Sequence:
-    ids: list[int] = field(default_factory=list)
-    cached: int = 0
-    state: dict[str, Any] = field(default_factory=dict)
+class _Bounds:
+    """Stands in for a `PagePool`. Its pages hold nothing, and only bound the tokens in all."""
 
-
-class _Caches:
-    """Stands in for a `PagePool`. A slot has a cache, and pages only bound the tokens in all."""
-
-    has_recurrent_state = True
+    has_recurrent_state, snapshots = True, 0
 
     def __init__(self, count: int, page_size: int, slots: int) -> None:
         self.count, self.page_size, self.slots = count, page_size, slots
-        self.sequences: dict[int, _Sequence] = {}
 
-    def clear_slot(self, slot: int) -> None:
-        self.sequences[slot] = _Sequence()
+    def _nothing(self, *_: Any) -> None:
+        """Each slot has a cache of its own, which a fork computes again."""
 
-    def copy_slot(self, source: int, target: int) -> None:
-        self.sequences[target] = _Sequence(self.sequences[source].ids[:])
-
-    def copy(self, sources: list[int], targets: list[int]) -> None:
-        """No page holds anything."""
-
-    def move_to_host(self) -> int:
-        return 0
-
-    def move_back(self) -> None:
-        """The caches never leave their device."""
+    clear_slot = copy_slot = copy = move_back = _nothing
 
 
 class ForwardExecutor(_Executor):
-    """Makes the calls that `generate` would: one for the whole prompt, and then one a token.
-
-    A rope may follow the prompt's length, and not every recurrent layer can go on from a chunk.
-    """
-
     packs = False
 
-    def __init__(self, model: Any, config: Any) -> None:
+    def __init__(self, model: Any, config: Any, serving: Serving | None) -> None:
         if model.config.is_encoder_decoder:
             raise ValueError(
                 "Continuous batching is for decoders. Use generate() on a padded batch."
+            )
+        if serving and serving.adapters:
+            raise ValueError(
+                "Adapters by name need a wholly fused model, and explain(model) says why this one "
+                "is not. Merge the adapter into it, and serve that."
             )
         warn_slow_path(
             "batching with a forward for each request, and no shared prefixes, because the model "
@@ -136,45 +168,39 @@ class ForwardExecutor(_Executor):
             if hasattr(text, "num_attention_heads")
             else 1
         )
-        sizes = {model.device: width * model.dtype.itemsize}
-        count = config.num_sectors or config.num_blocks or affordable_pages(sizes, config)
-        slots = slot_count([], config)
-        self.pool = _Caches(_agreed(model, count), config.page_size, slots)
-        self._parameters = inspect.signature(model.forward).parameters
-        # Only one, since an output answers to all of them.
-        self._cache_names = [name for name in _STATE_ARGUMENTS if name in self._parameters][:1]
+        sizes, wanted = (
+            {model.device: width * model.dtype.itemsize},
+            serving.wanted_tokens if serving else 0,
+        )
+        count = config.num_sectors or config.num_blocks or affordable_pages(sizes, config, wanted)
+        self.pool = _Bounds(_agreed(model, count), config.page_size, slot_counts([], config)[0])
 
     def refresh(self) -> bool:
         return False
 
-    def __call__(self, ids: list[int], pieces: list[Piece]) -> Tensor:
-        (piece,) = pieces
-        sequence, logits = self.pool.sequences[piece.slot], torch.empty(0)
-        sequence.ids += ids
-        if piece.wants_logits:
-            first = sequence.cached + 1 if sequence.cached else piece.prompt_length
-            for stop in range(min(first, len(sequence.ids)), len(sequence.ids) + 1):
-                logits = self._forward(sequence, stop)
-        return logits
+    def move_to_host(self) -> int:
+        """The caches never leave their device."""
+        return 0
 
-    def _forward(self, sequence: _Sequence, stop: int) -> Tensor:
-        start, device = sequence.cached if sequence.state else 0, self._model.device
-        positions = torch.arange(start, stop, device=device)[None]
-        optional = {"position_ids": positions, "logits_to_keep": 1}
-        output = self._model(
-            input_ids=torch.tensor([sequence.ids[start:stop]], device=device),
-            use_cache=True,
-            return_dict=True,
-            **sequence.state,
-            **{name: value for name, value in optional.items() if name in self._parameters},
-        )
-        sequence.state = {name: output[name] for name in self._cache_names if name in output}
-        sequence.cached = stop
-        return output.logits[:, -1].to(torch.float32, copy=True)
+    def drafts(self, tokens: list[int]) -> Drafts | None:
+        return None
+
+    def take_back(self, count: int) -> None:
+        """It has no drafts."""
+
+    def __call__(self, pieces: list[Piece]) -> Output:
+        return self._forwards(*pieces)
 
 
-def executor_for(model: Any, config: Any) -> PackedExecutor | ForwardExecutor:
-    runner = runner_of(model)
-    return (
-        ForwardExecutor(model, config) if runner is None else PackedExecutor(model, runner, config)
-    )
+def executor_for(
+    model: Any, config: Any, serving: Serving | None
+) -> PackedExecutor | ForwardExecutor:
+    runner = _served_runner(model) if serving else runner_of(model)
+    if runner is not None and stepped_decoder(model) is None:
+        try:
+            check_large_logits(runner, model)
+        except NotFusable:
+            runner = None
+    if runner is None:
+        return ForwardExecutor(model, config, serving)
+    return PackedExecutor(model, runner, config, serving)

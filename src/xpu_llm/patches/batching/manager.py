@@ -14,7 +14,7 @@ import torch
 from ...runtime.request import Request
 from ...runtime.scheduler import Scheduler
 from .executors import executor_for
-from .options import policy_of, request_of
+from .options import Serving, policy_of, request_of
 from .results import Listener, Results
 from .worker import Worker
 
@@ -38,11 +38,14 @@ def kept_manager(model: Any) -> "Manager | None":
 class Manager:
     warmed_up = True
 
-    def __init__(self, model: Any, generation_config: Any, config: Any) -> None:
+    def __init__(
+        self, model: Any, generation_config: Any, config: Any, serving: Serving | None = None
+    ) -> None:
+        self._serving = serving
         self.model, self.generation_config = model, generation_config
         self.continuous_batching_config = config
         ranks = getattr(model, "ranks", None)
-        self._policy, self._results = policy_of(config, ranks is None), Results()
+        self._policy, self._results = policy_of(config, ranks is None, serving), Results()
         self._worker = Worker(ranks, config.max_queue_size, self._results.discard)
         self.is_tp_driver = self._worker.is_first_rank
         self._scheduler: Scheduler | None = None
@@ -54,13 +57,17 @@ class Manager:
     def scheduler(self) -> Scheduler:
         if self._scheduler is None:
             with torch.no_grad():
-                executor = executor_for(self.model, self.continuous_batching_config)
+                executor = executor_for(self.model, self.continuous_batching_config, self._serving)
             self._scheduler = Scheduler(executor, self._policy, self._results.report)
         return self._scheduler
 
     @property
     def fatal_error(self) -> Exception | None:
         return self._worker.fatal_error
+
+    @property
+    def queued(self) -> int:
+        return self._worker.queued
 
     def begin_session(self) -> None:
         """`generate` finds its results by their names, and a seed is to give the same text."""
@@ -113,7 +120,7 @@ class Manager:
     def pause(self, release_memory: bool = False) -> Iterator[int | None]:
         """Waits for the step to end. `release_memory` gives the bytes that left the device."""
         with self._worker.paused():
-            yield self.scheduler.executor.pool.move_to_host() if release_memory else None
+            yield self.scheduler.executor.move_to_host() if release_memory else None
 
     def submit(self, requests: list[Request], listener: Listener | None = None) -> None:
         """In place of each output, a `listener` gets its request, on the scheduler's thread."""
@@ -166,6 +173,10 @@ class Manager:
             each.streams, each.timestamps = streams, [] if is_timed else None
             each.logprobs = [] if self.continuous_batching_config.return_logprobs else None
         return request
+
+    def cancel(self, name: str) -> None:
+        """One request that has a listener, without its forks."""
+        self._worker.cancel([name])
 
     def cancel_request(self, request_id: str) -> None:
         """With all the answers that it asked for, and their unread outputs."""

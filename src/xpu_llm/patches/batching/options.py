@@ -2,9 +2,9 @@
 
 import inspect
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -54,6 +54,18 @@ _NEUTRAL_AT_ONE = (*_REFUSED[:3], "repetition_penalty", "temperature", "top_p", 
 # What `generate` needs for its tensor of ids, besides the config's fields.
 _FOR_GENERATE = {"inputs", "input_ids", "attention_mask", "generation_config", "tokenizer"}
 _DEFAULT_NEW_TOKENS = 20
+# Each has a few rows as long as the vocabulary, and more of them would gain little.
+_MOST_SERVED = 64
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What a server sets besides Transformers' config. Nobody else changes its model."""
+
+    wanted_tokens: int = 0
+    """The cache should hold this many."""
+    drafts: bool = False
+    adapters: Sequence[str] = ()
 
 
 def _is_set(config: Any, name: str) -> bool:
@@ -129,7 +141,7 @@ def request_of(
     return request
 
 
-def policy_of(config: Any, survives_errors: bool) -> Policy:
+def policy_of(config: Any, is_one_process: bool, serving: Serving | None) -> Policy:
     """CUDA graphs, compiling and asynchronous batching save Python that a plan does not have."""
     if config.cpu_offload_space != 0:
         warn_slow_path(
@@ -143,11 +155,16 @@ def policy_of(config: Any, survives_errors: bool) -> Policy:
     kind = choose("scheduler_type", config.scheduler_type, ("fifo", "prefill_first"))
     return Policy(
         max_batch_tokens=tokens,
-        max_requests=config.max_requests_per_batch or tokens,
+        max_requests=config.max_requests_per_batch
+        or min(tokens, _MOST_SERVED if serving else tokens),
         shares_prefixes=config.allow_block_sharing,
         prefills_first=kind == "prefill_first",
         safety_margin=config.safety_margin or 0,
-        survives_errors=survives_errors,
+        survives_errors=is_one_process,
+        paces_prompts=serving is not None and config.max_batch_tokens is None,
+        # Ranks would each go by their own clock.
+        drafts=serving is not None and serving.drafts and is_one_process,
+        watches_model=serving is None,
     )
 
 

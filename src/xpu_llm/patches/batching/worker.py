@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -33,7 +34,14 @@ class Worker:
         self._added: list[Request] = []
         self._cancelled: list[str] = []
         self._pausers: list[int] = []
+        self._seconds = 0.0
+        """Of the last step, until the scheduler has been told."""
         self._is_paused = self._drains = self._aborts = False
+
+    @property
+    def queued(self) -> int:
+        """Requests that the scheduler has yet to see."""
+        return len(self._added)
 
     def add(self, requests: list[Request], names: list[str]) -> None:
         with self._changed:
@@ -95,7 +103,9 @@ class Worker:
             with torch.inference_mode(inference_mode), torch.no_grad():
                 while self._take_orders(scheduler):
                     if not scheduler.is_idle:
+                        began = perf_counter()
                         scheduler.step()
+                        self._seconds = perf_counter() - began
         except Exception as error:
             logger.exception("Continuous batching has stopped.")
             self.fatal_error, message = error, str(error) or repr(error)
@@ -117,8 +127,15 @@ class Worker:
             own = self._added, self._cancelled, bool(self._pausers), self._drains, self._aborts
             self._added, self._cancelled = [], []
             self._changed.notify_all()
-        orders = [own] if self._ranks is None else self._ranks.everyones(own, in_background=True)
-        (added, *_), (cancelled, *_), pauses, drains, aborts = zip(*orders, strict=True)
+        orders, self._seconds = [(self._seconds, *own)], 0
+        if self._ranks is not None:
+            everyones = self._ranks.everyones(orders[0], in_background=True)
+            # Not its own copies, since a caller may be reading the requests.
+            orders = orders + everyones[1:] if self.is_first_rank else everyones
+        seconds, added, cancelled = orders[0][:3]
+        pauses, drains, aborts = zip(*(each[3:] for each in orders), strict=True)
+        if seconds:
+            scheduler.took(seconds)
         for request in added:
             scheduler.add(request)
         if cancelled:
