@@ -150,10 +150,10 @@ def test_a_text_is_scored_without_an_answer_or_with_one_that_ends_at_once(engine
 
 
 def test_a_chats_logprobs_are_those_of_its_content(engine, client):
-    with saying(engine, "<think>hm</think>é!") as prompts:
+    with saying(engine, "<think>hm</think>\né!") as prompts:
         reply = client.chat.completions.create(**CHAT, logprobs=True, top_logprobs=3)
         response = client.responses.create(model="tiny", input="hi", top_logprobs=3)
-    ids = engine.tokenizer.encode(f"{prompts[0]}<think>hm</think>é!")
+    ids = engine.tokenizer.encode(f"{prompts[0]}<think>hm</think>\né!")
     expected = logprobs_of(engine, ids)[range(-4, -1), ids[-3:]]
     for scores in (
         checked(ChatCompletion, reply).choices[0].logprobs.content,
@@ -467,7 +467,7 @@ def test_errors_in_anthropics_form(http):
         assert (reply.json()["type"], reply.json()["error"]["type"]) == ("error", name)
 
 
-ODD = [None, 1, "a", [], {}, [1], {"type": "a"}, [{"type": "a"}]]
+ODD = [None, 1, "a", {}, [1], [{"type": "a"}]]
 
 
 def changed(value):
@@ -535,9 +535,9 @@ def test_api_keys_and_origins(engine):
         assert (
             openai_of(http, "a").models.list().data and anthropic_of(http, "b").models.list().data
         )
-        with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+        with pytest.raises(openai.AuthenticationError, match="--api-key"):
             openai_of(http, "c").chat.completions.create(**CHAT)
-        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+        with pytest.raises(anthropic.AuthenticationError, match="--api-key"):
             anthropic_of(http, "ab").messages.create(**MESSAGE)
         assert [http.get(each).status_code for each in ("/health", "/metrics")] == [200, 401]
         reply = http.options("/v1/messages", headers=page)

@@ -54,16 +54,23 @@ class _Answer:
         has_its_call = self._calls > 0 and not self.prompt.is_parallel
         return self._stops.found is not None or self._decoder.has_ended or has_its_call
 
+    def _keep(self, score: Score, is_ending: bool, events: list[Text | ToolCall]) -> None:
+        """Whoever scores a text counts on every token. A chat's scores are for its content."""
+        is_stripped = score.token.isspace() and not (self._length or text_in(events))
+        if self.prompt.echo is None and self._decoder.part != "content":
+            self._scores = []
+        elif self.prompt.echo is not None or not (is_ending or is_stripped):
+            self._scores.append(score)
+
     def add(self, delta: Delta, usage: Usage) -> Iterator[Event]:
-        decoder, is_text = self._decoder, self.prompt.echo is not None
+        decoder = self._decoder
         for place, token in enumerate(delta.tokens):
             self.count += 1
             is_ending = delta.finish == "stop" and place == len(delta.tokens) - 1
             events = [] if is_ending else decoder.feed(token)
             self._reasoning_count += decoder.part == "reasoning" and not is_ending
-            # A chat's scores are for its content. Whoever scores a text counts on every token's.
-            if delta.scores and (is_text or (decoder.part == "content" and not is_ending)):
-                self._scores.append(self._score(delta.scores[place], self._length))
+            if delta.scores:
+                self._keep(self._score(delta.scores[place], self._length), is_ending, events)
             self._length += len(text_in(events))
             yield from self._before_stop(events)
             if self._is_over:
@@ -98,7 +105,8 @@ class _Answer:
                 self._calls += 1
                 name = secrets.token_hex(12)
                 name = name[:9] if self._model.has_short_ids else f"call_{name}"
-                yield from (self._text(self._stops.flush()), replace(event, id=name))
+                self._scores = []
+                yield from (Text(self._stops.flush()), replace(event, id=name))
             if self._stops.found is not None or (self._calls and not self.prompt.is_parallel):
                 return
 

@@ -18,7 +18,7 @@ Part = Literal["content", "reasoning", "markup"]
 
 class Decoder(Protocol):
     part: Part
-    """What the last token belongs to."""
+    """What the last token belongs to. What passes for content may yet turn out to be a call."""
     has_ended: bool
     """The model has handed over to a tool."""
 

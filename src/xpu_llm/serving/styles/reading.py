@@ -21,6 +21,8 @@ def _squeezed(text: str) -> str:
 class Reader:
     """Each state takes what it can of `_held`, and returns the next state, or None to wait."""
 
+    _first_part: Part = "content"
+
     def __init__(
         self,
         plain: Detokenizer,
@@ -55,8 +57,8 @@ class Reader:
         self._held, self._piece, self._events = self._held + piece, piece, []
         while self._held and (state := self._state()):
             self._state = state
-        parts: dict[object, Part] = {self._reasoning: "reasoning", self._content: "content"}
-        self.part = parts.get(self._state, "markup")
+        parts: dict[object, Part] = {self._reasoning: "reasoning", self._start: self._first_part}
+        self.part = parts.get(self._state, "content")
         return self._events
 
     def finish(self, is_cut: bool) -> list[Text | ToolCall]:
@@ -145,7 +147,7 @@ class HarmonyReader(Reader):
     """For gpt-oss, whose answer is messages, each with a header that says what it is."""
 
     markers = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>")
-    _recipient = ""
+    _first_part, _recipient = "markup", ""
 
     def _start(self) -> State:
         header, found, rest = self._held.partition(self._markers.marked("<|message|>"))
