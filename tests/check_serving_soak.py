@@ -5,6 +5,10 @@ None may be lost, no page may leak, and each greedy answer must be the one that 
 
 import argparse
 import copy
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "scripts"))
 
 import torch
 

@@ -54,7 +54,7 @@ class Fake:
 
     backend, vocabulary, page_size, packs = "cpu", VOCABULARY, PAGE, True
     positions = restart_length = None
-    shareable_length, drafts = 10_000, Oracle
+    shareable_length, has_long_rope, drafts = 10_000, False, Oracle
 
     def __init__(self, count, is_recurrent=False, slots=2, snapshots=0):
         self.pool, self.count, self.has_recurrent_state = self, count, is_recurrent

@@ -16,8 +16,9 @@ from support.engines import MODELS, SCHEMA, Soak, ask, assert_as_alone, engine_f
 from support.mtp import drafting, with_head
 from support.stateful import model_of
 from xpu_llm import AutoModelForCausalLM, SlowPathWarning, optimize_model
-from xpu_llm.runtime import scheduler, sizing
+from xpu_llm.runtime import packed, scheduler, sizing
 from xpu_llm.runtime.drafts import LookupDrafts
+from xpu_llm.runtime.lone_step import LoneStep
 from xpu_llm.runtime.pacing import Pace
 from xpu_llm.serving.engine import Constraint, Job
 
@@ -153,6 +154,19 @@ def test_later_turns_reuse_the_history_and_wrong_drafts_leave_no_trace(family, r
     assert first.tokens == plain.tokens and 10 < stats.accepted_tokens < stats.drafted_tokens
     assert (first.cached, kept.cached, rewritten.cached) == (0, 192, 128) and runs.fused
     for answer in first, kept, rewritten:
+        assert_as_alone(answer, stock)
+
+
+def test_a_lone_request_keeps_its_step_across_pages(backend, monkeypatch):
+    ours, stock = pair(tiny(), backend=backend)
+    made, make = [], LoneStep.__init__
+    monkeypatch.setattr(LoneStep, "__init__", lambda *given: made.append(make(*given)))
+    monkeypatch.setattr(packed, "_BOUND_TOKENS", 64)
+    with engine_for(ours, speculation="off") as engine:
+        engine.endings.clear()
+        answers = [ask(engine, Job(LONG[:size], 76, logprobs=0))[0] for size in (60, 130)]
+    assert len(made) == 2
+    for answer in answers:
         assert_as_alone(answer, stock)
 
 

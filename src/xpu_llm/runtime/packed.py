@@ -15,10 +15,14 @@ from ..kv.key_profile import ENOUGH_TOKENS
 from ..kv.paged import PagePool
 from ..kv.recurrent import Rewind
 from ..kv.specs import RecurrentSpec
+from .lone_step import LoneStep
 from .media import places_of
 from .pacing import MOST_DRAFTS
 from .request import Request
-from .runner import Inputs, Runner
+from .runner import Inputs, Runner, as_rows
+
+# A lone request's step is bound again after this many tokens.
+_BOUND_TOKENS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +100,7 @@ class PackedRunner:
     def __init__(self, runner: Runner, pool: PagePool) -> None:
         self.runner, self._pool = runner, pool
         self._has_slots = any(isinstance(each, RecurrentSpec) for each in runner.states)
+        self._is_static = runner.has_static_step
         self.forget()
 
     def forget(self) -> None:
@@ -104,9 +109,15 @@ class PackedRunner:
         self._rewinding: dict[tuple[int, int], tuple[KvTable, list[Rewind]]] = {}
         self._histories: dict[int, Tensor | None] = {}
         self._rewinds: list[Rewind] = []
+        self._lone: dict[int, tuple[int, LoneStep]] = {}
+        """With its slot, for each number of drafts."""
 
-    def _table_for_drafts(self, piece: Piece) -> KvTable:
-        """Its recurrent layers have only the piece's slot, and record the way back."""
+    def _table_for(self, piece: Piece) -> KvTable:
+        """With drafts, the recurrent layers have only the piece's slot, and record the way back."""
+        if not (self._has_slots and piece.drafts):
+            # Each plan keeps its work in the memo of a table.
+            self._table = self._table or KvTable(self._pool.table.layers)
+            return self._table
         if (key := (piece.slot, piece.drafts)) not in self._rewinding:
             layers, rewinds = self._pool.table.layers[:], []
             for index, state in enumerate(layers):
@@ -129,43 +140,70 @@ class PackedRunner:
         for rewind in self._rewinds:
             rewind.take_back(count)
 
-    def _step(self, pieces: Sequence[Piece], has_head: bool) -> tuple[Step, int, int | None]:
+    def _step(
+        self, pieces: Sequence[Piece], table: KvTable, stop: int | None, spare: int = 0
+    ) -> Step:
+        """Its block table has room for `spare` more pages."""
         runner, device = self.runner, self.runner.like.device
-        # Each plan keeps its work in the memo of a table.
-        table = self._table = self._table or KvTable(self._pool.table.layers)
-        slots = [piece.slot for piece in pieces] if self._has_slots else None
-        if slots and pieces[0].drafts:
-            table, slots = self._table_for_drafts(pieces[0]), [0]
         prepared = runner.prepare(inputs := _inputs(pieces, device))
-        width = max(len(piece.pages) for piece in pieces)
+        width = max(len(piece.pages) for piece in pieces) + spare
         batch = Batch.packed(
             [len(piece.ids) for piece in pieces],
             [piece.positions.stop for piece in pieces],
             [piece.pages + [0] * (width - len(piece.pages)) for piece in pieces],
             device,
-            slots,
+            [0 if piece.drafts else piece.slot for piece in pieces] if self._has_slots else None,
         )
         if inputs.positions is not None and inputs.positions.ndim == 2:
             # They are the indices in the cache.
             prepared.positions = None
-        start = int(runner.program.embeds and prepared.ids is None)
-        stop = None if has_head else runner.program.head_start
-        return runner.step_over(prepared, batch, table, start, stop), start, stop
+        return runner.step_over(prepared, batch, table, 0, stop)
+
+    def _run_alone(self, piece: Piece, table: KvTable) -> Step:
+        runner, pool, length = self.runner, self._pool, piece.positions.stop
+        slot, lone = self._lone.get(piece.drafts, (0, None))
+        if (
+            not lone
+            or slot != piece.slot
+            or lone.step.kv is not table
+            or length not in lone.lengths
+        ):
+            step = self._step([piece], table, None, -(-_BOUND_TOKENS // pool.page_size))
+            lone = LoneStep(runner.plan, step, pool.page_size, pool.count)
+            self._lone[piece.drafts] = piece.slot, lone
+        elif runner.needs_python:
+            for buffer, values in runner.prepare(
+                _inputs([piece], runner.like.device)
+            ).given.items():
+                lone.step.buffers[buffer].copy_(as_rows(values, 1))
+        lone(piece.ids, piece.pages, length)
+        return lone.step
 
     def __call__(self, pieces: Sequence[Piece]) -> Output:
-        """Append their ids to their pages."""
-        runner, plan, program = self.runner, self.runner.plan, self.runner.program
+        """Append their ids to their pages. The next call may overwrite the result."""
+        runner, plan, program, first = self.runner, self.runner.plan, self.runner.program, pieces[0]
         assert program.logits is not None
-        ends = zip(accumulate(len(piece.ids) for piece in pieces), pieces, strict=True)
-        rows = [row for end, piece in ends for row in range(end - piece.rows, end)]
-        step, start, stop = self._step(pieces, all(p.rows == len(p.ids) for p in pieces))
-        plan.run(step, start, stop)
-        states = step.buffers[program.output]
-        if stop is not None:
-            buffers = plan.allocate(len(rows), {program.output: states[rows]}, stop)
-            step = Step(Batch.dense(1, len(rows), len(rows)), buffers, dtype=step.dtype)
-            if rows:
-                plan.run(step, stop)
-        # Rounded as a forward's are, so that a tie goes the same way.
-        logits = runner.finish(step.buffers[program.logits][None])[0].to(step.dtype).float()
+        table, media = self._table_for(first), first.request.media
+        is_answer = first.rows == len(first.ids) and first.positions.start >= first.prompt_length
+        if self._is_static and len(pieces) == 1 and is_answer and not media:
+            step = self._run_alone(first, table)
+            states = step.buffers[program.output]
+        else:
+            ends = zip(accumulate(len(piece.ids) for piece in pieces), pieces, strict=True)
+            rows = [row for end, piece in ends for row in range(end - piece.rows, end)]
+            stop = None if all(p.rows == len(p.ids) for p in pieces) else program.head_start
+            step = self._step(pieces, table, stop)
+            plan.run(step, int(program.embeds and step.ids is None), stop)
+            states = step.buffers[program.output]
+            if stop is not None:
+                buffers = plan.allocate(len(rows), {program.output: states[rows]}, stop)
+                step = Step(Batch.dense(1, len(rows), len(rows)), buffers, dtype=step.dtype)
+                if rows:
+                    plan.run(step, stop)
+        logits = step.buffers[program.logits]
+        if runner.family.finish_logits:
+            logits = runner.finish(logits[None])[0]
+        if step.dtype != torch.float32:
+            # Rounded as a forward's are, so that a tie goes the same way.
+            logits = logits.to(step.dtype).float()
         return Output(logits, step.buffers[program.output], states)

@@ -4,7 +4,6 @@ import math
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from time import perf_counter
 from typing import Any
 
@@ -66,17 +65,20 @@ class Request:
         self.runs_alone = False
         self.scores: list[TokenScore] = []
         self.state: Tensor | None = None
+        self._prefixes: dict[bool, Prefix] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         # Another rank makes its own.
         return vars(self) | {"matcher": None}
 
-    @cached_property
-    def prefix(self) -> Prefix:
-        salts = (
-            [(span.positions.start, span.digest) for span in self.media.spans] if self.media else []
-        )
-        return Prefix(self.tokens, [(0, repr(self.adapter).encode()), *salts])
+    def prefix(self, is_long: bool) -> Prefix:
+        """`is_long`: all its keys are under the second state of a long rope."""
+        if is_long not in self._prefixes:
+            spans = self.media.spans if self.media else []
+            salts = [(span.positions.start, span.digest) for span in spans]
+            first = repr((self.adapter, is_long)).encode()
+            self._prefixes[is_long] = Prefix(self.tokens, [(0, first), *salts])
+        return self._prefixes[is_long]
 
     @property
     def room(self) -> int:

@@ -56,7 +56,7 @@ def restart_length(model: Any) -> int | None:
 class RopeByRequest:
     def __init__(self, rope: Rope) -> None:
         self._rope = rope
-        self._has_two_states = _kind(rope.module, rope.layer_type) == "longrope"
+        self.has_two_states = _kind(rope.module, rope.layer_type) == "longrope"
         self.steady = steady_length(rope.module, rope.layer_type)
 
     def _length(self, position: int, prompt: int) -> int:
@@ -64,7 +64,7 @@ class RopeByRequest:
         length = prompt if self._rope.takes_cache else max(prompt, position + 1)
         if length <= self.steady:
             return 0
-        return self.steady + 1 if self._has_two_states else length
+        return self.steady + 1 if self.has_two_states else length
 
     def _call(self, positions: list[int], length: int, device: torch.device) -> Tensor:
         factors = None

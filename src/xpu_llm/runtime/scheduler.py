@@ -38,6 +38,8 @@ class Executor(Protocol):
     """The longest sequence that the model takes."""
     shareable_length: int
     """Past it, the keys of a prefix depend on the length of what follows."""
+    has_long_rope: bool
+    """Whether all prompts past that length have the same keys among themselves."""
     restart_length: int | None
     """A sequence that grows past it has all its keys computed again."""
     packs: bool
@@ -178,9 +180,18 @@ class Scheduler:
         # Each fork computes the prompt's last token itself, for logits of its own.
         return len(request.tokens) - bool(request.forks) - self.running[request].length
 
+    def _prompt_length(self, request: Request) -> int:
+        # What is computed again past the restart length counts as one prompt.
+        return len(request.tokens) if self.executor.restart_length else request.prompt_length
+
+    def _is_long(self, request: Request) -> bool:
+        executor = self.executor
+        return executor.has_long_rope and self._prompt_length(request) > executor.shareable_length
+
     def _can_share(self, request: Request) -> bool:
         has_pages = request.media is None or request.media.arguments is None
-        return self._shares and has_pages and len(request.tokens) <= self.executor.shareable_length
+        is_steady = len(request.tokens) <= self.executor.shareable_length or self._is_long(request)
+        return self._shares and has_pages and is_steady
 
     def _schedule(self) -> list[Piece]:
         running, policy, chunks = self.running, self._policy, self._chunks
@@ -224,8 +235,7 @@ class Scheduler:
 
     def _piece(self, request: Request, count: int, drafts: Sequence[int] = ()) -> Piece:
         table, length = self.running[request], len(request.tokens)
-        # What is computed again past the restart length counts as one prompt.
-        prompt = length if self.executor.restart_length else request.prompt_length
+        prompt = self._prompt_length(request)
         start, stop = table.length, table.length + count
         rows = int(stop == length) + len(drafts)
         if request.unscored is not None:
@@ -243,6 +253,8 @@ class Scheduler:
             return
         table, length = self.running[request], len(request.tokens)
         most = min(MOST_DRAFTS, request.room - 1, self.longest - length)
+        if length <= (restart := self.executor.restart_length or 0):
+            most = min(most, restart - length - 1)
         if self.pager.snapshots:
             most = min(most, self.pager.next_stop(table) - length)
         if self._pending(request) == 1:
@@ -258,7 +270,8 @@ class Scheduler:
         request = self.waiting[0]
         # The last token is always left to compute, for its logits.
         reusable = len(request.tokens) - 1 if request.unscored is None else request.unscored
-        if (table := self.pager.open(request.prefix, reusable * self._can_share(request))) is None:
+        prefix = request.prefix(self._is_long(request))
+        if (table := self.pager.open(prefix, reusable * self._can_share(request))) is None:
             return None
         self.running[self.waiting.popleft()] = table
         if self.pager.snapshots and table.length:
@@ -275,7 +288,7 @@ class Scheduler:
         source = self.running[request]
         last, filled = divmod(source.length, self.pager.page_size)
         for fork in request.forks:
-            if (table := self.pager.fork(source, fork.prefix)) is None:
+            if (table := self.pager.fork(source, fork.prefix(self._is_long(fork)))) is None:
                 self.waiting.appendleft(fork)
                 continue
             self.running[fork] = table
@@ -322,7 +335,7 @@ class Scheduler:
         request, right = piece.request, 0
         while True:
             self._draw(name, [request], output.logits[right : right + 1])
-            is_over = request.error or request.is_complete or self._restarts(request)
+            is_over = request.error or request.is_complete
             if is_over or request.tokens[-1:] != piece.ids[right + 1 : right + 2]:
                 break
             right += 1
@@ -357,16 +370,13 @@ class Scheduler:
         drawing(logits)
         self.totals["answer_tokens"] += len(requests)
 
-    def _restarts(self, request: Request) -> bool:
-        return len(request.tokens) - 1 == self.executor.restart_length
-
     def _advance(self, request: Request) -> None:
         request.runs_alone = False
         if request.error or request.is_complete:
             return self._finish(request, request.error)
         if error := self._fault_in_length(request):
             return self._finish(request, error)
-        if self._restarts(request):
+        if len(request.tokens) - 1 == self.executor.restart_length:
             self._preempt(request)
         if request.streams:
             self._report(request)

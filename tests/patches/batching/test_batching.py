@@ -19,6 +19,7 @@ from support.batching import (
 from xpu_llm import SlowPathWarning, explain, internals, optimize_model
 from xpu_llm.backends.cpu import CpuPlan
 from xpu_llm.runtime import sizing
+from xpu_llm.runtime.lone_step import LoneStep
 
 PROMPTS = prompts_of(23, 9, 2)
 OTHERS = {
@@ -44,7 +45,13 @@ class TestFused:
                 rows[name].append(step.batch.tokens)
             run(plan, step, start, stop)
 
+        def spy_alone(step, ids, *place):
+            rows["layers"].append(len(ids)), rows["head"].append(len(ids))
+            run_alone(step, ids, *place)
+
+        run_alone = LoneStep.__call__
         monkeypatch.setattr(CpuPlan, "run", spy)
+        monkeypatch.setattr(LoneStep, "__call__", spy_alone)
         return rows
 
     def test_steps_are_unpadded_and_only_last_tokens_get_logits(self, models, rows):

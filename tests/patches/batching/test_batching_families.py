@@ -72,6 +72,18 @@ def test_ropes_follow_each_request_s_own_length(name, runs):
     assert_as_alone(outputs, stock, 8)
 
 
+@pytest.mark.parametrize("name", CHANGING_ROPES)
+def test_long_prompts_share_a_prefix_only_under_a_long_rope(name):
+    ours, stock = pair(CHANGING_ROPES[name]())
+    with ours.continuous_batching_context_manager(**configs()) as manager:
+        cached, totals = [], manager.scheduler.totals
+        for length in 10, 30, 37, 13:
+            manager.add_request(PROMPTS[0][:length])
+            assert_as_alone(finished(manager).values(), stock)
+            cached.append(totals.pop("cached_tokens"))
+    assert cached == [0, 0, 28 * name.startswith("phi"), 8]
+
+
 def test_an_adapter_is_applied_and_its_prefixes_are_not_reused_without_it(runs):
     ours, stock = adapted_pair(tiny(), None)
     with ours.continuous_batching_context_manager(**configs()) as manager:

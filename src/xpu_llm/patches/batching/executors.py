@@ -11,7 +11,7 @@ from ...kv.paged import PagePool
 from ...runtime.drafts import Drafts, HeadDrafts, LookupDrafts
 from ...runtime.pacing import Pace
 from ...runtime.packed import Output, PackedRunner, Piece, runner_of, sample_pages
-from ...runtime.ropes import context_length, restart_length, steady_length
+from ...runtime.ropes import RopeByRequest, context_length, restart_length
 from ...runtime.runner import Runner
 from ...runtime.sizing import affordable_pages, page_count, slot_counts
 from ...settings import settings_of
@@ -46,7 +46,7 @@ def _agreed(model: Any, pages: int) -> int:
 
 class _Executor:
     layout: Any = None
-    shareable_length = 0
+    shareable_length, has_long_rope = 0, False
     drafter = "none"
 
     def __init__(self, model: Any) -> None:
@@ -83,10 +83,14 @@ class PackedExecutor(_Executor):
         if self._serving.adapters:
             runners = runners_of(self._model, self._serving.adapters, self._find)
         self._runner = runner = runners[None]
-        lengths = [
-            steady_length(each.module, each.layer_type) for each in runner.program.called_ropes
-        ]
-        self.shareable_length = min(lengths, default=sys.maxsize)
+        ropes = list(map(RopeByRequest, runner.program.called_ropes))
+        self.shareable_length = steady = min((rope.steady for rope in ropes), default=sys.maxsize)
+        # A stage need not have all of the model's ropes.
+        self.has_long_rope = (
+            not runner.is_split
+            and self.restart_length in (None, steady)
+            and all(rope.has_two_states and rope.steady == steady for rope in ropes)
+        )
         if self._serving.drafts and not runner.is_split:
             head, is_wanted = (
                 head_of(self._model),

@@ -110,7 +110,7 @@ class Images:
         self, ids: Sequence[int], images: Sequence[bytes]
     ) -> tuple[list[int], list[range], dict[str, Any]]:
         """The processor gets no text of the prompt, which could spell its special tokens."""
-        text, pictures = self._border.join([self.token] * len(images)), [*map(_opened, images)]
+        text, pictures = (self._border + self.token) * len(images), [*map(_opened, images)]
         try:
             given = self._processor(
                 text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt"
