@@ -1,7 +1,7 @@
 """Times `xpu-llm serve` over HTTP, in alternating runs.
 
-    python benchmarks/serving.py --prepare
-    python benchmarks/serving.py --llama-server PATH --gguf FILE
+    python benchmarks/serving.py --llama-server PATH --prepare
+    python benchmarks/serving.py --llama-server PATH
 
 `--prepare` only converts the models, which are kept on disk. Name rows to run only those.
 """
@@ -28,7 +28,7 @@ import transformers
 import xpu_llm
 from chat_text import QUESTIONS
 from engines import PASSAGE
-from gguf_files import FOLDER
+from gguf_files import FOLDER, gguf_of
 from random_models import files_of
 
 # Each with the fewest layers that have every kind in its share.
@@ -53,10 +53,8 @@ class Server:
     def __init__(self, stack, *command):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        self._url, self._log = (
-            f"http://127.0.0.1:{port}",
-            stack.enter_context(tempfile.TemporaryFile()),
-        )
+        self._url = f"http://127.0.0.1:{port}"
+        self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
         self._process = subprocess.Popen(command, stdout=self._log, stderr=self._log)
         stack.enter_context(self._process), stack.callback(self._process.kill)
@@ -119,6 +117,8 @@ class Rows:
         kinds = {each: each for each in options.turn_model or ()} if "turns" in rows else {}
         if "turns" in rows and not kinds:
             kinds = {kind: files_of(*RANDOM[kind])[0] for kind in RANDOM}
+        if "eight" in rows and options.llama_server:
+            options.gguf = options.gguf or gguf_of(options.model, "Q4_0")
         if options.prepare:
             raise SystemExit
 
@@ -251,7 +251,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--turn-model", action="append", help="in place of the random models")
     parser.add_argument("--llama-server", help="the program's path")
-    parser.add_argument("--gguf", help="the model as Q4_0, for llama-server")
+    parser.add_argument("--gguf", help="the model as Q4_0, with its tokenizer")
     parser.add_argument("--history", type=int, default=4000, help="tokens in a long prompt")
     parser.add_argument("--new", type=int, default=64, help="tokens in an answer")
     parser.add_argument("--runs", type=int, help="by default, from 2 to 5, by the row")
@@ -259,8 +259,8 @@ def main():
     parser.add_argument("--device", default="cpu", help="cpu, xpu or xpu:N")
     parser.add_argument("--prepare", action="store_true")
     options = parser.parse_args()
-    if set(options.rows) - set(rows) or bool(options.llama_server) != bool(options.gguf):
-        parser.error(f"The rows are {', '.join(rows)}, and --llama-server goes with --gguf.")
+    if set(options.rows) - set(rows):
+        parser.error(f"The rows are {', '.join(rows)}.")
     torch.set_num_threads(options.threads)
     transformers.logging.disable_progress_bar()
     with ExitStack() as stack:

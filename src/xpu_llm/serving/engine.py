@@ -57,7 +57,9 @@ class Engine:
         self.model, self.tokenizer, self.adapters = model, tokenizer, list(options.adapters)
         self.generates: bool = model.can_generate()
         """False for an encoder, which only embeds."""
-        self._images = None if processor is None else Images(model, processor)
+        # A tower runs in one rank's thread, where a split embedding would wait for the others.
+        sees = processor is not None and not hasattr(model, "ranks")
+        self._images = Images(model, processor) if sees else None
         self.image_token = self._images and self._images.token
         """What the chat template writes for `{"type": "image"}`, if the model takes images."""
         self.endings = ending_ids(model, tokenizer) if self.generates else []
