@@ -28,7 +28,7 @@ import transformers
 import xpu_llm
 from chat_text import QUESTIONS
 from engines import PASSAGE
-from gguf_files import FOLDER, gguf_of
+from gguf_files import FOLDER
 from random_models import files_of
 
 # Each with the fewest layers that have every kind in its share.
@@ -109,6 +109,15 @@ def converted(name):
     return folder
 
 
+def as_gguf(name):
+    """Unlike the other benchmarks' files, it has a tokenizer, which must be of SmolLM2's kind."""
+    if not (path := FOLDER / f"served-{Path(name).name}-Q4_0.gguf").exists():
+        from to_gguf import write_gguf
+
+        write_gguf(name, path, "Q4_0", "smollm")
+    return path
+
+
 class Rows:
     def __init__(self, options, stack):
         self.options, rows, self._numbers = options, set(options.rows), count(1000)
@@ -118,7 +127,7 @@ class Rows:
         if "turns" in rows and not kinds:
             kinds = {kind: files_of(*RANDOM[kind])[0] for kind in RANDOM}
         if "eight" in rows and options.llama_server:
-            options.gguf = options.gguf or gguf_of(options.model, "Q4_0")
+            options.gguf = options.gguf or as_gguf(options.model)
         if options.prepare:
             raise SystemExit
 
@@ -251,7 +260,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--turn-model", action="append", help="in place of the random models")
     parser.add_argument("--llama-server", help="the program's path")
-    parser.add_argument("--gguf", help="the model as Q4_0, with its tokenizer")
+    parser.add_argument("--gguf", help="for llama-server; by default, the model as Q4_0")
     parser.add_argument("--history", type=int, default=4000, help="tokens in a long prompt")
     parser.add_argument("--new", type=int, default=64, help="tokens in an answer")
     parser.add_argument("--runs", type=int, help="by default, from 2 to 5, by the row")
