@@ -4,7 +4,7 @@ from collections import deque
 from statistics import median_low
 
 # In the time of those answers' usual tokens. The rest, up to ten, is for noise.
-_PAUSE = 6
+_PAUSE = 5
 _FEWEST_TOKENS, _FIRST_TOKENS, _GROWTH, _SAMPLES = 2, 4, 3, 5
 # A prompt's token costs about as much with this many more before it.
 _NEAR_TOKENS = 256
