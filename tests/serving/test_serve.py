@@ -12,6 +12,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 from unittest import mock
 
 import openai
@@ -209,16 +210,18 @@ def test_a_full_queue_refuses_at_once(folder):
 
 
 @pytest.mark.parametrize(
-    ("path", "sign"), [("/v1/chat/completions", b": keep-alive"), ("/v1/messages", b"event: ping")]
+    ("path", "sign"),
+    [("chat/completions", b'"delta": {}'), ("messages", b"ping"), ("responses", b"in_progress\n")],
 )
 def test_a_stream_is_not_silent_while_it_waits(server, monkeypatch, path, sign):
     monkeypatch.setattr(app, "_KEEP_ALIVE_SECONDS", 0.01)
     server.hold()
-    body = {"messages": chat("w9"), "max_tokens": 1, "stream": True}
-    reply = server.send(path, body).getresponse()
-    assert any(line.startswith(sign) for line in reply)
+    body = {"messages": chat("w9"), "max_tokens": 1}
+    body = {"input": "w9", "max_output_tokens": 1} if path == "responses" else body
+    reply = server.send(f"/v1/{path}", body | {"stream": True}).getresponse()
+    assert len(list(islice((line for line in reply if sign in line), 3))) == 3
     server.release()
-    assert re.search(rb"\[DONE\]|message_stop", reply.read())
+    assert re.search(rb"\[DONE\]|message_stop|response.incomplete", reply.read())
 
 
 @pytest.mark.parametrize("stream", [False, True])

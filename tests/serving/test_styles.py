@@ -232,6 +232,12 @@ def test_a_prompt_that_opens_the_reasoning():
     assert read(*chat, "a") == ("", "a", [])
 
 
+def test_a_prompt_that_closes_the_reasoning():
+    for style, may_reason in ("Hermes", False), ("gpt-oss", True):
+        chat = asked(styled(style, opening=thought(style)), tool_choice="required")
+        assert allows(*chat, thought(style) + written(style, CALLS[1])) == may_reason
+
+
 def test_a_marker_that_is_only_spelled_is_text():
     model, prompt = asked(styled("Hermes"))
     encode, text = model.engine.tokenizer.encode, written("Hermes", CALLS[1])
@@ -292,6 +298,13 @@ def test_no_call_is_read_where_none_may_come():
 
 def test_the_first_line_keeps_its_indent():
     assert read(*asked(styled("Hermes")), THINK.format("a") + "    b\n") == ("a", "    b", [])
+
+
+def test_a_schema_whose_alternatives_multiply_is_refused():
+    root = {"$defs": {"a": {"anyOf": [{"$ref": f"#/$defs/{i}"} for i in range(9)]}}}
+    root["$defs"] |= dict.fromkeys("012345678", root["$defs"]["a"])
+    with pytest.raises(ValueError, match="alternatives"):
+        Schema.of(root | {"$ref": "#/$defs/a"}, True).choices()
 
 
 def test_a_schema_cannot_point_outside_itself():

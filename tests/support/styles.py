@@ -6,10 +6,10 @@ import json
 import re
 from types import SimpleNamespace
 
-import llguidance.hf
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from xpu_llm.runtime.constraints import Grammars
 from xpu_llm.serving.decoding import text_in
 from xpu_llm.serving.events import ToolCall
 from xpu_llm.serving.model import ServedModel
@@ -72,13 +72,19 @@ def model_of(tokenizer, model_type="llama"):
     engine = SimpleNamespace(
         tokenizer=tokenizer, model=model, generates=True, longest=None, image_token=None
     )
+    engine.grammars = Grammars(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
     return ServedModel(engine, "tiny")
+
+
+def tokens_of(model, answer):
+    encode = model.engine.tokenizer.encode
+    return encode(answer, add_special_tokens=False) if isinstance(answer, str) else answer
 
 
 def read(model, prompt, answer, is_cut=False):
     """Its reasoning, its text, and its calls. `answer` is a text or its tokens."""
     decoder, events = prompt.decoder(), []
-    for token in model.engine.tokenizer.encode(answer) if isinstance(answer, str) else answer:
+    for token in tokens_of(model, answer):
         events += [] if decoder.has_ended else decoder.feed(token)
     events += decoder.finish(is_cut)
     calls = [(e.name, json.loads(e.arguments)) for e in events if isinstance(e, ToolCall)]
@@ -86,16 +92,13 @@ def read(model, prompt, answer, is_cut=False):
 
 
 def matcher_of(model, prompt):
-    matcher = llguidance.LLMatcher(
-        llguidance.hf.from_tokenizer(model.engine.tokenizer), prompt.constraint.source, log_level=0
-    )
-    assert not matcher.is_error(), matcher.get_error()
-    return matcher
+    """llguidance's own, as the engine makes it."""
+    return model.engine.grammars.matcher(prompt.constraint)._inner
 
 
 def allows(model, prompt, answer):
     matcher = matcher_of(model, prompt)
-    for token in model.engine.tokenizer.encode(answer + EOS):
+    for token in [*tokens_of(model, answer), model.engine.tokenizer.eos_token_id]:
         if not (matcher.compute_logit_bias()[token] and matcher.consume_token(token)):
             return False
     return True

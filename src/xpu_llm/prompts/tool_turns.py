@@ -89,7 +89,7 @@ def _in_form(message: Message, habits: Habits) -> Message:
 
 
 def _whole(tool: dict[str, Any]) -> dict[str, Any]:
-    function = {key: each for key, each in tool["function"].items() if each is not None}
+    function = dict(tool["function"])
     function.setdefault("description", "")
     function["parameters"] = {"type": "object", "properties": {}} | function.get("parameters", {})
     return tool | {"function": function}

@@ -119,8 +119,6 @@ class Answers:
     ) -> None:
         """Raises `ValueError` for what cannot run. It is slow, so keep it off the event loop."""
         self._engine, self.job = (engine := model.engine), job
-        if not engine.generates:
-            raise ValueError("This model only embeds. Use /v1/embeddings.")
         jobs = [
             replace(job, prompt=p.ids, constraint=p.constraint, images=p.images) for p in prompts
         ]
@@ -137,6 +135,10 @@ class Answers:
 
     def __len__(self) -> int:
         return len(self._answers)
+
+    @property
+    def have_ended(self) -> bool:
+        return self._generation.has_ended
 
     def usages(self) -> list[Usage]:
         """So far."""

@@ -49,13 +49,20 @@ async def _unless_left(request: Request, work: Coroutine[Any, Any, Any]) -> Any:
 
 
 async def _stream(send: Any, reply: Reply, answers: Answers) -> None:
+    has_written = False
+
     async def write(text: str) -> None:
+        nonlocal has_written
+        has_written = True
         await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
 
     async def keep_alive() -> None:
-        while True:
+        nonlocal has_written
+        while not answers.have_ended:
+            if not has_written:
+                await write(reply.keep_alive())
+            has_written = False
             await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-            await write(reply.keep_alive)
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     await write("".join(reply.start()))

@@ -70,9 +70,9 @@ def blaming(what: str) -> Iterator[None]:
 
 
 def _schema_of(function: Json) -> Schema:
-    root = {"type": "object"} | (function.get("parameters") or {})
+    root = {"type": "object"} | (function.get("parameters") or {"properties": {}})
     # By the letter a schema allows any further key, but no tool expects one.
-    if not root.keys() & {"$ref", "anyOf", "oneOf", "allOf", "patternProperties"}:
+    if "properties" in root and not root.keys() & {"$ref", "anyOf", "oneOf", "allOf", "patternProperties"}:
         root.setdefault("additionalProperties", False)
     return Schema.of(root, function.get("strict") is True)
 
@@ -134,7 +134,8 @@ class ServedModel:
     @blaming("a message, a tool or a schema")
     def chat_prompt(self, chat: Chat) -> Prompt:
         if (encoder := self._encoder) is None:
-            raise ValueError("This model has no chat template. Use /v1/completions.")
+            path = "completions" if self.engine.generates else "embeddings"
+            raise ValueError(f"This model has no chat template. Use /v1/{path}.")
         if chat.continues and chat.messages[-1]["role"] != "assistant":
             raise ValueError("Only an assistant's message can be continued.")
         chat = replace(chat, tools=[]) if chat.tool_choice == "none" else chat
@@ -158,8 +159,7 @@ class ServedModel:
         tools = {each["function"]["name"]: _schema_of(each["function"]) for each in chat.tools}
         constraint = None
         if form := self._form(chat, tools):
-            is_done = chat.continues or (style.think and tail.rstrip().endswith(style.think[1]))
-            constraint = Constraint("lark", style.grammar(form, start, may_reason=not is_done))
+            constraint = Constraint("lark", style.grammar(form, start, tail))
         decoder = partial(self._decoder, chat, ids, tools, start, constraint is not None)
         return Prompt(ids, decoder, constraint, images, chat.is_parallel)
 

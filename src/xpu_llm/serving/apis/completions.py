@@ -79,7 +79,6 @@ def _top(score: Score) -> Json | None:
 
 class CompletionReply:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    keep_alive = ": keep-alive\n\n"
 
     def __init__(self, body: Completing, model: str, answers: Answers) -> None:
         name = f"{self.id_prefix}-{secrets.token_hex(12)}"
@@ -133,6 +132,11 @@ class CompletionReply:
             if self._includes_usage:
                 yield self.chunk([], self._usage())
             yield "data: [DONE]\n\n"
+
+    def keep_alive(self) -> str:
+        """Not a comment, which simple readers trip over, and clients' timers do not count."""
+        index = next(each for each in range(self.count) if each not in self._ends)
+        return self.chunk([self._choice(index, [Text("")], is_chunk=True)])
 
     def fail(self, message: str) -> Iterator[str]:
         yield sse(openai_error(500, message))

@@ -89,7 +89,7 @@ def template_tool(function: Json) -> Json:
         raise ValueError("A tool must have a `name`.")
     if not isinstance(function.get("parameters") or {}, dict):
         raise ValueError("The parameters of a tool must be a JSON schema.")
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
 
 
 @blaming("a tool")

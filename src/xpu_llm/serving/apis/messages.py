@@ -140,8 +140,6 @@ class MessageBody(Body):
 class MessageReply:
     """A stream tells how the message is built: each block starts, grows, and stops."""
 
-    keep_alive = sse({"type": "ping"}, "ping")
-
     def __init__(self, body: MessageBody, model: str, answers: Answers) -> None:
         self._blocks: list[Json] = []
         self._message = {
@@ -216,6 +214,9 @@ class MessageReply:
         if isinstance(event, Text):
             return self._add_text(event)
         return self._add_call(event) if isinstance(event, ToolCall) else self._end(event)
+
+    def keep_alive(self) -> str:
+        return self._event("ping")
 
     def fail(self, message: str) -> Iterator[str]:
         yield sse(anthropic_error(500, message), "error")

@@ -126,8 +126,6 @@ def _usage(end: End) -> Json:
 class ResponseReply:
     """A stream tells how the response is built: each item is added, grows, and is done."""
 
-    keep_alive = ": keep-alive\n\n"
-
     def __init__(self, body: ResponseBody, model: str) -> None:
         self._output: list[Json] = []
         self._response = {
@@ -221,6 +219,9 @@ class ResponseReply:
         if isinstance(event, Text):
             return self._add_text(event)
         return self._add_call(event) if isinstance(event, ToolCall) else self._end(event)
+
+    def keep_alive(self) -> str:
+        return self._event("response.in_progress", response=self._response)
 
     def fail(self, message: str) -> Iterator[str]:
         error = {"code": "server_error", "message": message}

@@ -108,10 +108,14 @@ class Style:
         rest = calls.grammar(form.tools, lark, is_parallel, skipped=calls.trigger)
         return [free(lark.without(calls.trigger)), f"{lark.until(calls.trigger, free(ANY))} {rest}"]
 
-    def grammar(self, form: Form, start: Part, may_reason: bool) -> str:
+    def _may_reason(self, tail: str) -> bool:
+        return self.is_harmony or not (self.think and tail.rstrip().endswith(self.think[1]))
+
+    def grammar(self, form: Form, start: Part, tail: str) -> str:
+        """`tail` is the prompt's end, where a template may have closed the reasoning already."""
         lark, space, reasoning = Lark(self._markers), "" if self.is_harmony else SPACE, ""
         if self.think and start == "reasoning":
             reasoning = lark.until(self.think[1])
-        elif self.think and may_reason:
+        elif self.think and start == "markup" and self._may_reason(tail):
             reasoning = f"({space} {lark.marker(self.think[0])} {lark.until(self.think[1])})?"
         return lark.grammar(f"{reasoning} {space} {either(self._answer(form, lark))}")

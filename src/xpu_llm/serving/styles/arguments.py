@@ -59,7 +59,7 @@ class JsonArguments:
 
 def _typed(raw: str, schema: Schema) -> Any:
     """Only the schema tells whether `12` is a number or a string."""
-    choices = list(schema.choices())
+    choices = schema.choices()
     others = [each.node.get("type") for each in choices if not each.is_text]
     for parse in json.loads, ast.literal_eval:
         # Some templates write values as Python does, and their models have learnt that.

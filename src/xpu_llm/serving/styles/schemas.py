@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 _DEFINITIONS = ("$defs", "definitions")
 _LONGEST_CHAIN = 16
+_MOST_CHOICES = 1024
 
 
 def check_references(value: Any) -> None:
@@ -37,17 +39,22 @@ class Schema:
         check_references(self.root)
         return {key: self.root[key] for key in _DEFINITIONS if key in self.root} | self.node
 
-    def choices(self, seen: tuple[str, ...] = ()) -> Iterator["Schema"]:
+    def choices(self) -> list["Schema"]:
         """Its alternatives, each without a reference, a union or a list of types."""
+        if len(found := list(islice(self._choices(()), _MOST_CHOICES + 1))) > _MOST_CHOICES:
+            raise ValueError(f"A schema has more than {_MOST_CHOICES} alternatives for one value.")
+        return found
+
+    def _choices(self, seen: tuple[str, ...]) -> Iterator["Schema"]:
         node = self.node
         key = next((k for k in ("$ref", "anyOf", "oneOf", "allOf") if k in node), "type")
         value, rest = node.get(key), {k: each for k, each in node.items() if k != key}
         if key == "$ref" and value not in seen and len(seen) < _LONGEST_CHAIN:
-            yield from self.at(self._target(str(value)) | rest).choices((*seen, str(value)))
-        elif isinstance(value, list) and (key != "allOf" or len(value) == 1):
+            yield from self.at(self._target(str(value)) | rest)._choices((*seen, str(value)))
+        elif isinstance(value, list) and value and (key != "allOf" or len(value) == 1):
             for each in value:
                 part = {"type": each} if key == "type" else self.at(each).node
-                yield from self.at(rest | part).choices(seen)
+                yield from self.at(rest | part)._choices(seen)
         else:
             yield self
 
