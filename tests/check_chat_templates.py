@@ -19,6 +19,8 @@ from support.styles import (
     model_of,
     read,
 )
+from xpu_llm.importers.gguf.header import read_header
+from xpu_llm.importers.gguf.tokenizer import Vocabulary
 from xpu_llm.prompts.tool_turns import fitted
 from xpu_llm.serving.model import Chat
 
@@ -53,6 +55,12 @@ EXPECTED = {
     "mistralai-Mistral-Nemo": "Mistral list",
     "openai-gpt-oss": "gpt-oss",
     "unsloth-mistral-Devstral": "Mistral",
+}
+VOCABULARIES = {
+    "google-gemma-4-31B-it": "gemma-4",
+    "meta-llama-Llama-3.1-8B-Instruct": "llama-bpe",
+    "Qwen-Qwen2.5-7B-Instruct": "qwen2",
+    "Qwen3.5-4B": "qwen35",
 }
 
 
@@ -98,29 +106,43 @@ def check_answer(model):
             thought = f"Hm.\n{style.think[1]}\n\n"
         found = read(model, prompt, thought + answer)
         assert found == ("Hm." * bool(thought or style.is_harmony), "", calls), (answer, found)
-        # gpt-oss's template puts a call's recipient before its channel, and the model after it.
-        # Seed's writes values as Python does.
-        if style.name not in ("gpt-oss", "Seed"):
-            chat.tool_choice = "required"
-            assert allows(model, model.chat_prompt(chat), thought + answer), answer
+        forced = thought + answer
+        if style.is_harmony:
+            # Its template puts a call's recipient before the channel, and the model after it.
+            forced = answer[: answer.index(" to=")] + style.calls.write("get", '{"city": "a"}')
+        chat.tool_choice = "required"
+        # Seed's template writes values as Python does.
+        assert style.name == "Seed" or allows(model, model.chat_prompt(chat), forced), forced
+
+
+def tokenizers_for(path, models):
+    template = path.read_text("utf-8")
+    yield "with tokens", byte_tokenizer(template)
+    yield "without tokens", byte_tokenizer(template, has_tokens=False)
+    if name := VOCABULARIES.get(path.stem):
+        header = read_header(models / f"ggml-vocab-{name}.gguf")
+        tokenizer = Vocabulary(header).tokenizer(header.values["general.architecture"], 4096)
+        tokenizer.chat_template = template
+        yield "with its vocabulary", tokenizer
 
 
 def main():
-    failures, paths = 0, sorted((Path(sys.argv[1]) / "models/templates").glob("*.jinja"))
+    failures, models = 0, Path(sys.argv[1]) / "models"
     for start, expected in EXPECTED.items():
-        own = [each for each in paths if each.name.startswith(start)]
-        assert own, start
-        for path, has_tokens in ((path, each) for path in own for each in (True, False)):
-            try:
-                model = model_of(byte_tokenizer(path.read_text("utf-8"), has_tokens=has_tokens))
-                assert model._style.name == expected, model._style.name
-                check_history(model)
-                if expected:
-                    check_answer(model)
-            except Exception as error:
-                failures += 1
-                print(f"FAILED {path.stem}, with{'out' * (not has_tokens)} tokens: {error!r:.500}")
-        print(f"{start}: {expected}")
+        paths = sorted(models.glob(f"templates/{start}*.jinja"))
+        assert paths, start
+        for path in paths:
+            for kind, tokenizer in tokenizers_for(path, models):
+                try:
+                    model = model_of(tokenizer)
+                    assert model._style.name == expected, model._style.name
+                    check_history(model)
+                    if expected:
+                        check_answer(model)
+                except Exception as error:
+                    failures += 1
+                    print(f"FAILED {path.stem}, {kind}: {error!r:.500}")
+            print(f"{path.stem}: {expected}")
     return bool(failures)
 
 

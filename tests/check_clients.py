@@ -164,7 +164,8 @@ def check_lm_eval(url, folder, scratch):
 
     served = evaluated(
         "local-completions",
-        f"model=smol,tokenizer={MODEL},base_url={url}/v1/completions,batch_size=4",
+        f"model=smol,tokenizer={MODEL},tokenizer_backend=huggingface,"
+        f"base_url={url}/v1/completions,batch_size=4",
     )
     model, tokenizer = ModelOptions(MODEL, FORMAT, device="cpu", dtype="float32").load()
     own = evaluated(HFLM(model, tokenizer=tokenizer, backend="causal"))
