@@ -38,7 +38,10 @@ NOT_RUN = {
         "python3 scripts/run.py examples/qlora.py": IN_CI,
     },
     "docs/quantization.md": {"python3 scripts/run.py benchmarks/": BENCHMARK},
-    "docs/serving.md": {"pip install": INSTALLS},
+    "docs/serving.md": {
+        "pip install": INSTALLS,
+        '{"providers"': "is covered by tests/check_clients.py",
+    },
 }
 
 
