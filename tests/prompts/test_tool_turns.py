@@ -99,6 +99,13 @@ def test_a_template_that_refuses_a_system_message(refused, expected):
         prompt(template, [said("robot", "a")])
 
 
+def test_a_template_that_lets_no_user_follow_a_tool():
+    template = with_calls(
+        "{{ raise_exception('no') if m.role == 'user' and not loop.first }}{{ m.tool_calls }}"
+    )
+    assert prompt(template, [*HISTORY, said("user", "Stop")]).endswith("[tool:Y][tool:X\n\nStop]")
+
+
 def test_a_template_that_wants_parts():
     parts = "{% for p in m.content %}{{ '<|stop|>' if p.type == 'image' else p.text }}{% endfor %}"
     messages = [said("system", "s"), said("user", f"a{IMAGE}<|stop|>")]

@@ -50,17 +50,22 @@ def _with_instructions_moved(messages: list[Message], lost: Collection[int]) -> 
     ]
 
 
-def _as_plain_turns(messages: list[Message], start: int) -> list[Message]:
-    """For a strict template: from `start` on, the user instructs, and no role speaks twice."""
+def _as_plain_turns(messages: list[Message], start: int, joins_results: bool) -> list[Message]:
+    """For a strict template: from `start` on, the user instructs, and no role speaks twice.
+
+    With `joins_results`, what a user says straight after a tool's result becomes part of that.
+    """
     merged: list[Message] = []
     for message in messages:
         last = merged[-1] if merged else {}
         if message["role"] in _INSTRUCTING_ROLES and len(merged) >= start:
             is_opening = len(merged) == 1 and last["role"] in _INSTRUCTING_ROLES
             message = message | {"role": last["role"] if is_opening else "user"}
-        if last.get("role") == message["role"] != "tool" and "tool_calls" not in last:
+        is_repeated = last.get("role") == message["role"] != "tool" and "tool_calls" not in last
+        is_aside = joins_results and (last.get("role"), message["role"]) == ("tool", "user")
+        if is_repeated or is_aside:
             texts = filter(None, [last["content"], message["content"]])
-            merged[-1] = last | message | {"content": "\n\n".join(texts)}
+            merged[-1] = last | message | {"role": last["role"], "content": "\n\n".join(texts)}
         else:
             merged.append(message)
     return merged
@@ -116,9 +121,9 @@ class ChatEncoder:
         try:
             return messages, tools, self.habits.render(messages, tools, variables, continues)
         except TemplateError:
-            for start in 1, 0:
+            for way in (1, False), (0, False), (1, True):
                 with suppress(TemplateError):
-                    plain = _as_plain_turns(messages, start)
+                    plain = _as_plain_turns(messages, *way)
                     return plain, tools, self.habits.render(plain, tools, variables, continues)
             raise
 

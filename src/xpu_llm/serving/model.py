@@ -70,7 +70,7 @@ def blaming(what: str) -> Iterator[None]:
 
 
 def _schema_of(function: Json) -> Schema:
-    root = {"type": "object"} | (function.get("parameters") or {"properties": {}})
+    root: Json = {"type": "object"} | (function.get("parameters") or {"properties": {}})
     # By the letter a schema allows any further key, but no tool expects one.
     if "properties" in root and not root.keys() & {
         "$ref",

@@ -75,7 +75,10 @@ def for_a_template(given: Json) -> Message:
         with blaming("a tool call"):
             message["tool_calls"] = list(map(_with_parsed_arguments, calls))
     empty = message.get("refusal", "") if role == "assistant" else None
-    return message | content_of(message.get("content", empty))
+    message |= content_of(message.get("content", empty))
+    if IMAGE in message and role in ("system", "developer"):
+        raise ValueError("A system message takes only text. Put the image in a user's message.")
+    return message
 
 
 def _inner(given: Json) -> Json:
@@ -152,14 +155,13 @@ class Conversation(Body):
 
     @blaming("`tool_choice`")
     def _choice(self) -> tuple[Any, list[str] | None]:
-        mode, names = self.tool_choice, None
-        if isinstance(mode, dict) and mode["type"] == "allowed_tools":
-            mode, names = (
-                _inner(mode)["mode"],
-                [full_name(_inner(t)) for t in _inner(mode)["tools"]],
-            )
-        elif isinstance(mode, dict):
-            mode, names = "required", [full_name(_inner(mode))]
+        given = self.tool_choice
+        mode, names = given, None
+        if isinstance(given, dict) and given["type"] == "allowed_tools":
+            inner = _inner(given)
+            mode, names = inner["mode"], [full_name(_inner(each)) for each in inner["tools"]]
+        elif isinstance(given, dict):
+            mode, names = "required", [full_name(_inner(given))]
         if mode not in ("auto", "none", "required"):
             raise ValueError('`tool_choice` must be "auto", "none", "required" or name a tool.')
         return mode, names

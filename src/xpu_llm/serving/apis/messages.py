@@ -142,7 +142,7 @@ class MessageReply:
 
     def __init__(self, body: MessageBody, model: str, answers: Answers) -> None:
         self._blocks: list[Json] = []
-        self._message = {
+        self._message: Json = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",

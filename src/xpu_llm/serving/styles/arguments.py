@@ -151,7 +151,7 @@ class GemmaArguments(JsonArguments):
             r'|(?<=[{,])\s*(?P<key>[^\s:,{}[\]"\ud800-\udfff<][^:,{}[\]\ud800-\udfff]*):|.',
             re.DOTALL,
         )
-        as_json, depth = [], 0
+        as_json, depth = list[str](), 0
         for piece in pieces.finditer(text, at):
             if piece.lastgroup:
                 as_json += json.dumps(piece[piece.lastgroup]), ":" * (piece.lastgroup == "key")
