@@ -263,3 +263,12 @@ def test_a_prompt_is_paced_by_the_clock_unless_it_is_alone(cost):
         scheduler.took(seconds)
     assert max(after - before for before, after in pairwise(moments)) < 10
     assert now < 1.4 * 600 * cost * 1.5 + 12
+
+
+def test_short_prompts_are_read_at_once_only_before_an_answer_has_got_going():
+    scheduler = Scheduler(fake := Fake(99), Policy(paces_prompts=True), lambda request: None)
+    for tokens in [1], [2, 3, 4], [5]:
+        for token in tokens:
+            scheduler.add(Request("", [token] * 30, 9))
+        scheduler.step()
+    assert fake.steps == [[30], [1, 30, 30, 30], [1] * 4]

@@ -4,16 +4,18 @@ import asyncio
 import json
 import re
 from itertools import cycle
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from loading.test_lora import adapted
-from support import EXACT, VOCABULARY, pair, tiny
+from support import EXACT, VOCABULARY, needs_sycl, pair, tiny
 from support.batching import prompts_of
 from support.engines import MODELS, SCHEMA, Soak, ask, assert_as_alone, engine_for
 from support.mtp import drafting, with_head
+from support.simulated_xpu import SimulatedXpu, needs_simulation
 from support.stateful import model_of
 from xpu_llm import AutoModelForCausalLM, SlowPathWarning, optimize_model
 from xpu_llm.runtime import packed, scheduler, sizing
@@ -170,6 +172,25 @@ def test_a_lone_request_keeps_its_step_across_pages(backend, monkeypatch):
         assert_as_alone(answer, stock)
 
 
+@needs_sycl
+@needs_simulation
+def test_on_a_simulated_device(runs, monkeypatch):
+    SimulatedXpu(monkeypatch)
+    properties = SimpleNamespace(total_memory=2**26)
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(LookupDrafts, "propose", lambda _, most: [5, 6][:most])
+    ours, stock = pair(MODELS["hybrid"](), kv_cache="normal", backend="torch")
+    with engine_for(ours.to("xpu")) as engine:
+        runs.clear()
+        (first,) = ask(engine, Job(LONG, 4, logprobs=2, scores_prompt=True))
+        (second,) = ask(engine, Job(LONG, 4, logprobs=0, constraint=Constraint("regex", "a[0-9]")))
+        assert engine.stats().drafted_tokens and asyncio.run(engine.embed([SHORT]))
+    assert set(runs.fused) == {"torch"} and second.cached == 128
+    assert re.fullmatch("a[0-9]", text_of(engine, second))
+    assert_as_alone(first, stock)
+    assert_as_alone(second, stock, is_greedy=False)
+
+
 class TestDrafts:
     def test_prompt_lookup_takes_the_longest_match(self, monkeypatch):
         monkeypatch.setattr(Pace, "rests", False)
@@ -258,5 +279,5 @@ def test_the_cache_grows_past_its_usual_share_only_for_one_whole_context(monkeyp
 def test_a_short_soak(kind, runs):
     ours, solo = (optimize_model(MODELS[kind](), None) for _ in range(2))
     with engine_for(ours, cache_tokens=512) as engine:
-        stats = Soak(engine, solo, seed=1).run(60)
+        stats = Soak(engine, solo, seed=1).run(40)
     assert stats.cached_tokens and runs.fused

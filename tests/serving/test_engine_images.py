@@ -17,6 +17,7 @@ from xpu_llm.serving.engine import Job
 
 MARKS = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
 QWEN_MARKS = {"vision_start_token": "<boi>", "vision_end_token": "<eoi>", "video_token": "<video>"}
+AUDIO_MARKS = {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<eoa>"}
 TEXT = {"vocab_size": 203, "max_position_embeddings": 1024}
 
 
@@ -29,6 +30,7 @@ def without_videos(processor):
 
 def tokenizer_with(marks):
     tokenizer = letter_tokenizer()
+    tokenizer.pad_token = "<|endoftext|>"
     tokenizer.add_tokens([*marks.values()], special_tokens=True)
     for name, mark in marks.items():
         vars(tokenizer).update({name: mark, f"{name}_id": tokenizer.convert_tokens_to_ids(mark)})
@@ -81,12 +83,15 @@ def gemma3(kind):
 
 
 def gemma4(kind):
-    tokenizer, sizes = tokenizer_with(MARKS), {"hidden_size": 32, "intermediate_size": 32}
+    tokenizer, sizes = (
+        tokenizer_with(MARKS | AUDIO_MARKS),
+        {"hidden_size": 32, "intermediate_size": 32},
+    )
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
-    tower = sizes | heads | {"num_hidden_layers": 1, "patch_size": 2, "pooling_kernel_size": 1}
+    tower = sizes | heads | {"num_hidden_layers": 1, "patch_size": 2, "pooling_kernel_size": 2}
     model = model_of(kind, image_token_id=tokenizer.image_token_id, vision_config=tower)
     pictures = transformers.Gemma4ImageProcessorPil(
-        patch_size=2, pooling_kernel_size=1, max_soft_tokens=70
+        patch_size=2, pooling_kernel_size=2, max_soft_tokens=70
     )
     processor = without_videos(transformers.Gemma4Processor)(None, pictures, tokenizer, None)
     return model, processor, "<image>"

@@ -16,17 +16,22 @@ class Chunks:
     def __init__(self) -> None:
         self._usual: deque[float] = deque(maxlen=_SAMPLES)
         """The seconds for a token of each of the `_answers`, in steps without a prompt."""
-        self._tokens, self._answers = _FIRST_TOKENS, 0
+        self._tokens, self._answers, self._timed_answers = _FIRST_TOKENS, 0, 0
         self._read = self._depth = self._last_depth = 0
         self.gained = 1
         """How many tokens each answer got in this step."""
 
     def begin(self, answers: int) -> None:
-        if answers != self._answers:
-            self._usual.clear()
         if answers < self._answers:
             self._tokens = _FIRST_TOKENS
+        # A few more are no quicker, so the old times are on the safe side.
+        if answers < self._answers or answers > 2 * self._timed_answers:
+            self._usual.clear()
         self._answers, self._read, self._depth, self.gained = answers, 0, 0, 1
+
+    def ignore(self) -> None:
+        """This step's time, since it reads more than was granted."""
+        self.gained = 0
 
     def grant(self, position: int, wanted: int) -> int:
         """How many tokens from `position` on this step still has time for."""
@@ -41,6 +46,8 @@ class Chunks:
         return count
 
     def took(self, seconds: float) -> None:
+        if not self.gained:
+            return
         if self._read:
             usual = median_low(self._usual)
             fitting = self._read * (_PAUSE - 1) * usual / max(seconds - usual, 1e-9)
@@ -49,3 +56,4 @@ class Chunks:
             self._last_depth = self._depth
         elif self._answers:
             self._usual.append(seconds / self.gained)
+            self._timed_answers = self._answers

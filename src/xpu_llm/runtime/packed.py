@@ -86,10 +86,9 @@ def _inputs(pieces: Sequence[Piece], device: torch.device) -> Inputs:
             inputs.positions = places = places.expand(POSITION_AXES, 1, -1).contiguous()
             places[..., first : first + count] = places_of(media.places, own)[-POSITION_AXES:]
         if media and (span := media.span_at(own.start)):
-            inputs.tokens, inputs.layer_inputs = (
-                None if each is None else each.narrow(1, own.start - span.positions.start, count)
-                for each in (span.states, span.layer_inputs)
-            )  # type: ignore[assignment]
+            given, start = (span.states, span.layer_inputs), own.start - span.positions.start
+            parts: Any = (each if each is None else each.narrow(1, start, count) for each in given)
+            inputs.tokens, inputs.layer_inputs = parts
         first += count
     return inputs
 

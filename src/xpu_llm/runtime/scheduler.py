@@ -48,6 +48,9 @@ class Executor(Protocol):
     def refresh(self) -> bool:
         """Follow the model. True if that has changed, and raises if it can no longer run."""
 
+    def move_to_host(self) -> int:
+        """Returns the bytes that this frees on other devices."""
+
     def drafts(self, tokens: list[int]) -> Drafts | None:
         """For a request that is alone from now on."""
 
@@ -206,12 +209,19 @@ class Scheduler:
         turns = deque(prompts + answers if policy.prefills_first else answers + prompts)
         if chunks:
             chunks.begin(len(answers))
+        # Requests that were sent together should decode together, though one came a step sooner.
+        is_burst = all(len(each.tokens) <= each.prompt_length + 1 for each in answers)
         pieces, budget = [], policy.max_batch_tokens
         rows = max(_MOST_LOGITS // self.executor.vocabulary, 1)
         while budget and (chosen := turns.popleft() if turns else self._admit()):
             if not (pending := self._pending(chosen)):
                 continue
             count = 1 if pending == 1 else self._chunk(chosen, min(pending, budget), rows)
+            if chunks and pending > 1:
+                if is_burst and pending <= budget:
+                    chunks.ignore()
+                else:
+                    count = chunks.grant(running[chosen].length, count)
             if not count:
                 break
             pieces.append(piece := self._piece(chosen, count))
@@ -230,8 +240,7 @@ class Scheduler:
             ends.append(request.media.next_border(table.length))
         if self.pager.snapshots and self._can_share(request):
             ends.append(self.pager.next_stop(table))
-        count = int(min(ends)) - table.length
-        return self._chunks.grant(table.length, count) if self._chunks else count
+        return int(min(ends)) - table.length
 
     def _piece(self, request: Request, count: int, drafts: Sequence[int] = ()) -> Piece:
         table, length = self.running[request], len(request.tokens)

@@ -9,6 +9,7 @@ from ...kv import cache_name
 from ...kv.memory import layer_width
 from ...kv.paged import PagePool
 from ...runtime.drafts import Drafts, HeadDrafts, LookupDrafts
+from ...runtime.mtp import HeadRunner
 from ...runtime.pacing import Pace
 from ...runtime.packed import Output, PackedRunner, Piece, runner_of, sample_pages
 from ...runtime.ropes import RopeByRequest, context_length, restart_length
@@ -63,7 +64,8 @@ class PackedExecutor(_Executor):
     def __init__(self, model: Any, runner: Runner, config: Any, serving: Serving | None) -> None:
         super().__init__(model)
         self._find, self._serving = _served_runner if serving else runner_of, serving or Serving()
-        self._pace, self._head = Pace(), None
+        self._pace = Pace()
+        self._head: HeadRunner | None = None
         # First, since an MTP head takes memory.
         runners = self._adopt(runner)
         name = cache_name(settings_of(model).kv_cache, runner.like.device, 1)
