@@ -81,7 +81,7 @@ def check_history(model):
     messages += called(*calls, content="text", reasoning_content="thought")
     messages += [{"role": "assistant", "content": "answer_1"}]
     messages += [{"role": "developer", "content": "rule_2"}, {"role": "user", "content": "again"}]
-    messages += called(("get_time", {}), prefix="later_") + [{"role": "user", "content": "aside"}]
+    messages += [*called(("get_time", {}), prefix="later_"), {"role": "user", "content": "aside"}]
     text = model.engine.tokenizer.decode(model.chat_prompt(Chat(messages, TOOLS)).ids)
     words = "rule_1 rule_2 Well? city_1 city_2 result_0 result_1 answer_1 again aside get_time"
     lost = [each for each in words.split() if each not in text]

@@ -145,7 +145,7 @@ class Server(Client):
 
 @contextmanager
 def running(model, tokenizer, queue=256, **limits):
-    limits = EngineOptions(cache_tokens=CACHE_TOKENS, **limits)
+    limits = EngineOptions(cache_tokens=CACHE_TOKENS, step_tokens=512, **limits)
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         Engine(model, tokenizer, limits) as engine,
@@ -185,6 +185,7 @@ def test_eight_at_a_time_on_the_paged_kernels(server, alone, stream):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_pages(server, stream):
     server.hold()
+    before = server.engine.stats().answer_tokens
     body = {"messages": chat(words(1, 20)), "max_tokens": 900, "stream": stream}
     connection = server.send("/v1/chat/completions", body)
     wait_until(lambda: server.pages > 0)
@@ -192,7 +193,7 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
     wait_until(lambda: server.requests == 0)
     server.release()
     wait_until(lambda: server.pages == 0)
-    assert len(server.steps) < 900
+    assert server.engine.stats().answer_tokens - before < 900
 
 
 def test_a_full_queue_refuses_at_once(folder):
