@@ -7,12 +7,15 @@ import re
 from collections import Counter
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 
 from support import EXACT, VOCABULARY, tiny
 from support.chat import letter_tokenizer
 from support.stateful import model_of
+from xpu_llm.runtime import drafts
+from xpu_llm.runtime.pacing import Pace
 from xpu_llm.serving.engine import Constraint, Engine, EngineOptions, Job
 
 MODELS = {
@@ -154,6 +157,9 @@ class Soak:
                 else re.fullmatch(job.constraint.source, text)
             )
 
+    # Whatever the clock says, and though a random model seldom repeats itself.
+    @mock.patch.multiple(Pace, rests=False, drafts=lambda _: 3, record=lambda *_: None)
+    @mock.patch.object(drafts, "_MATCHES", (3, 1))
     def run(self, count, batch=20):
         """Gives the engine's stats, once it has been checked that nothing is left in it."""
         for _ in range(count // batch):
