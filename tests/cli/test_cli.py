@@ -158,7 +158,9 @@ def test_convert_calibrates_on_a_file(folder, tmp_path):
     options = "--calibration", text, "--low-bit=Q4_0"
     assert command("convert", folder, tmp_path / "out", *options).status == 0
     ids = [word_tokenizer()(words(0, 40)).input_ids]
-    expected = AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True, calibration=ids)
+    expected = AutoModelForCausalLM.from_pretrained(
+        folder, load_in_low_bit="sym_int4", calibration=ids
+    )
     name, actual = (
         "model.layers.0.mlp.up_proj.weight",
         load_file(tmp_path / "out/model.safetensors"),
@@ -243,7 +245,7 @@ def test_eval_gives_the_perplexity_of_transformers(folder, tmp_path, runs):
     report = json.loads(
         command(*arguments, "--against", folder, "--low-bit=sym_int4", "--json").out
     )
-    ours = AutoModelForCausalLM.from_pretrained(folder, load_in_4bit=True)
+    ours = AutoModelForCausalLM.from_pretrained(folder, load_in_low_bit="sym_int4")
     actual, exact = (each(windows).logits[:, :-1].log_softmax(-1) for each in (ours, tiny()))
     divergence = torch.nn.functional.kl_div(actual, exact, reduction="sum", log_target=True) / 38
     assert report["kl_divergence"] == pytest.approx(float(divergence), abs=EXACT)
