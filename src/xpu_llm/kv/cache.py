@@ -35,6 +35,8 @@ class SteppedCache(DynamicCache):
 
     layer_class: type[NormalLayer]
     layers: list[Any]
+    keeps_all_keys = False
+    """Whether new sliding layers do, as in a `DynamicCache` that was made without a config."""
 
     def __init__(self, data: LegacyCache | None = None, config: Any = None) -> None:
         stock = DynamicCache(config=config)
@@ -185,7 +187,7 @@ class SteppedCache(DynamicCache):
 
     def _new_part(self, spec: StateSpec) -> Any:
         if isinstance(spec, KvSpec):
-            return self.layer_class(spec.window)
+            return self.layer_class(None if self.keeps_all_keys else spec.window)
         return IndexLayer(spec) if isinstance(spec, IndexSpec) else RecurrentLayer()
 
     def _new_layer(self, state: LayerState) -> Any:
