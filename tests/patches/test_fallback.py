@@ -152,7 +152,7 @@ def _foreign_calls(config):
     biased = torch.full((7, 7), -torch.inf).triu(1) + torch.arange(7.0)
     packed = torch.tensor([[0, 1, 2, 0, 1, 2, 3]] * 2)
     return {
-        "DynamicCache": {CACHE: transformers.DynamicCache()},
+        "OwnCache": {CACHE: type("OwnCache", (transformers.DynamicCache,), {})()},
         "StaticCache": {CACHE: transformers.StaticCache(config, 16)},
         "attention_mask": {"attention_mask": biased.expand(2, 1, 7, 7)},
         "packs": {"position_ids": packed, "use_cache": False},

@@ -55,7 +55,7 @@ def test_between_two_layers(model_type, options):
 
 def test_a_stock_cache():
     model = optimize_model(tiny(num_hidden_layers=4))
-    cache = started(model, transformers.DynamicCache)
+    cache = started(model, type("OwnCache", (transformers.DynamicCache,), {}))
     interrupt(lambda: last_logits(model, cache), transformers.DynamicLayer, "update", 3)
     assert [layer.get_seq_length() for layer in cache.layers] == [99] * 4
 

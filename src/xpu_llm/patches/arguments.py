@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from .. import internals
-from ..kv import SteppedCache
 from ..runtime.runner import Runner
 
 # Transformers renamed the first to the second, and takes both for now.
@@ -82,10 +81,6 @@ def obstacle(call: dict[str, Any], tokens: Tensor, config: Any) -> str | None:
         return "autocast is on"
     if internals.is_transforming():
         return "a tracer, a torch.func transform or forward-mode AD is on"
-
-    cache = cache_of(call)
-    if cache is not None and not isinstance(cache, SteppedCache):
-        return f"the cache is a {type(cache).__name__}; pass one from xpu_llm.kv, or none"
     return None
 
 

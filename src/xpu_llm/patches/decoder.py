@@ -30,6 +30,7 @@ from .arguments import (
 from .building import Whole, is_trusted
 from .fusion import Built, Fusion
 from .layerwise import LayerCalls, serving
+from .stock_cache import take_over
 
 
 @torch.compiler.assume_constant_result
@@ -108,7 +109,11 @@ class FusedDecoder(Mixin, nn.Module):
     def _built_for(
         self, call: dict[str, Any], tokens: Tensor, owner: nn.Module | None = None
     ) -> Built | None:
-        built = obstacle(call, tokens, self.config) or self.ready(owner, tokens.requires_grad)
+        # Training comes first: it is the reason that the caller cannot remove.
+        reason = None if self.training else obstacle(call, tokens, self.config)
+        built = reason or self.ready(owner, tokens.requires_grad)
+        if not isinstance(built, str):
+            built = take_over(cache_of(call), self.config) or built
         if isinstance(built, str):
             self.fusion.fall_back(built)
             return None

@@ -166,7 +166,7 @@ def test_anything_else_goes_to_the_stock_loop(name, both_loops):
     def generate():
         options = {
             "no_cache": {"use_cache": False},
-            "stock_cache": {CACHE: transformers.DynamicCache()},
+            "stock_cache": {CACHE: type("OwnCache", (transformers.DynamicCache,), {})()},
             "hidden_states": {"output_hidden_states": True},
         }
         return greedy(model, ids_of(1, 3), 4, **options.get(name, {}))

@@ -17,6 +17,7 @@ from .. import batching
 from ..arguments import CACHE_ARGUMENTS, GENERATION_EXTRAS, cache_of
 from ..decoder import stepped_decoder
 from ..model import our_cache
+from ..stock_cache import take_over
 from . import loop
 from .candidates import Candidates, are_served, asks_for_head
 from .mtp import head_of
@@ -196,6 +197,9 @@ class GeneratingModel(Mixin):
         is_users = cache_of(model_kwargs) is not None
         stock = super()._prepare_cache_for_generation  # type: ignore[misc]
         result = stock(generation_config, model_kwargs, *args, **kwargs)
+        if is_users and (decoder := stepped_decoder(self)) is not None and not decoder.training:
+            # Before the first forward, which would be too late for our loop.
+            take_over(cache_of(model_kwargs), decoder.config)
         batch = kwargs["batch_size"] if "batch_size" in kwargs else args[1]
         sequences = batch * max(generation_config.num_beams, generation_config.num_return_sequences)
         sized = (model_kwargs.get(name) for name in ("position_ids", "attention_mask"))
