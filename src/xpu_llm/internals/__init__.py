@@ -3,7 +3,9 @@
 tests/test_internals.py fails when one moves, and also covers the private methods that we override.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +23,7 @@ TO_COPY = torch.ops.aten._to_copy.default
 RESHAPE_ALIAS = torch.ops.aten._reshape_alias.default
 map_only: Callable[..., Any] = _pytree.tree_map_only
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 STOCK_SAMPLE = GenerationMixin._sample
 STOCK_ASSISTED_DECODING = GenerationMixin._assisted_decoding
 CONFIG_FILE_ARGUMENT = "_configuration_file"
@@ -67,6 +70,12 @@ def is_transforming() -> bool:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
+
+
+def is_in_autocast_block() -> bool:
+    """Also within `__torch_dispatch__`, where autocast itself is off."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
 
 
 def is_watched() -> bool:
@@ -209,9 +218,22 @@ def pad_token_of(generation_config: Any) -> Tensor:
     return generation_config._pad_token_tensor
 
 
-def load_without_cast(model: Any, patterns: Sequence[str]) -> None:
-    """Have `from_pretrained` hand over the matching tensors in the checkpoint's own dtype."""
-    stock = model._get_dtype_plan
+def _pattern_for(names: Iterable[str]) -> str:
+    """Matches just these dotted names, up to the end. Parts that go on alike share a branch."""
+    rests, branches = defaultdict(list), defaultdict(list)
+    for name in sorted(names):
+        first, dot, rest = name.partition(".")
+        rests[first + dot].append(rest)
+    for first, each in rests.items():
+        branches[_pattern_for(each) if first.endswith(".") else "$"].append(re.escape(first))
+    choices = (f"(?:{'|'.join(firsts)}){rest}" for rest, firsts in branches.items())
+    return f"(?:{'|'.join(choices)})"
+
+
+def load_without_cast(model: Any, names: Collection[str]) -> None:
+    """Have `from_pretrained` hand over these tensors in the checkpoint's own dtype."""
+    # Transformers tries every pattern on every tensor, so one for each name would be quadratic.
+    stock, patterns = model._get_dtype_plan, [f"^{_pattern_for(names)}"] if names else []
     model._get_dtype_plan = lambda dtype: dict.fromkeys(patterns) | stock(dtype)
 
 

@@ -1,7 +1,6 @@
 """Plugs into `from_pretrained`: quantizes float tensors as they arrive, or restores packed ones."""
 
 import copy
-import re
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -112,7 +111,7 @@ class LowBitQuantizer(HfQuantizer):
         if self._request.ranks is not None:
             self._prepare_share(model, self._request.ranks)
         # Casting on the way in would make a float copy, or spoil packed 16-bit weights.
-        internals.load_without_cast(model, [f"^{re.escape(name)}$" for name in self._handled])
+        internals.load_without_cast(model, self._handled)
         self._place(kwargs.get("device_map"))
 
     def _prepare_share(self, model: Any, ranks: Ranks) -> None:
