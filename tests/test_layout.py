@@ -25,6 +25,7 @@ ROWS = [
     ["settings", "prompts"],
     ["kv", "quant"],
     ["backends", "encoded_tensor"],
+    ["half_precision"],
     ["errors", "internals", "mixins"],
 ]
 ROW_OF = {name: index for index, row in enumerate(ROWS) for name in row}

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch import Tensor
 
-from . import internals
+from . import half_precision, internals
 
 _PRODUCTS = {
     getattr(torch.ops.aten, name)
@@ -84,11 +84,13 @@ class EncodedTensor(Tensor):
             return result
 
         plain_args, plain_kwargs = internals.map_only(EncodedTensor, decode, (args, kwargs))
-        # Gradients always come from dequantized values.
-        if func.overloadpacket in _PRODUCTS and not internals.is_in_backward():
-            for source, _ in decoded.values():
+        if func.overloadpacket in _PRODUCTS:
+            # Gradients always come from dequantized values.
+            for source, _ in () if internals.is_in_backward() else decoded.values():
                 _root_of(source).report_float_product()
-        result = func(*plain_args, **plain_kwargs)
+            result = half_precision.product(func, plain_args, plain_kwargs)
+        else:
+            result = func(*plain_args, **plain_kwargs)
         for written in internals.written_tensors(func, args, kwargs):
             if isinstance(written, EncodedTensor):
                 written.write(decode(written))

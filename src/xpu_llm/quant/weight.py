@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import internals
 from ..encoded_tensor import EncodedTensor
 from ..errors import warn_slow_path
-from . import editing, encoding, traced
+from . import editing, encoding, rows, traced
 from .matrix import PackedMatrix
 from .packed_data import PackedData
 from .repeated import repeated
@@ -224,6 +224,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 def _matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
     if isinstance(b, PackedWeight):
+        is_gradient = internals.is_in_backward() and type(a) is Tensor and a.ndim == 2
+        if is_gradient and bias is None and not b.transposed and rows.has_memory(b.matrix):
+            return rows.input_gradient(a, b.matrix)
         return _linear(a, _transpose(b), bias)
     if b.ndim < 2 or bias is not None:
         return NotImplemented
@@ -276,5 +279,6 @@ PackedWeight.handlers = COMMON_HANDLERS | {
     aten.matmul.default: _matmul,
     aten.addmm.default: _addmm,
     aten.expand.default: repeated,
+    aten.slice.Tensor: rows.sliced,
     aten.embedding.default: _embedding,
 }
