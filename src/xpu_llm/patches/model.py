@@ -20,6 +20,7 @@ from ..settings import settings_of
 from .arguments import UnbuiltMasks, by_name, cache_of, has_built_mask, takes_cache, tokens_of
 from .decoder import FusedDecoder, body_of, own_decoder, stepped_decoder
 from .guards import Guards, stamps_of
+from .training import ready_for_training
 
 
 def _special_attention_layers(cache: Cache) -> list[str]:
@@ -74,6 +75,11 @@ class PatchedModel(Mixin, nn.Module):
         with undone_on_failure(cache_of(call)):
             output = super().forward(*args, **kwargs)
         return self._with_our_cache(output, list(call.values()))
+
+    def train(self, mode: bool = True) -> Any:
+        if mode:
+            ready_for_training(self)
+        return super().train(mode)
 
     def _text_decoder(self) -> FusedDecoder | None:
         decoder = None if self.config.is_encoder_decoder else self.get_decoder()
