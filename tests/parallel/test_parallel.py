@@ -199,6 +199,7 @@ def test_other_uses(ranks, folders):
         ("hidden states", "no rank has all of output_hidden_states"),
         ("training", "is for inference"),
         ("saving", "cannot save it"),
+        ("dequantizing", "cannot dequantize it"),
         ("resizing", "cannot resize"),
     ],
 )

@@ -258,6 +258,8 @@ def misuse(folder, tp, pp, what):
                 model.requires_grad_(True)(IDS)
         case "saving":
             model.save_pretrained(folder)
+        case "dequantizing":
+            model.dequantize()
         case "resizing":
             model.resize_token_embeddings(300)
 

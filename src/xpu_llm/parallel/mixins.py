@@ -173,6 +173,9 @@ class SplitModel(Mixin, nn.Module):
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> NoReturn:
         _refuse("resize the vocabulary")
 
+    def dequantize(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse("dequantize it")
+
     def load_adapter(self, *args: Any, **kwargs: Any) -> Any:
         if self.ranks.sizes.tensor > 1:
             _refuse("take an adapter. Merge it into the float model")
