@@ -80,3 +80,10 @@ def set_class(module: nn.Module, cls: type) -> None:
 def extend(module: nn.Module, mixin: type[Mixin]) -> None:
     if not isinstance(module, mixin):
         set_class(module, _subclass(mixin, *_bases_of(type(module))))  # type: ignore[arg-type]
+
+
+def retract(module: nn.Module, mixin: type[Mixin], stock: type | None = None) -> None:
+    """Undo `extend`, for this mixin and its subclasses. `stock` replaces the original class."""
+    mixins, stock = _bases_of(type(module))[:-1], stock or original_class(module)
+    kept = [each for each in mixins if not issubclass(each, mixin)]
+    set_class(module, _subclass(*kept, stock) if kept else stock)

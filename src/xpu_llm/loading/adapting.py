@@ -95,6 +95,13 @@ def settings_to_save(model: nn.Module) -> Settings:
     return replace(settings, low_bit=held.low_bit, mixed_precision=held.mixed_precision)
 
 
+def forget_merges(module: nn.Module) -> None:
+    """For a module whose weights are no longer packed."""
+    vars(module).pop(_WIDENED, None)
+    if isinstance(module, MergingLayer):
+        vars(module).pop("merges", None)
+
+
 class MergingLayer(Mixin):
     """Merges into a wider format, and unmerges to the very weights that there were before."""
 

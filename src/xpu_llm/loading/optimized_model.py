@@ -15,6 +15,7 @@ from ..quant.convert import packed_weights
 from ..quant.dequantized import DequantizedWeight
 from ..quant.held_formats import vocabulary_weights
 from .adapting import adopt
+from .dequantizing import dequantize
 from .saving import rope_buffers, save, save_module
 
 
@@ -83,6 +84,11 @@ class OptimizedModel(OptimizedModule, MeasuredModel):
         if len(args) > 2:
             raise TypeError("Pass the options of save_pretrained by name.")
         return self.save_low_bit(save_directory, **options)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Any:
+        """Replace every packed weight with its values as floats, in place. It stays fused."""
+        dequantize(self, dtype)
+        return self
 
     @property
     def device(self) -> torch.device:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .. import internals
-from ..mixins import Mixin, extend, set_class
+from ..mixins import Mixin, extend, original_class, retract, set_class
 from .experts import PackedExperts
 from .offloaded import PackedWeightsMap
 from .state_dicts import label_for, make_loadable
@@ -168,3 +168,14 @@ def install(module: nn.Module, weight: nn.Parameter, attribute: str = "weight") 
         extend(module, PackedEmbedding if isinstance(module, nn.Embedding) else PackedModule)
     module.weight = weight
     internals.mark_initialized(module)
+
+
+def uninstall(module: nn.Module) -> None:
+    """Give a module whose weights are floats again the class that it had before `install`."""
+    if not isinstance(module, PackedModule):
+        return
+    if vars(module).pop("stays_on_host", False):
+        module.weight.data = module.weight.data.to(module.output_anchor.device)
+        del module.output_anchor
+    stock = {LowBitLinear: nn.Linear, LowBitEmbedding: nn.Embedding}
+    retract(module, PackedModule, stock.get(original_class(module)))
