@@ -1,6 +1,6 @@
 """Compare every causal-LM type of the installed Transformers with stock, as a tiny random model.
 
-python scripts/census.py                   # and rewrite the table in docs/models.md
+python scripts/census.py                   # and rewrite docs/development/families.md
 python scripts/census.py --check           # fail on a fault, or on a stale table
 python scripts/census.py mixtral gemma2    # only these; the table is left alone
 python scripts/census.py --hide-families   # as if Transformers had just added each type
@@ -19,7 +19,7 @@ from xpu_llm.families.registry import FAMILIES
 
 __all__ = ["compare", "tiny_model"]
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "models.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "development" / "families.md"
 START, END = "<!-- census:start -->", "<!-- census:end -->"
 
 

@@ -2,7 +2,8 @@
 
     python scripts/xe_report.py [--keep DIR]
 
-It prints the tables of docs/intel-gpu.md. Their ceilings are estimates from those counts.
+It prints the tables of docs/development/gpu-kernels.md. Their ceilings are estimates from those
+counts.
 """
 
 import argparse

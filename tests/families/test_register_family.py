@@ -1,4 +1,4 @@
-"""A user's own model type, with the example from docs/models.md."""
+"""A user's own model type, with the example from docs/development/families.md."""
 
 import re
 from pathlib import Path
@@ -21,7 +21,7 @@ from xpu_llm.families import (
     rope_of,
 )
 
-PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+PAGE = Path(__file__).parents[2] / "docs" / "development" / "families.md"
 IDS = ids_of(2, 12)
 
 

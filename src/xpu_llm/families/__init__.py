@@ -1,4 +1,4 @@
-"""What `register_family` takes, and the readers that fill it. docs/models.md has an example."""
+"""What `register_family` takes, and its readers. docs/development/families.md has an example."""
 
 from ..backends.ops import BlockPattern, DeltaHeads, Heads, LatentHeads, Norm, Routing, ScanHeads
 from .llama import LlamaLayer

@@ -1,4 +1,4 @@
-"""Reads the pickled sym_int4 checkpoints of ipex-llm. docs/migrating.md has their layout."""
+"""Reads ipex-llm's pickled sym_int4 checkpoints. docs/development/importers.md has their layout."""
 
 import pickle
 import zipfile

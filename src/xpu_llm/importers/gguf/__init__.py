@@ -1,4 +1,4 @@
-"""Reads GGUF files. docs/gguf.md lists the types and architectures."""
+"""Reads GGUF files. docs/development/gguf.md lists the types and architectures."""
 
 import math
 from dataclasses import dataclass, field
