@@ -2,7 +2,8 @@
 
 python tests/check_docs.py [docs/serving.md]
 
-Larger models have tiny stand-ins. test_docs.py runs the other pages.
+Larger models have tiny stand-ins. test_docs.py runs the other pages. It needs the `serve` and
+`train` extras, and Debian's flite to speak.
 """
 
 import os
@@ -18,11 +19,16 @@ import time
 from pathlib import Path
 
 from support.docs_pages import PAGES
-from support.docs_runner import SMALL, has_commands, run_page, to_run
+from support.docs_runner import SMALL, is_long, run_page, to_run
 
 # A page that is not here has to print something.
 PRINTS = {
     "README.md": "Paris",
+    "docs/chat.md": r"(?s)Paris.*Rome.*Madrid",
+    "docs/choosing.md": "q6_k",
+    "docs/encoders.md": r"(?is)\[ ?0\.[4-9]\d+, +-?0\.[01].*Assistant:.*red.*weather is nice",
+    "docs/lora.md": "21:15",
+    "docs/structured-output.md": r"name='.+' continent='\w+'",
     "docs/command-line.md": r"(?is)Paris.*sym_int4.*Paris.*decode.*perplexity",
     "docs/serving.md": "Paris",
     # The same tokens on each of four ranks.
@@ -31,7 +37,7 @@ PRINTS = {
 
 
 def main(pages):
-    for page in pages or [each for each in PAGES if each in PRINTS or has_commands(each)]:
+    for page in pages or [each for each in PAGES if each in PRINTS or is_long(each)]:
         start = time.monotonic()
         with tempfile.TemporaryDirectory() as folder:
             printed = run_page(page, Path(folder), real=[SMALL])

@@ -10,6 +10,7 @@ import torch
 
 from support.docs_marks import NOT_RUN, reason_for
 from support.docs_pages import (
+    FOR_CONTRIBUTORS,
     PAGES,
     ROOT,
     anchors_in,
@@ -19,31 +20,28 @@ from support.docs_pages import (
     snippets_of,
     text_of,
 )
-from support.docs_runner import PROGRAMS, has_commands, run_page, to_run
+from support.docs_runner import PROGRAMS, is_long, run_page, to_run
 
 each_page = pytest.mark.parametrize("page", PAGES)
 FUSED = r"backend +cpu.*\nfused +yes\n"
 # What each page prints with tiny random models. A page that is not here has to print something.
 # On all of them, a slow path is an error.
 PRINTS = {
-    "README.md": r"^The capital of France is.",
+    "docs/chat.md": r"(?s)(\S.*\n){4}",
     "docs/api.md": FUSED + r"low_bit +q5_k\nkv_cache +int8\n(?s:.*)\n6 tokens in \d+ bytes",
     "docs/contributing.md": r"'Normalize': 1.*\[\[1\., 1\., 1\., 1\.\]\]",
     "docs/ecosystem.md": r"'generated_text': .The capital of France is",
     "docs/gguf.md": FUSED + r"low_bit +sym_int4",
     "docs/importing.md": FUSED + r"low_bit +\w+_int4",
-    "docs/lora.md": FUSED,
     # test_register_family.py compares the model that it fuses with stock.
-    "docs/models.md": r"^$",
+    "docs/development/families.md": r"^$",
     "docs/quantization.md": FUSED + r"(?s:.*)MB \(.*q6_k",
-    "docs/qwen-and-phi3-small.md": r"France\?<\|im_end\|>\n<\|im_start\|>assistant\n.",
+    "docs/models.md": r"France\?<\|im_end\|>\n<\|im_start\|>assistant\n.",
 }
 
 
 @pytest.mark.grad
-@pytest.mark.parametrize(
-    "page", [each for each in PAGES if to_run(each) and not has_commands(each)]
-)
+@pytest.mark.parametrize("page", [each for each in PAGES if to_run(each) and not is_long(each)])
 def test_python_blocks_run(page, tmp_path, monkeypatch, request):
     # A model without a stand-in is an error, and not a download.
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
@@ -106,7 +104,10 @@ def test_named_files_exist(page):
 
 
 def test_the_readme_links_to_every_page():
-    assert set(PAGES) - set(relative_links_in(text_of("README.md"))) == {"README.md"}
+    """Or for a contributors' page, to the one that lists them."""
+    listed = {f"docs/{link}" for link in relative_links_in(text_of("docs/contributing.md"))}
+    linked = {*relative_links_in(text_of("README.md")), *listed.intersection(FOR_CONTRIBUTORS)}
+    assert set(PAGES) - linked == {"README.md"}
 
 
 def test_reading_a_page():

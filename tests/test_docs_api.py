@@ -22,7 +22,7 @@ from xpu_llm.kv import CACHE_NAMES, SteppedCache, cache_name
 from xpu_llm.quant import FORMATS
 from xpu_llm.transformers import arguments
 
-PAGE = text_of("docs/api.md")
+PAGE = text_of("docs/api.md") + text_of("docs/development/family-api.md")
 MODULES = [
     f"xpu_llm{name}"
     for name in ("", ".kv", ".optimize", ".transformers", ".transformers.qlora", ".families")
@@ -38,6 +38,7 @@ INTERNAL = {
     "get_compression_tail",
     "update_compressed_states",
     "fits",
+    "keeps_all_keys",
     "layer_class",
     "of",
     "reserve",

@@ -8,6 +8,7 @@ IN_CI = "is covered by .ci/run or .ci/long"
 # By page, and by how the command or the block starts.
 NOT_RUN = {
     "README.md": {
+        "pip install": INSTALLS,
         "python3 scripts/run.py examples/generate.py": IN_CI,
         "python3 scripts/run.py -m pytest": IN_CI,
     },
@@ -19,14 +20,13 @@ NOT_RUN = {
         "python3 scripts/run.py tests/check_parallel_families.py": IN_CI,
         "micromamba create": INSTALLS,
     },
-    "docs/installing.md": {
+    "docs/development/packaging.md": {
         "pip install": INSTALLS,
         "python -m build": "is covered by scripts/check_packages.py",
     },
+    "docs/installing.md": {"pip install": INSTALLS},
     "docs/intel-gpu.md": {
         "sudo usermod": GPU,
-        "python3 scripts/run.py examples/generate.py": IN_CI,
-        "python3 scripts/run.py -m xpu_llm doctor": "is covered by tests/doctor/test_doctor.py",
         "from xpu_llm import": GPU,
     },
     "docs/parallelism.md": {

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = [
+    "README.md",
+    *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md")),
+]
+FOR_CONTRIBUTORS = [
+    *(f"docs/{name}.md" for name in ("architecture", "checkpoint-format", "contributing")),
+    *(each for each in PAGES if each.startswith("docs/development/")),
+]
 _SHELLS = ("bash", "sh", "shell")
 _FENCED = re.compile(r"^ *(```+|~~~+)(.*)\n((?:.*\n)*?) *\1 *$", re.M)
 _PROMPT = "$ "

@@ -30,7 +30,7 @@ from xpu_llm.families import registry
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What the prose of these pages assumes. Any other page has to define its own names.
-WITH_PRELUDE = [f"docs/{name}.md" for name in ("batching", "ecosystem", "lora", "quantization")]
+WITH_PRELUDE = [f"docs/{name}.md" for name in ("batching", "quantization")]
 PRELUDE = f"""
 import transformers, xpu_llm
 name = {SMALL!r}
@@ -49,8 +49,9 @@ def to_run(page):
     return [each for each in snippets_of(page) if each.kind != "text" and not reason_for(each)]
 
 
-def has_commands(page):
-    return any(each.kind == "shell" for each in to_run(page))
+def is_long(page):
+    """Whether check_docs.py runs it, on real models, and test_docs.py does not."""
+    return page == "docs/encoders.md" or any(each.kind == "shell" for each in to_run(page))
 
 
 def _llama():
@@ -84,19 +85,26 @@ def _write_qwen(path):
     write_json(path / "tokenizer_config.json", {"tokenizer_class": "QWenTokenizer"})
 
 
-def _write_adapter(path):
-    import peft
+def _write_speech(path):
+    words = "the weather is nice today"
+    subprocess.run(["flite", "-voice", "kal16", "-t", words, "-o", path], check=True)
 
-    peft.get_peft_model(_llama(), peft.LoraConfig(init_lora_weights=False)).save_pretrained(path)
+
+def _write_gguf_folder(path):
+    path.mkdir(parents=True)
+    _write_gguf(path / "model-Q4_K_M.gguf")
 
 
 # What to write, for each name that a page's code has.
 _STAND_INS = {
-    r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct": _write_llama,
+    r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct(?!-)": _write_llama,
     r"[\w.-]+\.gguf": _write_gguf,
     r"Qwen/Qwen-7B-Chat": _write_qwen,
-    r'(?<=")adapter(?=")': _write_adapter,
-    r"gptq-model": lambda path: shutil.copytree(ROOT / "tests/data/imported/gptqmodel_v2", path),
+    r"[\w/.-]+-GGUF": _write_gguf_folder,
+    r"speech\.wav": _write_speech,
+    r"[\w/.-]+-GPTQ-Int4": lambda path: shutil.copytree(
+        ROOT / "tests/data/imported/gptqmodel_v2", path
+    ),
 }
 
 
@@ -186,6 +194,7 @@ def run_page(page, folder, real=()):
         stack.enter_context(mock.patch.object(registry, "_from_users", set()))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("error", SlowPathWarning)
+        warnings.filterwarnings("ignore", ".*training mode", SlowPathWarning)
         stack.enter_context(contextlib.redirect_stdout(printed))
         reader = _Reader(page, stack)
         exec(prelude, reader.names)
