@@ -24,7 +24,7 @@ from support.docs_runner import SMALL, is_long, run_page, to_run
 # A page that is not here has to print something.
 PRINTS = {
     "README.md": "Paris",
-    "docs/chat.md": r"(?s)Paris.*Rome.*Madrid",
+    "docs/chat.md": r"(?s)Paris.*Nile",
     "docs/choosing.md": "q6_k",
     "docs/encoders.md": r"(?is)\[ ?0\.[4-9]\d+, +-?0\.[01].*Assistant:.*red.*weather is nice",
     "docs/lora.md": "21:15",
