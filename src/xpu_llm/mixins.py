@@ -85,5 +85,5 @@ def extend(module: nn.Module, mixin: type[Mixin]) -> None:
 def retract(module: nn.Module, mixin: type[Mixin], stock: type | None = None) -> None:
     """Undo `extend`, for this mixin and its subclasses. `stock` replaces the original class."""
     mixins, stock = _bases_of(type(module))[:-1], stock or original_class(module)
-    kept = [each for each in mixins if not issubclass(each, mixin)]
+    kept: list[Any] = [each for each in mixins if not issubclass(each, mixin)]
     set_class(module, _subclass(*kept, stock) if kept else stock)

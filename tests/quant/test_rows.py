@@ -39,6 +39,13 @@ def test_a_slice_reads_only_its_tiles(low_bit, mode, runs):
         assert len(runs) == 3 and runs.backends == {"cpu"}
 
 
+def test_a_slice_multiplies_on_the_weights_backend(backend, runs):
+    weight = optimize_model(nn.Sequential(nn.Linear(64, 64)), "sym_int4", backend=backend)[0].weight
+    x = torch.randn(1, 64)
+    assert error(F.linear(x, weight[21:50]), x @ weight.dequantize()[21:50].T) < ROUNDED
+    assert runs.backends == {backend}
+
+
 @pytest.mark.parametrize("kind", [nn.Linear, Conv1D])
 def test_a_slice_is_a_view(kind):
     weight = optimize_model(nn.Sequential(kind(64, 64)))[0].weight
