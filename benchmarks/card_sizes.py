@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 from xpu_llm import cli
 
-FORMATS = ("q4_k", "q6_k", "sym_int8")
+FORMATS = ("auto", "q6_k", "sym_int8")
 CONTEXTS = ("8192", "32768")
 
 
