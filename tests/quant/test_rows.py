@@ -48,7 +48,7 @@ def test_a_slice_multiplies_on_the_weights_backend(backend, runs):
 
 @pytest.mark.parametrize("kind", [nn.Linear, Conv1D])
 def test_a_slice_is_a_view(kind):
-    weight = optimize_model(nn.Sequential(kind(64, 64)))[0].weight
+    weight = optimize_model(nn.Sequential(kind(64, 64)), "sym_int4")[0].weight
     stored = weight.T if kind is Conv1D else weight
     expected, early = stored.dequantize(), stored[16:40]
     stored[20:23] = 0
