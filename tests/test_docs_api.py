@@ -3,22 +3,14 @@
 import dataclasses
 import importlib
 import inspect
-import os
 import re
-import runpy
-from contextlib import suppress
 
 import pytest
-import torch
 
-from support.cli import command
-from support.docs_pages import text_of
+from support.docs_pages import ROOT, text_of
 from xpu_llm import families, optimize_model
-from xpu_llm.backends import BACKEND_NAMES, profiler
-from xpu_llm.backends.cpu import CpuBackend
-from xpu_llm.backends.sycl import replay, runtime
-from xpu_llm.errors import BackendUnavailableError
-from xpu_llm.kv import CACHE_NAMES, SteppedCache, cache_name
+from xpu_llm.backends import BACKEND_NAMES
+from xpu_llm.kv import CACHE_NAMES, SteppedCache
 from xpu_llm.quant import FORMATS
 from xpu_llm.transformers import arguments
 
@@ -150,21 +142,11 @@ def test_ipex_llms_arguments_are_listed():
     assert not values.keys() & arguments.translated(values).keys()
 
 
-def test_the_environment_variables_that_are_read_are_listed(monkeypatch):
-    read, lookup = set(), type(os.environ).__getitem__
-    with monkeypatch.context() as patch:
-        patch.setattr(type(os.environ), "__getitem__", lambda e, k: read.add(k) or lookup(e, k))
-        runpy.run_path(profiler.__file__, run_name="xpu_llm.backends.again")
-        CpuBackend(torch.device("cpu"))
-        cache_name("auto", torch.device("cpu"), 1)
-        runtime.cache_folder()
-        replay.can_replay({"has_graphs": 1})
-        with suppress(BackendUnavailableError):
-            runtime.find_runtime()
-        command("fit", "./absent")
-    ours = re.compile(r"(XPU|IPEX)_LLM_\w+")
-    listed = code_words(chapter("Environment variables"))
-    assert set(filter(ours.match, read)) == set(filter(ours.match, listed))
+def test_the_environment_variables_that_are_read_are_listed():
+    sources = " ".join(map(text_of, ROOT.glob("src/**/*.py")))
+    ours = r"(?:XPU|IPEX)_LLM_\w+"
+    listed = re.findall(rf"`({ours})`", chapter("Environment variables"))
+    assert set(re.findall(rf'"({ours})"', sources)) == set(listed)
 
 
 def test_a_missing_argument_or_member_is_found():
