@@ -37,4 +37,4 @@ if __name__ == "__main__":
             (vector,) = asyncio.run(engine.embed([[3, 4, 5]]))
     state = stock.model(torch.tensor([[3, 4, 5]]))[0][0, -1]
     assert (torch.tensor(vector) - state / state.norm()).abs().max() < EXACT
-    assert other.exitcode == 0
+    assert not other.is_alive()

@@ -15,8 +15,6 @@ import torch.distributed as dist
 
 from . import ranks
 
-_ENDING_SECONDS = 5
-
 
 def _join(rank: int, count: int, device: str, store: str) -> None:
     os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)))
@@ -67,9 +65,8 @@ def as_first_rank(count: int, device: str, job: Callable[[], None]) -> Iterator[
                     raise RuntimeError("A rank has ended at its start. It has said why.") from None
             _join(0, *place)
             yield
-            for process in others:
-                process.join(_ENDING_SECONDS)
         finally:
+            # They hold nothing that needs an orderly end.
             for process in others:
                 process.kill()
                 process.join()
