@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from serving.test_engine_images import idefics3, picture
 from support import EXACT, tiny
 from support.batching import prompts_of
 from support.chat import letter_tokenizer
+from support.engines import ask
 from xpu_llm.cli.model import ModelOptions
 from xpu_llm.cli.serve_engine import open_engine
 from xpu_llm.serving import engine_encoder
@@ -62,3 +64,14 @@ def test_ranks_need_a_card_each():
     opening = open_engine(ModelOptions("absent", device="meta"), EngineOptions(tp=2))
     with pytest.raises(ValueError, match="a card each"), opening:
         pass
+
+
+def test_a_vision_language_model_comes_with_its_processor(tmp_path):
+    model, processor, mark = idefics3("idefics3")
+    processor.chat_template = "{{ messages }}"
+    model.save_pretrained(tmp_path), processor.save_pretrained(tmp_path)
+    chosen = ModelOptions(str(tmp_path), "none", device="cpu")
+    with open_engine(chosen, EngineOptions(cache_tokens=128)) as engine:
+        assert (engine.image_token, engine.tokenizer.chat_template) == (mark, "{{ messages }}")
+        (answer,) = ask(engine, Job(engine.tokenizer.encode(mark), 1, images=[picture(0)]))
+    assert answer.prompt.count(processor.image_token_id) == processor.image_seq_len

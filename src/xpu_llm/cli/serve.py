@@ -6,6 +6,7 @@ import ipaddress
 import os
 import signal
 import socket
+from dataclasses import replace
 
 from ..explain import explain
 from ..serving import check_installation
@@ -67,7 +68,8 @@ def _serve(options: argparse.Namespace) -> None:
         is_local, model = ipaddress.ip_address(host).is_loopback, ServedModel(engine, name)
         # Other machines may know this one by any name, so a server for them checks only if told to.
         hosts = [options.host, *options.allowed_host] if is_local or options.allowed_host else None
-        print(explain(engine.model))
+        found = explain(engine.model)
+        print(replace(found, low_bit=chosen.format_of(found)))
         lines = {"batching": "continuous" if settings.batches else "none: one request at a time"}
         lines |= engine.summary() | model.summary()
         if not (is_local or keys):

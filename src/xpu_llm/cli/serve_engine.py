@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from ..parallel.launch import as_first_rank
 from ..serving.engine import Engine, EngineOptions
 from ..serving.engine_encoder import pooling_of
 from .model import ModelOptions, context_of
+from .sources import takes_pictures
+from .terminal import say
 
 
 class _Embedder(LowBitAuto):
@@ -57,15 +60,31 @@ def _embedder(chosen: ModelOptions) -> Any:
     )
 
 
+def _seeing(chosen: ModelOptions, options: EngineOptions) -> ModelOptions:
+    """With the model's tower, if it has one that can be used."""
+    is_plain = options.tp * options.pp == 1 and not (options.adapters or chosen.gguf)
+    if is_plain and takes_pictures(chosen.files):
+        try:
+            chosen.seeing(True).load_tokenizer()
+            return chosen.seeing(True)
+        except (ImportError, ValueError) as error:
+            say(f"Images are off. {shorten(str(error), 300)}")
+    return chosen.seeing(False)
+
+
 def _engine(chosen: ModelOptions, options: EngineOptions) -> Engine:
     split = {}
     if options.tp * options.pp > 1:
         split["distributed_config"] = DistributedConfig(tp_size=options.tp, pp_size=options.pp)
     elif pooling := _pooling(chosen):
         return Engine(_embedder(chosen), chosen.load_tokenizer(), options, pooling=pooling)
-    model, tokenizer = chosen.load(**split)
+    model, tokenizer = _seeing(chosen, options).load(**split)
     context_of(model.config, options.request_tokens, "--max-model-len")
-    return Engine(model, tokenizer, options)
+    if not isinstance(processor := tokenizer, transformers.ProcessorMixin):
+        return Engine(model, tokenizer, options)
+    tokenizer = processor.tokenizer
+    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    return Engine(model, tokenizer, options, processor)
 
 
 def _follow(chosen: ModelOptions, options: EngineOptions) -> None:

@@ -30,7 +30,7 @@ def encoder_modules(model: nn.Module) -> set[nn.Module]:
         if module not in found and (
             type(vars(module).get("config")) in towers
             or (towers and matches(name, _CONNECTORS))
-            or (reads_no_text and module is not model and _is_encoder(module))  # type: ignore[arg-type]
+            or (reads_no_text and module is not model and _is_encoder(module))
         ):
             found.update(module.modules())
     return found

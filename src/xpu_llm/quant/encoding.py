@@ -122,7 +122,8 @@ def fill(
             if isinstance(format, TileFormat) and isinstance(format.scaling, Fp8Scales):
                 scale = scale * _tensor_scale(weight, scale, format)
             matrix.extra("column_scale").copy_(scale)
-        encoded, at_once = partial(format.encode, importance=importance), None
+        encoded: Callable[[Tensor], Tensor] = partial(format.encode, importance=importance)
+        at_once = None
         if inputs is not None and scale is not None and isinstance(format, RotatedFormat):
             encoded = Feedback(format, inputs.spans(weight.device), scale).encode
             at_once = _FEEDBACK_ELEMENTS

@@ -70,7 +70,7 @@ class _Sums:
             return (sums + prior * even) / max(1, self.tokens + prior)
 
         found = mean(self.squares), mean(diagonal).sqrt(), lower + lower.tril(-1).mT
-        return Inputs(*(each.cpu() for each in found), torch.tensor(self.tokens, device="cpu"))
+        return Inputs(*(each.cpu() for each in (*found, torch.tensor(self.tokens))))
 
 
 class _Recorder:

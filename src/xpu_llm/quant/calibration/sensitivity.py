@@ -4,7 +4,7 @@ To second order, KL divergence is half the square of the loss's change, where th
 from the model itself. So one backward pass weighs the noise that rounding adds to every output.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -63,7 +63,7 @@ def _remaining_variances(inputs: Inputs, device: torch.device) -> Tensor:
 
 class _Taps:
     def __init__(self, inputs_of: Callable[[str], Inputs | None]) -> None:
-        self.costs: Counter[str] = Counter()
+        self.costs: dict[str, float] = defaultdict(float)
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._inputs_of, self._noise = inputs_of, dict[str, Tensor]()
         self._given: Tensor | None = None
@@ -106,7 +106,8 @@ class _Taps:
 
         def on_gradient(gradient: Tensor) -> Tensor:
             cost = float((power * gradient.float().square().sum(-1)).sum())
-            self.costs.update({name: share * cost for name, share in shares.items()})
+            for name, share in shares.items():
+                self.costs[name] += share * cost
             return gradient
 
         return _Tap.apply(self.anchor, y, y.detach(), on_gradient)
