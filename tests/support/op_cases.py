@@ -137,6 +137,18 @@ def huge_activations(machine, format, width, tokens, gated=False):
     )
 
 
+def extreme_steps(machine, format):
+    """The lowest levels under the lowest steps, where one token's sums multiply as integers."""
+    kind, x, y = ALL_FORMATS[format], Buffer("x", 256), Buffer("y", 16)
+    steps = torch.full((16, 8), -128 if kind.bits > 3 else 15).to(kind.scaling.fields["steps"][0])
+    codes = torch.zeros(16, 256, dtype=torch.uint8)
+    data = kind.pack(codes, {"scale": torch.ones(16, 1).half(), "steps": steps})
+    op = ops.Linear((ops.Segment(data, kind, 16, 256),), x, y)
+    inputs = (32 * reference.ROTATION.sum(1)).repeat(1, 8).float()
+    actual = machine.run(op, rows_step(1, {x: inputs}))[y]
+    assert_close(actual, reference.linear(op, inputs, 0, True))
+
+
 def extreme_codes(machine, format, tokens=2):
     """Every product at its largest, which is where 16-bit sums would overflow or saturate."""
     kind, x, y = ALL_FORMATS[format], Buffer("x", 64), Buffer("y", 16)
@@ -549,6 +561,7 @@ def _table():
     yield partial(
         linear, formats=["q4_k", "fp8_e4m3", "q6_k"], rows=[33, 16, 5], width=88, tokens=1
     )
+    yield from (partial(extreme_steps, format=format) for format in reference.ROTATED_LAYOUTS)
     # These must not share a prepared input.
     for tokens in (1, 70):
         mixed = ["rot_int4", "sym_int4", "rot_int5"]

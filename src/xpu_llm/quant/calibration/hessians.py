@@ -5,6 +5,7 @@ stops before every layer, until all batches have come that far. The model's own 
 whatever it hands from layer to layer stays where it is.
 """
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from contextvars import copy_context
@@ -186,9 +187,9 @@ def measure_inputs(model: nn.Module, batches: Sequence[Tensor], journal: Journal
                 undo.enter_context(head.register_forward_pre_hook(_stop))
             forwards = [partial(_discarding, model, ids) for ids in batches]
             _in_lockstep(forwards, list(_layers(model)), recorder.flush)
-        return {f"{name} {source}": torch.empty(0) for name, source in recorder.sources.items()}
+        return {json.dumps(pair): torch.empty(0) for pair in recorder.sources.items()}
 
-    return dict(pair.split(" ") for pair in journal.once("all inputs", measure))
+    return dict(map(json.loads, journal.once("all inputs", measure)))
 
 
 def _discarding(model: nn.Module, ids: Tensor) -> None:
