@@ -72,7 +72,7 @@ def test_the_recurrent_kernels_pass(name, first_use):
 
 def test_only_the_kernels_in_use_are_compiled_and_tested(first_use):
     optimize_model(torch.nn.Linear(64, 8), backend="sycl")(torch.ones(64))
-    assert get_backend("sycl", torch.device("cpu")).kernels.loaded == {"gemv_sym_int4_1"}
+    assert get_backend("sycl", torch.device("cpu")).kernels.loaded == {"gemv_rot_int4_1"}
     assert [path.read_text() for path in first_use.iterdir()] == ["passed"]
 
 

@@ -281,7 +281,7 @@ def test_a_wrong_operand_layout_drops_only_that_kernel(card, xpu):
     model, ids = tiny().half(), ids_of(1, 70)
     expected = pair(model, "sym_int4")[1].float()(ids).logits
     with pytest.warns(SlowPathWarning, match=f"{GEMM} gives wrong results") as warnings:
-        ours = optimize_model(model.to("xpu"), backend="sycl")
+        ours = optimize_model(model.to("xpu"), "sym_int4", backend="sycl")
         for tokens in (70, 3):
             logits = ours(ids[:, :tokens].to("xpu")).logits
             assert error(logits.cpu(), expected[:, :tokens]) < ROUNDED
@@ -309,7 +309,7 @@ def test_a_chunk_of_an_8b_llama_at_32k_takes_under_300_mb(xpu, monkeypatch):
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config).half().eval()
     model.to_empty(device="cpu").model.rotary_emb.inv_freq.zero_()
-    model, ids = optimize_model(model).to("xpu"), ids_of(1, 32768).to("xpu")
+    model, ids = optimize_model(model, "sym_int4").to("xpu"), ids_of(1, 32768).to("xpu")
     cache = cache_of(model(ids, logits_to_keep=1))
     cache.crop(-512)
     names.clear()

@@ -89,8 +89,8 @@ def test_a_model_on_two_cards_is_fused_on_each(model_type, options, tmp_path, ru
     names += [f"{stock.base_model_prefix}.{name}" for name, _ in stock.base_model.named_children()]
     names = [name for name in names if not name.endswith((".layers", ".h"))] + ["lm_head"]
     places = {name: "xpu:0" if first.search(name) else "xpu:1" for name in names}
-    model = _loaded(stock, tmp_path, device_map=places, **options)
-    expected, (ids, mask) = optimize_model(stock, **options), left_padded([20, 7])
+    model = _loaded(stock, tmp_path, device_map=places, load_in_low_bit="sym_int4", **options)
+    expected, (ids, mask) = optimize_model(stock, "sym_int4", **options), left_padded([20, 7])
     assert explain(model).fused
 
     output = model(ids.to("xpu"), mask.to("xpu"))
@@ -134,7 +134,7 @@ WAYS = {
     ("way", "device"), [*((way, "xpu") for way in WAYS), ("device_map", "xpu:1")]
 )
 def test_ways_onto_the_device(way, device, tmp_path, xpu, runs):
-    expected = pair(tiny(), "sym_int4")[1](IDS).logits
+    expected = pair(tiny(), "auto")[1](IDS).logits
     model, ids = WAYS[way](tiny(), device, tmp_path), IDS.to(device)
     assert explain(model).fused and explain(model).backend == "sycl"
     runs.clear(), xpu.reset()
@@ -213,7 +213,7 @@ def test_a_batch_gets_8_bits_only_if_memory_forces_it(monkeypatch):
 
 @pytest.mark.parametrize("way", ["move", "device_map"])
 def test_cpu_embedding(way, tmp_path, runs):
-    expected = pair(tiny(), "sym_int4")[1](IDS).logits
+    expected = pair(tiny(), "auto")[1](IDS).logits
     if way == "move":
         model = optimize_model(tiny(), cpu_embedding=True).half().to("xpu")
     else:
@@ -234,9 +234,10 @@ def test_saving_from_the_device(tmp_path):
 
 def test_loading_never_holds_the_float_model(tmp_path, xpu):
     model = tiny(num_hidden_layers=24)
-    _loaded(tiny(), tmp_path / "so that the self-test is done", device_map="xpu")
+    options = {"device_map": "xpu", "load_in_low_bit": "sym_int4"}
+    _loaded(tiny(), tmp_path / "so that the self-test is done", **options)
     floats, before = explain(model).weight_bytes, xpu.baseline()
-    _loaded(model, tmp_path / "model", device_map="xpu", optimize_llm=False)
+    _loaded(model, tmp_path / "model", optimize_llm=False, **options)
     assert floats / 8 < xpu.peak_bytes - before < floats / 3
 
 
@@ -288,7 +289,9 @@ def test_no_allocation_for_an_8b_model_passes_the_a770_limit(tmp_path, xpu, monk
 @pytest.mark.parametrize("context", [10, 300], ids=["whole", "split_keys"])
 @pytest.mark.parametrize("batch", [1, 8])
 def test_a_decode_step_is_one_call_that_never_waits(kv_cache, context, batch, xpu, monkeypatch):
-    model = optimize_model(tiny(num_hidden_layers=3), kv_cache=kv_cache).half().to("xpu")
+    model = (
+        optimize_model(tiny(num_hidden_layers=3), "sym_int4", kv_cache=kv_cache).half().to("xpu")
+    )
     kernels = xpu.kernels()
     monkeypatch.setattr(kernels, "sub_groups", 4096)
     ids = ids_of(batch, context + 2).to("xpu")

@@ -8,7 +8,8 @@ from census import tiny_model
 from support import EXACT, cache_of, error, greedy, pair
 from xpu_llm import AutoModelForCausalLM
 from xpu_llm.backends.cpu import CpuPlan
-from xpu_llm.quant import PackedWeight, calibration, convert
+from xpu_llm.quant import PackedWeight, convert
+from xpu_llm.quant.calibration import text
 
 IDS = torch.randint(8, 80, (2, 30), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(30) >= torch.tensor([[7], [0]])).long()
@@ -84,5 +85,5 @@ def test_calibration_sees_every_token_in_the_layers_that_share_keys():
     model, seen = model_of(), []
     last = model.get_decoder().layers[-1].mlp.up_proj
     last.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
-    calibration.measure(model, [IDS[0]])
+    text.run(model, IDS[:1])
     assert seen == [IDS.shape[1]]

@@ -125,7 +125,7 @@ def test_a_file_with_only_an_mtp_head_is_refused():
 
 
 def test_the_manual_lists_all_that_opens():
-    page = (DATA.parents[1] / "docs" / "gguf.md").read_text(encoding="utf-8")
+    page = (DATA.parents[1] / "docs" / "development" / "gguf.md").read_text(encoding="utf-8")
     assert [name for name in [*ARCHITECTURES, *PROJECTORS] if f"`{name}`" not in page] == []
 
 

@@ -35,7 +35,7 @@ def edit_tensors(folder, change):
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3"])
 def test_every_way_to_load_gives_the_same_head(family, tmp_path):
     floats, saved = with_head(tmp_path / "floats", family), tmp_path / "saved"
-    model = load(floats, load_in_low_bit="sym_int4", dtype=torch.bfloat16)
+    model = load(floats, load_in_4bit=True, dtype=torch.bfloat16)
     assert isinstance(model.mtp_head.layer.mlp.experts.gate_up_proj, PackedWeight)
     model.save_low_bit(saved, max_shard_size="100KB")
     with low_memory_init():
@@ -89,7 +89,7 @@ def test_a_float_head_is_saved_and_quantized_later(tmp_path):
 
 
 def test_only_a_checkpoint_with_a_head_needs_version_3(tmp_path):
-    model = load(with_head(tmp_path / "floats"), load_in_4bit=True)
+    model = load(with_head(tmp_path / "floats"), load_in_low_bit="sym_int4")
     for version in (3, 2):
         model.save_low_bit(tmp_path / "saved")
         config = json.loads((tmp_path / "saved/config.json").read_text())

@@ -109,7 +109,7 @@ def test_a_misspelt_module_for_a_low_bit_checkpoint(tmp_path):
 
 def test_ipex_llms_usual_names_are_harmless(tmp_path):
     names = ["lm_head", "wo", "c_fc", "out_proj", "vpm", "resampler", "vision_embed_tokens", "qkv"]
-    expected = optimize_model(tiny(), modules_to_not_convert=["lm_head"])(IDS).logits
+    expected = optimize_model(tiny(), "sym_int4", modules_to_not_convert=["lm_head"])(IDS).logits
     for route in by_every_route(tmp_path, modules_to_not_convert=names):
         assert torch.equal(route()(IDS).logits, expected)
     headless = optimize_model(tiny("bert", transformers.AutoModel), modules_to_not_convert=names)

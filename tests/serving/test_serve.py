@@ -62,7 +62,7 @@ def folder(tmp_path_factory):
 def alone(folder):
     """The greedy answer of `generate`."""
     model, tokenizer = loaded(folder)
-    assert explain(model).low_bit == "sym_int4"
+    assert explain(model).low_bit == "auto"
 
     def answer(text, count):
         ids = tokenizer(f"user {text} assistant", return_tensors="pt").input_ids

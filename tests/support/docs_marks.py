@@ -33,7 +33,7 @@ NOT_RUN = {
         "from transformers import": "is the script that the page's torchrun command runs",
         "torchrun --nnodes 2": "needs two machines",
     },
-    "docs/performance.md": {
+    "docs/development/benchmarks.md": {
         "python3 scripts/run.py benchmarks/": BENCHMARK,
         "python3 scripts/run.py examples/qlora.py": IN_CI,
     },

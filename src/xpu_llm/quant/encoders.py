@@ -15,6 +15,14 @@ def _is_encoder(model: PreTrainedModel) -> bool:
     return not model.can_generate() and model.num_parameters() <= _MOST_ENCODER_WEIGHTS
 
 
+def _reads_no_text(module: nn.Module) -> bool:
+    """Whisper's encoder does not, and what joins it to the decoder does."""
+    if not isinstance(module, PreTrainedModel) or module.main_input_name == "input_ids":
+        return False
+    inner = (each for each in module.modules() if isinstance(each, PreTrainedModel))
+    return _is_encoder(module) and all(each.main_input_name != "input_ids" for each in inner)
+
+
 def encoder_modules(model: nn.Module) -> set[nn.Module]:
     """Those of vision and audio towers, and of a small model that generates no text."""
     if not isinstance(model, PreTrainedModel):
@@ -24,13 +32,10 @@ def encoder_modules(model: nn.Module) -> set[nn.Module]:
     towers = {type(vars(model.config).get(name)) for name in _TOWER_CONFIGS} - {type(None)}
     found: set[nn.Module] = set()
     for name, module in model.named_modules():
-        reads_no_text = (
-            isinstance(module, PreTrainedModel) and module.main_input_name != "input_ids"
-        )
         if module not in found and (
             type(vars(module).get("config")) in towers
             or (towers and matches(name, _CONNECTORS))
-            or (reads_no_text and module is not model and _is_encoder(module))
+            or (module is not model and _reads_no_text(module))
         ):
             found.update(module.modules())
     return found
