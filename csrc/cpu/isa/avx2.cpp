@@ -37,9 +37,9 @@ XPU_LLM_INLINE Floats wrapped_to_floats(NibbleSums sums, int32_t offsets) {
           _mm256_cvtepi32_ps(add_pairs(_mm256_add_epi16(sums.high, shift)))};
 }
 
-// Those shares, for 32 inputs.
-XPU_LLM_INLINE int32_t two_offsets(NibbleSums, const int8_t* codes, char zero) {
-  const __m256i eight = _mm256_maddubs_epi16(_mm256_set1_epi8(zero), load_256(codes));
+// Those shares, for 32 inputs and a zero point of 16.
+XPU_LLM_INLINE int32_t two_offsets(NibbleSums, const int8_t* codes) {
+  const __m256i eight = _mm256_maddubs_epi16(_mm256_set1_epi8(16), load_256(codes));
   __m128i sums = _mm_add_epi16(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
   sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4E));
   sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xB1));

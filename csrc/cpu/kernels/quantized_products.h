@@ -65,9 +65,9 @@ struct Kind {
 
 // Half a block of 5-bit codes sums to no more than a whole one of nibbles.
 template <class Tile>
-using KindOf = Kind<kWraps<Tile>                              ? 5
-                    : (1 << Tile::kBits) <= 16 * Tile::kParts ? 4
-                                                              : larger(7, Tile::kBits),
+using KindOf = Kind<(1 << Tile::kBits) <= 16 * Tile::kParts ? 4
+                    : kWraps<Tile>                          ? 5
+                                                            : larger(7, Tile::kBits),
                     Tile::kHasMinimum, Tile::kParts>;
 
 // out[t] += tiles . x[t], for Tiles rows of tiles and Tokens tokens.
@@ -162,11 +162,7 @@ void add_block_products(StoredTiles<Tile> stored, int tiles, int blocks,
   if (tokens == 1) {
     Prefetcher<true> prefetcher{stored.data, kWeightPrefetch, prefetches_for_one_token() * kBytes};
     for (int r = 0; r < tiles; ++r) {
-      constexpr bool kInFours = kWraps<Tile> && Tile::kIsRotated;
-      const int done = kIsStepped<Tile> ? blocks / 2 * 2 : kInFours ? blocks / 4 * 4 : 0;
-      if constexpr (kInFours)
-        add_rotated_products<Tile>(stored.from(r, 0).data, blocks / 4, x.data, out->tile[r],
-                                   prefetcher);
+      const int done = kIsStepped<Tile> ? blocks / 2 * 2 : 0;
       if constexpr (kIsStepped<Tile>)
         add_stepped_products<Tile>(stored.from(r, 0).data, blocks / 2, x.data, out->tile[r],
                                    prefetcher);

@@ -10,11 +10,9 @@ namespace {
 template <class Tile>
 constexpr bool kIsStepped = Tile::kBits < 4;
 
-// Where sums are 16 bits wide, those of 5-bit codes fit only without their zero point. Steps can
-// multiply them only then, so rotated nibbles go the same way.
+// Where sums are 16 bits wide, those of 5-bit codes fit only without their zero point.
 template <class Tile>
-constexpr bool kWraps = !std::is_same_v<NibbleSums, Ints> &&
-                        (Tile::kBits == 5 || (Tile::kBits == 4 && Tile::kIsRotated)) &&
+constexpr bool kWraps = !std::is_same_v<NibbleSums, Ints> && Tile::kBits == 5 &&
                         !Tile::kHasMinimum && Tile::kParts == 1;
 
 template <int Parts>
@@ -78,7 +76,7 @@ XPU_LLM_INLINE void round_block(Floats low, Floats high, InputBlockOf<Tile>& out
       out.sums[part] = Tile::kMinimumSign * out.scale * static_cast<float>(sums[part]);
     } else if constexpr (kWraps<Tile>) {
       out.offsets[part] =
-          two_offsets(std::conditional_t<kWraps<Tile>, NibbleSums, void>{}, out.codes, Tile::kZero);
+          two_offsets(std::conditional_t<kWraps<Tile>, NibbleSums, void>{}, out.codes);
     } else {
       out.offsets[part] = -kZeroLeft * sums[part];
     }
