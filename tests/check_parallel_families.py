@@ -63,7 +63,7 @@ def main(names, low_bit):
                     # It alone does not round activations, so the results are as close as floats'.
                     backend = "torch"
                     optimize_model(model, low_bit, backend=backend).save_low_bit(folder)
-                whole = observe(folder)
+                whole = observe(folder, backend="auto" if low_bit is None else backend)
                 for sizes in (Sizes(2, 1), Sizes(1, 2)):
                     found = outcome(ranks, folder, whole, sizes, backend)
                     if found is not True and not any(each in found for each in REMEDIES):
