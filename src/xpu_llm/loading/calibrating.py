@@ -30,7 +30,7 @@ from .config import FORMAT_VERSION
 
 StandIn = Callable[[Settings], AbstractContextManager[Any]]
 # Sampled for each column of the widest Hessian.
-_TOKENS_PER_COLUMN = 8
+_TOKENS_PER_COLUMN = 4
 
 
 def _key(model: nn.Module, calibration: text.Calibration) -> str:

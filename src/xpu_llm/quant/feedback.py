@@ -35,9 +35,14 @@ class Span:
         return cls(order, factor @ torch.linalg.inv(own), own @ own.mT)
 
     @property
+    def own_pivots(self) -> Tensor:
+        """In the order of the columns."""
+        return self.pivots[self.order.argsort()]
+
+    @property
     def variances(self) -> Tensor:
         """Of each input, given those of the blocks that come after its own."""
-        return self.pivots.diagonal(dim1=1, dim2=2)[self.order.argsort()].flatten()
+        return self.own_pivots.diagonal(dim1=1, dim2=2).flatten()
 
 
 class Feedback:
@@ -56,7 +61,7 @@ class Feedback:
             STORED_GAIN * signs / scale,
             (INPUT_GAIN * signs * scale).mT,
         )
-        pivots = torch.cat([span.pivots[span.order.argsort()] for span in spans])
+        pivots = torch.cat([span.own_pivots for span in spans])
         # Float32 would lose the small pivots beside a huge input.
         turned = self._to_weights.double().cpu()
         self._factors = _upper_factor(turned @ pivots.double().cpu() @ turned.mT).to(scale)

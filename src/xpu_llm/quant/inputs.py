@@ -40,6 +40,10 @@ class Inputs:
             )
         )
 
+    @property
+    def damping(self) -> float:
+        return max(_DAMPING * float(self.deviations.square().mean()), 1e-20)
+
     def hessian(self, span: int, device: torch.device) -> Tensor:
         """Shrunk towards its diagonal as far as the tokens are few, and positive definite."""
         deviations = self.deviations[span].to(device)
@@ -47,8 +51,7 @@ class Inputs:
         trust = (1 - _LEAST_SHRINKAGE) / (1 + _TOKENS_FOR_HALF * len(deviations) / self.tokens)
         hessian = self.correlations[span].to(device).float() * float(trust)
         hessian.mul_(deviations).mul_(deviations[:, None])
-        floor = (_DAMPING * self.deviations.square().mean()).clamp_min(1e-20)
-        hessian.diagonal().copy_(variances + float(floor))
+        hessian.diagonal().copy_(variances + self.damping)
         return hessian
 
     @cached_property
@@ -56,7 +59,7 @@ class Inputs:
         return {}
 
     def spans(self, device: torch.device) -> list[Span]:
-        """They are kept, since a layer's experts share them."""
+        """They are kept, since q, k and v share them, and so do a layer's experts."""
         if device not in self._spans:
             hessians = (self.hessian(span, device) for span in range(len(self.deviations)))
             self._spans[device] = [Span.of(each) for each in hessians]

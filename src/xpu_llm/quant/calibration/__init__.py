@@ -1,7 +1,8 @@
 """Measures a low-bit stand-in for the model on some text, for the quantizer to fit."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
 from ..inputs import Inputs
 from .journal import Journal
@@ -19,4 +20,10 @@ class Statistics:
     def inputs(self, *names: str) -> Inputs | None:
         """Of the first that has any."""
         step = next((self.steps[name] for name in names if name in self.steps), None)
-        return None if step is None or self.journal is None else Inputs(**self.journal.read(step))
+        return None if step is None else self._read(step)
+
+    @cached_property
+    def _read(self) -> Callable[[str], Inputs | None]:
+        """Checkpoints have o_proj between k_proj and q_proj, which share one factorization."""
+        journal = self.journal
+        return lru_cache(2)(lambda step: journal and Inputs(**journal.read(step)))

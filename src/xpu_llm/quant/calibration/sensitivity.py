@@ -7,6 +7,7 @@ from the model itself. So one backward pass weighs the noise that rounding adds 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ from ..mixtures import first_projections, stacks_of
 from ..modules import LowBitConv1D, LowBitLinear, own_packed_weights
 from .text import run
 
-_TOKENS = 2048
+_TOKENS = 1024
 # A backward pass keeps every layer's activations for this many.
 _WINDOW = 128
 _PROBES = 32
@@ -55,28 +56,37 @@ def _transposed_product(gradient: Tensor, matrix: PackedMatrix) -> Tensor:
 
 def _remaining_variances(inputs: Inputs, device: torch.device) -> Tensor:
     """Of each input, the part that error feedback cannot cancel. Rotation evens out a block's."""
-    hessians = (inputs.hessian(span, device) for span in range(len(inputs.deviations)))
-    pivots = torch.cat([torch.linalg.cholesky(each).diagonal().square() for each in hessians])
-    evened = pivots.view(-1, BLOCK).log().mean(1).exp()
+    pivots = torch.cat([span.own_pivots for span in inputs.spans(device)])
+    evened = (2 * torch.linalg.cholesky(pivots).diagonal(dim1=1, dim2=2).log().mean(1)).exp()
     return evened.repeat_interleave(BLOCK)[: len(inputs.squares)]
+
+
+@dataclass(frozen=True)
+class _Noise:
+    """What rounding adds to a linear's outputs, if its errors were as large as its weights."""
+
+    of_rows: Tensor
+    """Each output's variance, for a typical token."""
+    of_columns: Tensor
+    """Times a token's squares, how much more it gets. Error feedback spares the columns of large
+    inputs, so an attention sink gets far less than its norm suggests."""
+
+    @classmethod
+    def of(cls, matrix: PackedMatrix, inputs: Inputs, device: torch.device) -> "_Noise":
+        generator = torch.Generator().manual_seed(0)
+        probes = torch.randn(_PROBES, matrix.columns, generator=generator, device="cpu")
+        outputs = matrix.multiply(probes.to(device) * _remaining_variances(inputs, device).sqrt())
+        squares = inputs.deviations.square().flatten()[: matrix.columns].to(device)
+        damped = squares + inputs.damping
+        return cls(outputs.square().mean(0), 1 / damped / (squares / damped).sum().clamp_min(1))
 
 
 class _Taps:
     def __init__(self, inputs_of: Callable[[str], Inputs | None]) -> None:
         self.costs: dict[str, float] = defaultdict(float)
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)
-        self._inputs_of, self._noise = inputs_of, dict[str, Tensor]()
+        self._inputs_of, self._noise = inputs_of, dict[str, _Noise]()
         self._given: Tensor | None = None
-
-    def _row_noise(self, name: str, matrix: PackedMatrix, inputs: Inputs) -> Tensor:
-        """Each output's variance, if the errors were as large as the weights."""
-        if name not in self._noise:
-            device, generator = matrix.data.device, torch.Generator().manual_seed(0)
-            probes = torch.randn(_PROBES, matrix.columns, generator=generator, device="cpu")
-            deviations = _remaining_variances(inputs, device).sqrt()
-            self._noise[name] = matrix.multiply(probes.to(device) * deviations).square().mean(0)
-            self._noise[name] /= inputs.deviations.square().sum().clamp_min(1e-30).to(device)
-        return self._noise[name]
 
     def _detach_input(self, module: nn.Module, args: Any) -> Any:
         self._given = args[0] if args else None
@@ -87,13 +97,14 @@ class _Taps:
         if x is None:
             return None
         if name not in self._noise and (inputs := self._inputs_of(name)) is not None:
-            self._row_noise(name, matrix, inputs)
-        energy = x.detach().flatten(0, -2).float().square().sum(1)
+            self._noise[name] = _Noise.of(matrix, inputs, x.device)
+        noise = self._noise.get(name)
+        energy = noise and x.detach().flatten(0, -2).float().square() @ noise.of_columns
 
         def on_gradient(gradient: Tensor) -> Tensor:
-            if name in self._noise:
+            if noise is not None:
                 squares = gradient.flatten(0, -2).float().square()
-                self.costs[name] += float(energy @ squares @ self._noise[name])
+                self.costs[name] += float(energy @ squares @ noise.of_rows)
             return _transposed_product(gradient, matrix.with_data(matrix.data.to(gradient.device)))
 
         return _Tap.apply(self.anchor, x, y, on_gradient)
