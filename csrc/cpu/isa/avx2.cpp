@@ -12,6 +12,9 @@ constexpr int kByteZeroLeft = 0;
 // Two int16 sums for each lane: 16 products of at most 15 * 127 cannot overflow one.
 struct NibbleSums {
   __m256i low, high;
+
+  NibbleSums() = default;
+  explicit NibbleSums(Ints words) : low(words.low), high(words.high) {}
 };
 
 XPU_LLM_INLINE __m256i add_pairs(__m256i shorts) {
@@ -37,13 +40,17 @@ XPU_LLM_INLINE Floats wrapped_to_floats(NibbleSums sums, int32_t offsets) {
           _mm256_cvtepi32_ps(add_pairs(_mm256_add_epi16(sums.high, shift)))};
 }
 
-// Those shares, for 32 inputs and a zero point of 16.
-XPU_LLM_INLINE int32_t two_offsets(NibbleSums, const int8_t* codes) {
-  const __m256i eight = _mm256_maddubs_epi16(_mm256_set1_epi8(16), load_256(codes));
-  __m128i sums = _mm_add_epi16(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
-  sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4E));
-  sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xB1));
-  return _mm_cvtsi128_si32(_mm_sub_epi16(_mm_setzero_si128(), sums));
+// Those shares, for each run of 32 inputs.
+template <int Runs>
+XPU_LLM_INLINE void store_zero_point_shares(NibbleSums, const int8_t* codes, int zero,
+                                            int32_t (&offsets)[Runs]) {
+  __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(static_cast<char>(zero)), load_256(codes));
+  sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0x4E));
+  sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0xB1));
+  sums = _mm256_sub_epi16(_mm256_setzero_si256(), sums);
+  const __m128i first = _mm256_castsi256_si128(sums), second = _mm256_extracti128_si256(sums, 1);
+  offsets[Runs - 1] = _mm_cvtsi128_si32(second);
+  offsets[0] = _mm_cvtsi128_si32(Runs == 1 ? _mm_add_epi16(first, second) : first);
 }
 
 XPU_LLM_INLINE Ints times_step(NibbleSums sums, Codes steps, int byte) {

@@ -5,9 +5,16 @@
 
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "cpu/team.h"
 #include "tiles.h"
+
+#ifdef __GNUC__
+#define XPU_LLM_INLINE_LAMBDA __attribute__((always_inline))
+#else
+#define XPU_LLM_INLINE_LAMBDA
+#endif
 
 namespace xpu_llm {
 namespace {
@@ -78,6 +85,18 @@ XPU_LLM_INLINE void with_count(int count, Body body) {
     if (count < Most) return with_count<Most - 1>(count, body);
   }
   body(std::integral_constant<int, Most>{});
+}
+
+template <int Columns, class Body, int... Cell>
+XPU_LLM_INLINE void each_cell(Body body, std::integer_sequence<int, Cell...>) {
+  (body(Cell / Columns, Cell % Columns), ...);
+}
+
+// Calls body(row, column). GCC unrolls a loop with a long body too late to keep arrays in
+// registers.
+template <int Rows, int Columns, class Body>
+XPU_LLM_INLINE void each_cell(Body body) {
+  each_cell<Columns>(body, std::make_integer_sequence<int, Rows * Columns>{});
 }
 
 // Calls body(first, size) for groups of up to Most that cover `count`; size is a constant.

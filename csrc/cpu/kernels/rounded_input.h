@@ -6,35 +6,40 @@
 namespace xpu_llm {
 namespace {
 
-// Whether one token takes stepped_products.h.
+constexpr bool kSumsAreShorts = !std::is_same_v<NibbleSums, Ints>;
+
+template <class S>
+constexpr bool kHasSteps = S::kIsRotated || std::is_same_v<S, scalings::SuperBlockAffine> ||
+                           std::is_same_v<S, scalings::HalfBlockAffine> ||
+                           std::is_same_v<S, scalings::SuperBlockSymmetric<2>>;
+
+// Whether it takes stepped_products.h, for which half a block's sums must fit 16 bits.
 template <class Tile>
-constexpr bool kIsStepped = Tile::kBits < 4;
+constexpr bool kIsStepped =
+    kHasSteps<typename Tile::Scaling> && Tile::kBits <= (kSumsAreShorts ? 6 : 3);
 
-// Where sums are 16 bits wide, those of 5-bit codes fit only without their zero point.
+// How many runs of a block are summed apart.
 template <class Tile>
-constexpr bool kWraps = !std::is_same_v<NibbleSums, Ints> && Tile::kBits == 5 &&
-                        !Tile::kHasMinimum && Tile::kParts == 1;
+constexpr int kRuns = kIsStepped<Tile> && Tile::kBits + Tile::kHasMinimum > 5 ? 2 : Tile::kParts;
 
-template <int Parts>
-struct ShortTerms {};
-// For those formats: each part's offset, or what its minimum multiplies without the scale.
-template <>
-struct ShortTerms<2> {
-  int16_t short_terms[2];
-};
+// Whether 16-bit sums wrap around, and fit only once each has its share of the zero point off.
+template <class Tile>
+constexpr bool kWraps = kSumsAreShorts && !Tile::kHasMinimum &&
+                        (kIsStepped<Tile> || (Tile::kBits == 5 && Tile::kParts == 1));
 
-template <int Parts>
-struct RoundedBlock : ShortTerms<Parts> {
+template <int Runs>
+struct RoundedBlock {
   int8_t codes[kBlock];
   float scale;
   union {
-    int32_t offsets[Parts];  // what the zero point adds to each part's integer dot product
-    float sums[Parts];       // what each part's minimum multiplies
+    int32_t offsets[Runs];  // what the zero point adds to each run's integer dot product
+    float sums[Runs];       // what each part's minimum multiplies
+    int16_t short_sums[2];  // the same without the scale, for Q2_K
   };
 };
 
 template <class Tile>
-using InputBlockOf = RoundedBlock<Tile::kParts>;
+using InputBlockOf = RoundedBlock<kRuns<Tile>>;
 
 // A count, and then that many entries. `Block` may be const.
 template <class Block>
@@ -61,27 +66,29 @@ constexpr int rounded_row_size(int blocks) {
 
 template <class Tile>
 XPU_LLM_INLINE void round_block(Floats low, Floats high, InputBlockOf<Tile>& out) {
-  constexpr int kZeroLeft = Tile::kBits == 8 ? kByteZeroLeft : Tile::kZero;
+  [[maybe_unused]] constexpr int kZeroLeft = Tile::kBits == 8 ? kByteZeroLeft : Tile::kZero;
   const float largest = largest_magnitude(low, high);
   const Floats inverse = splat(largest > kTiny ? 127 / largest : 0);
   out.scale = largest * (1.0f / 127);
-  const int32_t sum = store_rounded(out.codes, low * inverse, high * inverse);
-  int32_t sums[2] = {sum, 0};
-  if constexpr (Tile::kParts == 2) {
-    for (int i = kBlock / 2; i < kBlock; ++i) sums[1] += out.codes[i];
-    sums[0] -= sums[1];
-  }
-  for (int part = 0; part < Tile::kParts; ++part) {
-    if constexpr (Tile::kHasMinimum) {
-      out.sums[part] = Tile::kMinimumSign * out.scale * static_cast<float>(sums[part]);
-    } else if constexpr (kWraps<Tile>) {
-      out.offsets[part] =
-          two_offsets(std::conditional_t<kWraps<Tile>, NibbleSums, void>{}, out.codes);
-    } else {
-      out.offsets[part] = -kZeroLeft * sums[part];
+  [[maybe_unused]] const int32_t sum = store_rounded(out.codes, low * inverse, high * inverse);
+  if constexpr (kWraps<Tile>) {
+    using Sums = std::conditional_t<kWraps<Tile>, NibbleSums, void>;
+    store_zero_point_shares(Sums{}, out.codes, Tile::kZero, out.offsets);
+  } else {
+    int32_t sums[2] = {sum, 0};
+    if constexpr (Tile::kParts == 2) {
+      for (int i = kBlock / 2; i < kBlock; ++i) sums[1] += out.codes[i];
+      sums[0] -= sums[1];
     }
-    if constexpr (kIsStepped<Tile>)
-      out.short_terms[part] = static_cast<int16_t>(-larger(1, Tile::kZero) * sums[part]);
+    for (int part = 0; part < Tile::kParts; ++part) {
+      if constexpr (!Tile::kHasMinimum) {
+        out.offsets[part] = -kZeroLeft * sums[part];
+      } else if constexpr (kIsStepped<Tile> && Tile::kParts == 2) {
+        out.short_sums[part] = static_cast<int16_t>(-sums[part]);
+      } else {
+        out.sums[part] = Tile::kMinimumSign * out.scale * static_cast<float>(sums[part]);
+      }
+    }
   }
 }
 

@@ -93,6 +93,18 @@ StoredTiles<Tile> tiles_of(const Segment& segment, size_t blocks) {
   return {static_cast<const uint8_t*>(segment.data), Tile::row_bytes(blocks)};
 }
 
+// Blocks in a panel, which must stay in the first-level cache while all tokens pass over it.
+constexpr int kPanelBlocks = 16;
+
+// Rows of tiles that are decoded once, for many tokens.
+template <class DecodedTile>
+struct Panel {
+  static constexpr bool kHasOctets = false;
+  const DecodedTile (*tiles)[kPanelBlocks];
+
+  XPU_LLM_INLINE const DecodedTile& at(size_t row, size_t block) const { return tiles[row][block]; }
+};
+
 // A Xeon's core reads eight pages at once a third faster than one after another. As `line` goes
 // through a window of eight pages, the result goes through the next, whose pages take turns.
 XPU_LLM_INLINE uintptr_t interleaved_line(uintptr_t line) {
