@@ -82,6 +82,7 @@ def optimize_model(
     if calibration is None:
         optimize_in_place(model, settings)
     else:
+        # Before the stand-in is made, which takes a while.
         check_fits(model, calibration)
         with calibrated(partial(optimized_meanwhile, model), settings, calibration) as statistics:
             optimize_in_place(model, settings, statistics)

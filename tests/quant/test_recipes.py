@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from torch import nn
 
 from support import ROUNDED, dequantized, error, ids_of, pair, same_tensors, tiny
 from xpu_llm import AutoModelForCausalLM, explain, optimize_model
@@ -111,8 +112,18 @@ def test_the_default_goes_by_each_weights_role():
     assert formats["embed_tokens"] == "sym_int8" and explain(model).low_bit == "auto"
     five = {name for name in formats if formats[name] == "rot_int5"}
     values = {f"layers.{index}.self_attn.v_proj" for index in range(3)}
-    assert five == values | {"layers.0.mlp.down_proj", "layers.2.mlp.down_proj"}
+    others = "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+    assert five == values | {f"layers.{index}.{each}" for index in (0, 2) for each in others}
     assert set(formats.values()) == {"sym_int8", "rot_int5", "rot_int4"}
+
+
+def test_each_stack_has_a_last_layer_of_its_own():
+    def stack(layers):
+        return nn.ModuleList(nn.Sequential(nn.Linear(32, 32)) for _ in range(layers))
+
+    model = optimize_model(nn.ModuleDict({"short": stack(3), "long": stack(5)}))
+    five = {name for name, each in packed_weights(model) if each.format == "rot_int5"}
+    assert five == {f"{each}.0.weight" for each in ("short.0", "short.2", "long.0", "long.4")}
 
 
 def test_the_default_keeps_what_a_low_bit_model_has():

@@ -47,14 +47,14 @@ def for_few_bits(sums: Tensor, input_squares: Tensor | None, is_rotated: bool) -
     """`input_squares` is the mean square of each column's input, where that is known."""
     # Not the root mean square, which one huge weight would raise for its whole column.
     size = _relative(sums[0])
+    # Large inputs tend to meet columns that are small, or that hold a few huge weights.
+    tail = _relative(sums[1] ** 0.25) / size
     if input_squares is not None:
         inputs = _relative(input_squares.sqrt())
         if is_rotated:
-            return Measures(size**0.8 / inputs**0.3)
+            return Measures(size**0.9 / inputs**0.2 / tail**0.2)
         scale = size**0.65 / inputs**0.25
         return Measures(scale, (scale * inputs).square())
-    # Large inputs tend to meet columns that are small, or that hold a few huge weights.
-    tail = _relative(sums[1] ** 0.25) / size
     if is_rotated:
         return Measures(size**0.8 / tail**0.35)
     return Measures(size**0.85 / tail**0.1, tail.square() / size.sqrt())

@@ -19,7 +19,7 @@ from .levels import Floats
 from .matrix import PackedMatrix
 from .mixtures import routers, stacks_of, unknown_stacks
 from .modules import CONVERTIBLE
-from .recipe import Recipe, check_kept, layer_index, matches
+from .recipe import Recipe, check_kept, depths_of, matches
 from .stack import ExpertStack
 from .tiles import TileFormat
 from .weight import PackedWeight
@@ -126,8 +126,7 @@ def select(
     `spent` has the formats that a budget of bits has given, by the names of weights.
     """
     vocabulary = set(vocabulary_modules(model))
-    every = _convertible_names(model)
-    layers = 1 + max((layer_index(name) or 0 for name in every), default=0)
+    depths = depths_of(module_names(model))
     routing, encoders = routers(model), encoder_modules(model)
     targets, left = [], defaultdict(list)
     for attribute, group in _sharing_groups(model):
@@ -153,7 +152,7 @@ def select(
         elif not _is_plain(weight) or not (is_stack or _is_matrix(weight, modules)):
             left["not plain float matrices"].append(name)
         elif (
-            format := recipe.format_for(names, is_vocabulary, layers, modules[0] in encoders)
+            format := recipe.format_for(names, is_vocabulary, depths, modules[0] in encoders)
         ) is None:
             left["low_bit gives them no format"].append(name)
         else:

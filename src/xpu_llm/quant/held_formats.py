@@ -8,7 +8,7 @@ from torch import nn
 from .convert import packed_weights, vocabulary_modules
 from .encoders import encoder_modules
 from .formats import CHOICES, Format
-from .recipe import Recipe, layer_index, matches
+from .recipe import Recipe, depths_of, matches
 
 
 class _Held(NamedTuple):
@@ -40,13 +40,13 @@ def held_recipe(model: nn.Module, given: Recipe) -> Recipe:
     """`given` while that is true, or else one format, or else `given` with exceptions."""
     # No recipe can name the formats that only importers give.
     held = [each for each in _held_by(model) if each.format.name in CHOICES]
-    layers = 1 + max(layer_index(name) or 0 for name, _ in model.named_modules())
+    depths = depths_of(name for name, _ in model.named_modules())
 
     def exceptions(recipe: Recipe) -> list[_Held]:
         return [
             each
             for each in held
-            if recipe.format_for(each.names, each.is_vocabulary, layers, each.in_encoder)
+            if recipe.format_for(each.names, each.is_vocabulary, depths, each.in_encoder)
             != each.format
         ]
 

@@ -9,10 +9,11 @@ from torch import Tensor
 from .feedback import Span
 
 # With this many tokens for each column of a span, half of a correlation is trusted.
-_TOKENS_FOR_HALF = 1.5
+_TOKENS_FOR_HALF = 3.5
 # Text that the model meets later is never quite like the calibration's.
 _LEAST_SHRINKAGE = 0.05
-_DAMPING = 0.05
+# Shares of the median and the mean variance. A neuron that one text leaves quiet, another does not.
+_DAMPING = 0.3, 0.02
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,10 @@ class Inputs:
             )
         )
 
-    @property
+    @cached_property
     def damping(self) -> float:
-        return max(_DAMPING * float(self.deviations.square().mean()), 1e-20)
+        variances = self.deviations.square()
+        return max(float(_DAMPING[0] * variances.median() + _DAMPING[1] * variances.mean()), 1e-20)
 
     def hessian(self, span: int, device: torch.device) -> Tensor:
         """Shrunk towards its diagonal as far as the tokens are few, and positive definite."""

@@ -1,7 +1,7 @@
 """Which format each module gets, from `low_bit` and `mixed_precision`."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -16,6 +16,7 @@ LEAST_BITS, MOST_BITS = 2.3, 8.5
 EVERY_OTHER = "*"
 
 _VALUES = ("v_proj", "v", "value", "wv")
+_QUERIES_AND_KEYS = ("q_proj", "k_proj", "q", "k", "query", "key", "wq", "wk")
 _MLP_OUTPUTS = ("down_proj", "mlp.c_proj", "fc2", "dense_4h_to_h", "wo", "feed_forward.w2")
 # Scripts written for ipex-llm pass these whatever the model, so they may match nothing.
 _USUALLY_KEPT = (
@@ -111,6 +112,17 @@ def layer_index(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def _stack_of(name: str) -> str:
+    """The list of layers that it is in: a vision tower's is another than the decoder's."""
+    return _LAYER_INDEX.split(f".{name}.")[0]
+
+
+def depths_of(names: Iterable[str]) -> dict[str, int]:
+    """How many layers each stack has."""
+    counts = sorted((1 + (layer_index(name) or 0), _stack_of(name)) for name in names)
+    return {stack: count for count, stack in counts}
+
+
 @dataclass(frozen=True)
 class Recipe:
     low_bit: LowBit
@@ -140,7 +152,11 @@ class Recipe:
                 raise _unmatched("low_bit", pattern, "linear or embedding", names)
 
     def format_for(
-        self, names: Sequence[str], is_vocabulary: bool, layers: int, in_encoder: bool = False
+        self,
+        names: Sequence[str],
+        is_vocabulary: bool,
+        depths: Mapping[str, int],
+        in_encoder: bool = False,
     ) -> Format | None:
         """For the weight that the named modules share. None keeps it as it is."""
         patterns = (each for each in self.formats if each != EVERY_OTHER)
@@ -153,15 +169,17 @@ class Recipe:
         format = FORMATS["rot_int4" if name == AUTO else name]
         if is_vocabulary or (name == AUTO and in_encoder):
             return vocabulary_format(format)
-        if format.bits >= 8 or not _is_sensitive(names[0], layers):
-            return format
-        if self.mixed_precision:
+        index, layers = layer_index(names[0]), depths.get(_stack_of(names[0]), 1)
+        if self.mixed_precision and format.bits < 8 and _is_mixed_in(names[0], index, layers):
             wider = "rot_int6" if format.is_rotated else "q6_k"
             return FORMATS[wider if format.bits < 6 else "sym_int8"]
-        return FORMATS["rot_int5"] if name == AUTO else format
+        is_sensitive = matches(names[0], _VALUES) or (
+            index in (0, layers - 1) and not matches(names[0], _QUERIES_AND_KEYS)
+        )
+        return FORMATS["rot_int5"] if name == AUTO and is_sensitive else format
 
 
-def _is_sensitive(name: str, layers: int) -> bool:
-    index, eighth = layer_index(name), -(-layers // 8)
+def _is_mixed_in(name: str, index: int | None, layers: int) -> bool:
+    eighth = -(-layers // 8)
     at_an_end = index is not None and not eighth <= index < layers - eighth
     return matches(name, _VALUES) or (at_an_end and matches(name, _MLP_OUTPUTS))

@@ -23,7 +23,8 @@ class Statistics:
         return None if step is None else self._read(step)
 
     @cached_property
-    def _read(self) -> Callable[[str], Inputs | None]:
+    def _read(self) -> Callable[[str], Inputs]:
         """Checkpoints have o_proj between k_proj and q_proj, which share one factorization."""
         journal = self.journal
-        return lru_cache(2)(lambda step: journal and Inputs(**journal.read(step)))
+        assert journal is not None
+        return lru_cache(2)(lambda step: Inputs(**journal.read(step)))

@@ -99,7 +99,8 @@ class _Taps:
         if name not in self._noise and (inputs := self._inputs_of(name)) is not None:
             self._noise[name] = _Noise.of(matrix, inputs, x.device)
         noise = self._noise.get(name)
-        energy = noise and x.detach().flatten(0, -2).float().square() @ noise.of_columns
+        if noise is not None:
+            energy = x.detach().flatten(0, -2).float().square() @ noise.of_columns
 
         def on_gradient(gradient: Tensor) -> Tensor:
             if noise is not None:
