@@ -1,6 +1,5 @@
 """Transformers' Auto classes, with the arguments that make a model low-bit while it loads."""
 
-import gc
 import os
 import warnings
 from collections.abc import Iterator
@@ -171,7 +170,6 @@ class LowBitAuto:
         if calibration is None:
             return load(settings, Request(given, ranks=ranks), own)
         with calibrated(stand_in, settings, calibration, ranks) as statistics:
-            gc.collect()
             return load(settings, Request(given, statistics, ranks=ranks), own)
 
     @classmethod

@@ -1,5 +1,8 @@
 """Runs a calibration on a low-bit stand-in for the float model."""
 
+import ctypes
+import gc
+import platform
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -31,6 +34,13 @@ from .config import FORMAT_VERSION
 StandIn = Callable[[Settings], AbstractContextManager[Any]]
 # Sampled for each column of the widest Hessian.
 _TOKENS_PER_COLUMN = 4
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the gigabytes that a stage has freed, and the next stage cannot use the holes."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _key(model: nn.Module, calibration: text.Calibration) -> str:
@@ -67,11 +77,13 @@ def gather(
     with torch.no_grad(), evaluating(model), ExitStack() as stack:
         ids = _sampled(model, journal) if calibration == "self" else calibration
         batches = text.batches_of(model, ids)
+        _return_freed_memory()
         for decoder, _ in fused_decoders(model):
             stack.enter_context(decoder.fusion.bypassed())
         statistics = Statistics(journal, measure_inputs(model, batches, journal))
         if budget is None:
             return statistics
+        _return_freed_memory()
 
         def measure() -> dict[str, Tensor]:
             found = measure_sensitivities(model, batches, statistics.inputs)
@@ -101,6 +113,7 @@ def calibrated(
             journal = Journal(f"{key}-ranks") if ranks else held.enter_context(journal_for(key))
             statistics = gather(model, calibration, journal, budget)
             del model
+        _return_freed_memory()
         yield statistics
         if ranks is not None:
             ranks.everyones(None)

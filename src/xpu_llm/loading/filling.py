@@ -26,7 +26,7 @@ from ..quant.modules import install
 from ..quant.weight import PackedWeight
 from ..settings import Record, Settings, set_record
 from .config import METHOD, LowBitConfig
-from .in_place import optimize_in_place, undone_on_failure
+from .in_place import optimize_in_place, restoring
 from .mtp import load_head
 from .restoring import SavedCheckpoint, tensors_of
 
@@ -152,6 +152,6 @@ def load_low_bit(model: M, model_path: str | os.PathLike[str]) -> M:
     folder = local(model_path)
     if not Path(folder).is_dir():
         raise CheckpointError(f"{folder} is not a folder. Give the one that save_low_bit wrote.")
-    with readable(folder, {}) as arguments, undone_on_failure(model), torch.inference_mode(False):
+    with readable(folder, {}) as arguments, restoring(model), torch.inference_mode(False):
         _fill(model, Repository(folder, arguments))
     return model

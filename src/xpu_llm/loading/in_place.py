@@ -34,8 +34,11 @@ from .optimized_model import MeasuredModel, OptimizedModel, OptimizedModule
 
 
 @contextmanager
-def undone_on_failure(model: nn.Module, or_success: bool = False) -> Iterator[None]:
-    """Nothing here changes a tensor, so restoring classes and attributes restores the model."""
+def restoring(model: nn.Module, *, always: bool = False) -> Iterator[None]:
+    """Nothing here changes a tensor, so restoring classes and attributes restores the model.
+
+    That happens after a failure, or `always`.
+    """
     classes = {module: type(module) for module in model.modules()}
     readers = vars, internals.parameters_of, internals.buffers_of, internals.children_of
     saved = [(read(module), dict(read(module))) for module in classes for read in readers]
@@ -52,7 +55,7 @@ def undone_on_failure(model: nn.Module, or_success: bool = False) -> Iterator[No
     except BaseException:
         undo()
         raise
-    if or_success:
+    if always:
         undo()
 
 
@@ -174,7 +177,7 @@ def optimize_in_place(
         for device in {parameter.device for parameter in device_parameters(model)}:
             if device.type != "meta" and not (device.type == "cpu" and settings.cpu_embedding):
                 get_backend(settings.backend, device)
-    with undone_on_failure(model):
+    with restoring(model):
         notes = untrained_note(untrained)
         if not is_share:
             notes += _quantize(model, settings, statistics or Statistics(), is_restored, untrained)
@@ -201,6 +204,6 @@ def optimize_in_place(
 
 @contextmanager
 def optimized_meanwhile(model: nn.Module, settings: Settings) -> Iterator[nn.Module]:
-    with undone_on_failure(model, or_success=True):
+    with restoring(model, always=True):
         optimize_in_place(model, settings)
         yield model
