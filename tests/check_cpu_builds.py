@@ -1,6 +1,6 @@
 """Runs the op cases on builds of the CPU kernels that cannot be loaded into Python.
 
-    python tests/check_cpu_builds.py sanitized   # ASan and UBSan, and AVX-VNNI through SIMDe
+    python tests/check_cpu_builds.py sanitized   # ASan and UBSan; emulates VNNI, AVX-512 and AMX
     python tests/check_cpu_builds.py arm         # under qemu-user
     python tests/check_cpu_builds.py windows     # under Wine, on two OpenMP runtimes
 
@@ -17,8 +17,11 @@ import sys
 import zipfile
 from pathlib import Path
 
+import torch
+
+from support import cpu_cases
 from support.foreign_memory import ForeignMemory
-from support.op_cases import CPU
+from support.op_cases import CASES, CPU
 from xpu_llm.backends import structs
 from xpu_llm.backends.cpu import supported_isas
 from xpu_llm.backends.native import NativePlan
@@ -37,7 +40,9 @@ OPTIONS = {
     ],
 }
 QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
-ALLOCATE, WRITE, READ, RELEASE, RUN = range(5)
+ALLOCATE, WRITE, READ, RELEASE, RUN, RUN_IN_BF16, COUNT = range(7)
+# Whether each should use AMX int8, AMX bf16 and AVX-512 BF16.
+EMULATED = {"emulated_avx512_bf16": [False, False, True], "emulated_amx": [True, True, True]}
 
 
 class Server(ForeignMemory):
@@ -67,19 +72,27 @@ class RemotePlan(NativePlan):
         super().__init__(ops, CPU)
         self.server, self.isa = server, server.isas.index(isa)
 
+    def _encode(self, step, *given):
+        self.request = RUN_IN_BF16 if step.dtype == torch.bfloat16 else RUN
+        return super()._encode(step, *given)
+
     def _launch(self, ops_address, count, step):
         server = self.server
         if step.layers:
             step.layers = server.copy_in(step.layers, ctypes.sizeof(step.encoded_kv.layers))
         ops = server.copy_in(ops_address, count * structs.OP_SIZE)
         remote_step = server.copy_in(ctypes.addressof(step), ctypes.sizeof(step))
-        server.ask(RUN, ops, count, remote_step, self.isa)
+        server.ask(self.request, ops, count, remote_step, self.isa)
         for address in filter(None, (ops, remote_step, step.layers)):
             server.ask(RELEASE, address)
 
 
 def run_cases(server, isa):
-    return server.run_cases(lambda ops: RemotePlan(ops, server, isa))
+    cases = CASES | cpu_cases.for_isa(isa.removeprefix("emulated_"))
+    count = server.run_cases(lambda ops: RemotePlan(ops, server, isa), cases)
+    used = [server.ask(COUNT, size=kind)[1] > 0 for kind in range(3)]
+    assert used == EMULATED.get(isa, used), f"{isa} took other paths: {used}"
+    return count
 
 
 def check_that_the_sanitizer_notices(program):
@@ -114,7 +127,8 @@ def under_wine(folder, *arguments):
     # Intel's runtime would otherwise ask for NUMA nodes, with a call that Wine lacks.
     settings["KMP_AFFINITY"] = "disabled"
     server = Server("wine", folder / "op_server.exe", *arguments, env=os.environ | settings)
-    assert set(server.isas) >= set(supported_isas()), server.isas
+    # MinGW's GCC 12 cannot assemble its own AMX intrinsics.
+    assert set(server.isas) >= set(supported_isas()) - set(cpu_cases.HAVE_BF16), server.isas
     return server
 
 

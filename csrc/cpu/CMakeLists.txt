@@ -1,6 +1,7 @@
 # The kernels, as a static library that knows nothing of Python.
 option(XPU_LLM_WERROR "Treat compiler warnings as errors" OFF)
 include(CheckCXXCompilerFlag)
+include(CheckCXXSourceCompiles)
 find_package(OpenMP)
 
 # The baseline files come first, so that the linker keeps their copy of any shared inline function.
@@ -26,11 +27,28 @@ function(add_isa name gcc_flags msvc_flags)
   endif()
 endfunction()
 
+# AMX and AVX-512 BF16 share the AVX-512 kernels' file, where only their intrinsics use them.
+function(add_extensions)
+  get_source_file_property(flags isa/avx512_vnni.cpp COMPILE_FLAGS)
+  if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "MSVC")
+    string(APPEND flags " -mavx512bf16 -mamx-tile -mamx-int8 -mamx-bf16")
+  endif()
+  set(CMAKE_REQUIRED_FLAGS "${flags}")
+  check_cxx_source_compiles(
+    "#include <immintrin.h>\nint main(int, char** data) { _tile_loadd(0, data, 64); }"
+    compiles_extensions)
+  if(compiles_avx512_vnni AND compiles_extensions)
+    target_compile_definitions(kernels PUBLIC XPU_LLM_EXTENSIONS)
+    set_source_files_properties(isa/avx512_vnni.cpp PROPERTIES COMPILE_FLAGS "${flags}")
+  endif()
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_isa(avx2 "-mavx2 -mfma -mf16c" "/arch:AVX2")
   add_isa(avx_vnni "-mavx2 -mfma -mf16c -mavxvnni" "/arch:AVX2")
   add_isa(avx512_vnni "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c"
           "/arch:AVX512")
+  add_extensions()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$" AND NOT WIN32)
   add_isa(neon_dot "-march=armv8.2-a+dotprod" "")
 endif()

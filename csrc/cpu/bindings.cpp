@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/back_off.h"
 #include "cpu/dict_versions.h"
 #include "cpu/dispatch.h"
 #include "cpu/team.h"
@@ -18,6 +19,12 @@ NB_MODULE(_cpu, module) {
     for (const Isa& isa : supported_isas()) names.append(isa.name);
     return names;
   });
+
+  // For its tests.
+  nb::class_<BackOff>(module, "BackOff")
+      .def(nb::init<>())
+      .def("threads", &BackOff::threads)
+      .def("record", &BackOff::record);
 
   module.def("op_kinds", [](size_t isa) { return supported_isas().at(isa).entries.op_kinds; });
 
@@ -47,9 +54,9 @@ NB_MODULE(_cpu, module) {
   // `ops` and `step` are the addresses of structs that Python built and checked.
   module.def(
       "run",
-      [](size_t isa, uintptr_t ops, int count, uintptr_t step, int threads) {
-        supported_isas().at(isa).entries.run(reinterpret_cast<const Op*>(ops), count,
-                                             *reinterpret_cast<const Step*>(step), threads);
+      [](size_t isa, uintptr_t ops, int count, uintptr_t step, int threads, bool is_bf16_model) {
+        supported_isas().at(isa).run(reinterpret_cast<const Op*>(ops), count,
+                                     *reinterpret_cast<const Step*>(step), threads, is_bf16_model);
       },
       nb::call_guard<nb::gil_scoped_release>());
 

@@ -9,6 +9,10 @@
 #include <cpuid.h>
 #endif
 #endif
+#if defined(XPU_LLM_EXTENSIONS) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 #if defined(XPU_LLM_NEON_DOT) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -64,6 +68,29 @@ bool has_avx2() {
 }
 #endif
 
+#ifdef XPU_LLM_EXTENSIONS
+bool has_avx512_bf16() {
+  constexpr uint32_t kBf16 = 1 << 5;
+  return has_avx512_vnni() && cpuid(7).eax >= 1 && has_all(cpuid(7, 1).eax, kBf16);
+}
+
+bool has_amx() {
+  constexpr uint32_t kBf16 = 1 << 22, kTile = 1 << 24, kInt8 = 1 << 25, kTileState = 3 << 17;
+  if (!has_avx512_bf16() || !has_all(cpuid(7).edx, kBf16 | kTile | kInt8) ||
+      !has_all(saved_registers(), kTileState))
+    return false;
+#if defined(__linux__)
+  // Linux kills a process that uses the tiles without having asked.
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#elif defined(_WIN32)
+  return true;
+#else
+  return false;
+#endif
+}
+#endif
+
 #ifdef XPU_LLM_NEON_DOT
 bool has_neon_dot() {
 #if defined(__linux__)
@@ -79,6 +106,12 @@ bool has_neon_dot() {
 
 std::vector<Isa> detect() {
   std::vector<Isa> isas;
+#ifdef XPU_LLM_EXTENSIONS
+  if (has_amx()) isas.push_back({"amx", avx512_vnni_entries, {true, true}});
+  // Without AMX, Intel's bfloat16 products are no faster than its float32 ones.
+  if (has_avx512_bf16() && (!kIsIntel || has_amx()))
+    isas.push_back({"avx512_bf16", avx512_vnni_entries, {false, true}});
+#endif
 #ifdef XPU_LLM_AVX512_VNNI
   if (has_avx512_vnni()) isas.push_back({"avx512_vnni", avx512_vnni_entries});
 #endif

@@ -10,6 +10,11 @@ namespace xpu_llm {
 struct Isa {
   const char* name;
   Entries entries;
+  Extensions extensions = {};
+
+  void run(const Op* ops, int count, const Step& step, int threads, bool is_bf16_model) const {
+    entries.run(ops, count, step, threads, {extensions.amx, extensions.bf16 && is_bf16_model});
+  }
 };
 
 // What this processor can run, fastest first.

@@ -1,6 +1,7 @@
 // What each instruction set's translation unit exports.
 #pragma once
 
+#include "cpu/team.h"
 #include "ops.h"
 
 namespace xpu_llm {
@@ -40,7 +41,7 @@ struct RoundingJob {
 extern const bool kIsZen4, kIsIntel;
 
 struct Entries {
-  void (*run)(const Op* ops, int count, const Step& step, int threads);
+  void (*run)(const Op* ops, int count, const Step& step, int threads, Extensions extensions);
   void (*search)(const SearchJob& job, int threads);
   void (*round_blocks)(const RoundingJob& job, int threads);
   int64_t op_kinds;

@@ -1,6 +1,8 @@
 #include "cpu/team.h"
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -12,6 +14,7 @@
 #include <immintrin.h>
 #endif
 
+#include "cpu/back_off.h"
 #include "scalars.h"
 #ifdef _WIN32
 #include "cpu/intel_openmp.h"
@@ -27,6 +30,25 @@ constexpr int kSpinsBeforeYield = 2000;
 struct alignas(kCacheLine) Counter {
   std::atomic<int64_t> value{0};
 };
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+template <class Work>
+void in_parallel([[maybe_unused]] int threads, Work work) {
+#ifdef _WIN32
+  if (const IntelOpenMp* intel = IntelOpenMp::loaded()) return intel->parallel(threads, work);
+#endif
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+  {
+    work(omp_get_thread_num(), omp_get_num_threads());
+  }
+#else
+  work(0, 1);
+#endif
+}
 
 void relax() {
 #if defined(__x86_64__) || defined(_M_X64)
@@ -62,39 +84,44 @@ void Worker::barrier() {
   auto& arrivals = team_.arrivals.value;
   const int64_t everyone = int64_t{phase_} * size_;
   arrivals.fetch_add(1, std::memory_order_acq_rel);
-  for (int spins = 0; arrivals.load(std::memory_order_acquire) < everyone;) {
-    if (spins < kSpinsBeforeYield) {
-      ++spins;
-      relax();
-    } else {
-      std::this_thread::yield();
-    }
+  const auto is_over = [&] { return arrivals.load(std::memory_order_acquire) >= everyone; };
+  for (int spins = 0; spins < kSpinsBeforeYield; ++spins) {
+    if (is_over()) return;
+    relax();
   }
+  const double start = now();
+  while (!is_over()) std::this_thread::yield();
+  waited_ += now() - start;
 }
 
-void run_team(int threads, ScratchSize scratch, void (*task)(Worker&, const void*),
-              const void* context) {
+double run_team(int threads, ScratchSize scratch, void (*task)(Worker&, const void*),
+                const void* context) {
   const size_t shared = round_up(scratch.shared, kCacheLine);
   const size_t own = round_up(scratch.own, kCacheLine);
   const std::unique_ptr<std::byte[]> memory(new std::byte[shared + own * threads + kCacheLine]);
   std::byte* base = memory.get() + kCacheLine - reinterpret_cast<size_t>(memory.get()) % kCacheLine;
   TeamState team(threads);
+  std::vector<double> waits(threads);
+  // OpenMP's own barriers, at both ends, count as the caller's waiting.
+  const double start = now();
   // OpenMP may grant fewer threads than we asked for.
-  const auto work = [&](int index, int size) {
+  in_parallel(threads, [&](int index, int size) {
+    const double begun = index == 0 ? now() : 0;
     Worker worker(team, index, size, base, base + shared + own * index);
     task(worker, context);
-  };
-#ifdef _WIN32
-  if (const IntelOpenMp* intel = IntelOpenMp::loaded()) return intel->parallel(threads, work);
-#endif
-#ifdef _OPENMP
-#pragma omp parallel num_threads(threads)
-  {
-    work(omp_get_thread_num(), omp_get_num_threads());
-  }
-#else
-  work(0, 1);
-#endif
+    waits[index] = worker.waited() - (index == 0 ? now() - begun : 0);
+  });
+  waits[0] += now() - start;
+  return *std::max_element(waits.begin(), waits.end());
+}
+
+void run_team_with_back_off(int threads, ScratchSize scratch, void (*task)(Worker&, const void*),
+                            const void* context) {
+  // Each calling thread has an OpenMP team of its own.
+  thread_local BackOff back_off;
+  const double start = now();
+  const double waited = run_team(back_off.threads(threads), scratch, task, context);
+  if (threads > 1) back_off.record(threads, now() - start, waited);
 }
 
 bool has_threads() {

@@ -8,6 +8,13 @@ namespace xpu_llm {
 
 struct TeamState;
 
+// What a call may use beyond its instruction set's vectors. Only the AVX-512 kernels ask.
+struct Extensions {
+  bool amx = false;
+  // Rounds float weights and their inputs, as a bfloat16 model's own code does.
+  bool bf16 = false;
+};
+
 class Worker {
  public:
   Worker(TeamState& team, int index, int size, std::byte* shared, std::byte* own)
@@ -28,9 +35,13 @@ class Worker {
     barrier();
   }
 
+  // Seconds at barriers, past the first few microseconds of each.
+  double waited() const { return waited_; }
+
   // Scratch memory, 64-byte aligned and uninitialized: the team's, and this thread's.
   std::byte* const shared;
   std::byte* const own;
+  Extensions extensions;
 
  private:
   struct Claim {
@@ -45,6 +56,7 @@ class Worker {
   const int index_;
   const int size_;
   unsigned phase_ = 0;
+  double waited_ = 0;
 };
 
 struct ScratchSize {
@@ -53,8 +65,13 @@ struct ScratchSize {
 };
 
 // Runs task(worker, context) on up to `threads` threads. Throws std::bad_alloc before any starts.
-void run_team(int threads, ScratchSize scratch, void (*task)(Worker&, const void*),
-              const void* context);
+// Returns the most seconds that any of them waited for the others.
+double run_team(int threads, ScratchSize scratch, void (*task)(Worker&, const void*),
+                const void* context);
+
+// The same for a task of many short phases, which takes fewer threads while that is faster.
+void run_team_with_back_off(int threads, ScratchSize scratch, void (*task)(Worker&, const void*),
+                            const void* context);
 
 bool has_threads();
 

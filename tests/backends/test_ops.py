@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from support import needs_sycl, outside_queue, reference
+from support import cpu_cases, needs_sycl, outside_queue, reference
 from support.op_cases import CASES, CPU, Machine
 from xpu_llm.backends import get_backend
 from xpu_llm.backends.cpu import CpuBackend, supported_isas
@@ -28,6 +28,13 @@ def test_torch(case):
 @each_case
 def test_cpu(case, isa, runs):
     case(Machine(CpuBackend(CPU, isa).plan, lambda tokens: True))
+    assert runs.backends == {"cpu"}
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("name", cpu_cases.for_isa("portable"))
+def test_cpu_rounding(name, isa, runs):
+    cpu_cases.for_isa(isa)[name](Machine(CpuBackend(CPU, isa).plan, lambda tokens: True))
     assert runs.backends == {"cpu"}
 
 

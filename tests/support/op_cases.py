@@ -138,7 +138,7 @@ def huge_activations(machine, format, width, tokens, gated=False):
 
 
 def extreme_steps(machine, format):
-    """The lowest levels under the lowest steps, where one token's sums multiply as integers."""
+    """The lowest levels under the lowest steps, which multiply as integers."""
     kind, x, y = ALL_FORMATS[format], Buffer("x", 256), Buffer("y", 16)
     steps = torch.full((16, 8), -128 if kind.bits > 3 else 15).to(kind.scaling.fields["steps"][0])
     codes = torch.zeros(16, 256, dtype=torch.uint8)

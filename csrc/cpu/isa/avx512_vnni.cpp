@@ -32,5 +32,11 @@ XPU_LLM_INLINE Ints times_step(NibbleSums sums, Codes steps, int byte) {
 }  // namespace
 }  // namespace xpu_llm
 
+#ifdef XPU_LLM_EXTENSIONS
+#define XPU_LLM_WITH_EXTENSIONS
+#include "cpu/isa/amx.h"
+#include "cpu/isa/zmm_bf16.h"
+#endif
+
 #define XPU_LLM_ENTRY avx512_vnni_entries
 #include "cpu/kernels/run.h"

@@ -117,19 +117,24 @@ class AttentionBlock {
   }
 
   XPU_LLM_NOINLINE void add_panels(const KeyTile& tile) {
-    in_groups<kAccumulators>(rows_, [&](int row, auto size) {
+    in_groups<kMostRows>(rows_, [&](int row, auto size) {
       constexpr int kRows = size();
       const int count = smaller(tile.count, states_[row + kRows - 1].end - tile.first);
       if (count <= 0 || states_[row].begin >= tile.first + tile.count) return;
       alignas(64) float weights[kRows][kKeyTile];
       const Matrix<float> scores{weights[0], kKeyTile};
-      for (int key = 0; key < count; key += kLanes)
-        multiply<kRows, 1, false, float>(queries_.at(row, 0), {key_panel_ + key * padded_, kLanes},
-                                         dim_, scores.at(0, key));
+      in_groups<kMostVectors>(ceil_div(count, kLanes), [&](int first, auto vectors) {
+        const int key = first * kLanes;
+        multiply<kRows, vectors(), false, float>(queries_.at(row, 0),
+                                                 {key_panel_ + key * padded_, kLanes}, dim_,
+                                                 scores.at(0, key), kLanes * padded_);
+      });
       for (int r = 0; r < kRows; ++r) weigh(tile, row + r, weights[r], count);
-      for (int i = 0; i < value_padded_; i += kLanes)
-        multiply<kRows, 1, true, float>(scores, {value_panel_ + i * kKeyTile, kLanes}, count,
-                                        outputs_.at(row, i));
+      in_groups<kMostVectors>(value_padded_ / kLanes, [&](int first, auto vectors) {
+        const int i = first * kLanes;
+        multiply<kRows, vectors(), true, float>(scores, {value_panel_ + i * kKeyTile, kLanes},
+                                                count, outputs_.at(row, i), kLanes * kKeyTile);
+      });
     });
   }
 

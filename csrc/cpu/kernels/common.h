@@ -21,6 +21,14 @@ namespace {
 
 constexpr int kLanes = 16;
 
+#ifdef XPU_LLM_WITH_EXTENSIONS
+constexpr bool kHasExtensions = true;
+#else
+constexpr bool kHasExtensions = false;
+#endif
+// From here on, Extensions pay. Checking drafts takes fewer.
+constexpr int kManyTokens = 16;
+
 // What load() divides a T by.
 template <class T>
 constexpr float kGain = std::is_same_v<T, E4m3> ? kE4m3Gain : 1.0f;

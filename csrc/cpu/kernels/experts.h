@@ -135,7 +135,9 @@ ScratchSize scratch_size(const ExpertLinearOp& op, const Step& step) {
 
 void run(const ExpertLinearOp& op, const Step& step, Worker& worker) {
   const int chosen = op.chosen, rows = op.experts.first.rows;
-  const PreparedInputs inputs(linear_of(op, 0), step.tokens * chosen);
+  Extensions extensions = worker.extensions;
+  extensions.bf16 = extensions.bf16 && step.tokens >= kManyTokens;
+  const PreparedInputs inputs(linear_of(op, 0), step.tokens * chosen, extensions);
   const SortedChoices sorted(op, step, worker.own + inputs.temporary_bytes());
   worker.share(sorted.count, [&](int64_t place) {
     const int choice = sorted.order[place];
@@ -146,17 +148,19 @@ void run(const ExpertLinearOp& op, const Step& step, Worker& worker) {
                   reinterpret_cast<float*>(worker.own), worker.shared);
   });
 
-  const int strips = ceil_div(rows, kStripRows);
+  const int tiles = strip_tiles(linear_of(op, 0), step.tokens, extensions);
+  const int strips = ceil_div(rows, tiles * kTileRows);
   worker.share(int64_t{sorted.run_count} * strips, [&](int64_t item) {
     const SortedChoices::Run run = sorted.runs[item / strips];
-    const int row = static_cast<int>(item % strips) * kStripRows;
-    TileSums sums[kTokenBlock];
+    const int row = static_cast<int>(item % strips) * tiles * kTileRows;
+    StripSums sums;
     multiply_strip(linear_of(op, run.expert).segments[0], row, op.experts.columns,
-                   worker.shared + inputs.offset_of(0, run.first), run.count, sums);
+                   worker.shared + inputs.offset_of(0, run.first), run.count, {sums, tiles},
+                   extensions);
     for (int t = 0; t < run.count; ++t) {
       float* out = step.buffers[op.output.index] + int64_t{sorted.order[run.first + t]} * rows;
-      for (int r = 0, at = row; r < kTilesAtOnce && at < rows; ++r, at += kTileRows)
-        store_up_to(out + at, sums[t].tile[r], rows - at);
+      for (int r = 0, at = row; r < tiles && at < rows; ++r, at += kTileRows)
+        store_up_to(out + at, sums[t * tiles + r], rows - at);
     }
   });
 }

@@ -65,10 +65,15 @@ XPU_LLM_NOINLINE void transpose_rows(Matrix<const T> rows, int count, int width,
   }
 }
 
-// out (+)= a * b, where a is Rows by `depth` and b is `depth` by Vectors * 16.
+// The largest `multiply` whose sums stay in registers, in the shape that takes the fewest loads.
+constexpr int kMostRows = smaller(6, kAccumulators);
+constexpr int kMostVectors = kTilesAtOnce * kAccumulators / kMostRows;
+
+// out (+)= a * b, where a is Rows by `depth` and b is `depth` by Vectors * 16. In a row of b, the
+// vectors are `vector_stride` apart.
 template <int Rows, int Vectors, bool Add, class T>
 XPU_LLM_NOINLINE void multiply(Matrix<const float> a, Matrix<const T> b, int depth,
-                               Matrix<float> out) {
+                               Matrix<float> out, int vector_stride = kLanes) {
   Floats sums[Rows][Vectors];
   XPU_LLM_UNROLL
   for (int r = 0; r < Rows; ++r) {
@@ -78,7 +83,7 @@ XPU_LLM_NOINLINE void multiply(Matrix<const float> a, Matrix<const T> b, int dep
   for (int k = 0; k < depth; ++k) {
     XPU_LLM_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      const Floats right = load(b.row(k) + v * kLanes);
+      const Floats right = load(b.row(k) + v * vector_stride);
       XPU_LLM_UNROLL
       for (int r = 0; r < Rows; ++r) sums[r][v] = mul_add(splat(a.row(r)[k]), right, sums[r][v]);
     }
@@ -88,16 +93,6 @@ XPU_LLM_NOINLINE void multiply(Matrix<const float> a, Matrix<const T> b, int dep
     XPU_LLM_UNROLL
     for (int v = 0; v < Vectors; ++v) store(out.row(r) + v * kLanes, sums[r][v]);
   }
-}
-
-constexpr int kFloatPanelWidth = 256;
-
-// sums[t] += x[t] * panel, where the panel is `depth` by 16.
-XPU_LLM_NOINLINE void add_panel_products(const float* panel, int depth, Matrix<const float> x,
-                                         int tokens, Matrix<float> sums) {
-  in_groups<kAccumulators>(tokens, [&](int first, auto size) {
-    multiply<size(), 1, true, float>(x.at(first, 0), {panel, kLanes}, depth, sums.at(first, 0));
-  });
 }
 
 }  // namespace

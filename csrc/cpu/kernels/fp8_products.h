@@ -1,7 +1,7 @@
 // Products of tiles of 8-bit floats with activations, which stay float32.
 #pragma once
 
-#include "cpu/kernels/float_products.h"
+#include "cpu/kernels/float_strips.h"
 #include "cpu/kernels/stored_tiles.h"
 
 namespace xpu_llm {
@@ -19,39 +19,48 @@ XPU_LLM_INLINE void for_each_input(StoredTile<Tile> tile, Body body) {
   }
 }
 
-// sums[t] += (the first row of tiles) . x[t]. x is padded with zeros to whole blocks.
 template <class Tile>
-void add_fp8_products(StoredTiles<Tile> stored, int blocks, Matrix<const float> x, int tokens,
-                      Matrix<float> sums) {
+void add_fp8_dots(StoredTiles<Tile> stored, int blocks, const float* x, float* sums) {
   const Floats gain = splat(kGain<typename Tile::Levels>);
   Prefetcher<true> prefetcher{stored.data, kWeightPrefetch, stored.kBytesForBlock};
+  Floats total = load(sums);
+  for (int b = 0; b < blocks; ++b) {
+    prefetcher.step();
+    // Four sums, so that no addition waits for the one before.
+    Floats dots[4] = {};
+    for_each_input(stored.at(0, b), [&](int first, int i, Floats codes) {
+      dots[i] = mul_add(codes, splat(x[b * kBlock + first + i]), dots[i]);
+    });
+    const Floats dot = (dots[0] + dots[1]) + (dots[2] + dots[3]);
+    total = mul_add(dot, stored.at(0, b).scales(0) * gain, total);
+  }
+  store(sums, total);
+}
+
+// sums[t] += (the first `tiles` rows of tiles) . x[t]. x is padded with zeros to whole blocks.
+template <class Tile>
+void add_fp8_products(StoredTiles<Tile> stored, int tiles, int blocks, Matrix<const float> x,
+                      int tokens, Matrix<float> sums) {
   if (tokens == 1) {
-    Floats total = load(sums.data);
-    for (int b = 0; b < blocks; ++b) {
-      prefetcher.step();
-      // Four sums, so that no addition waits for the one before.
-      Floats dots[4] = {};
-      for_each_input(stored.at(0, b), [&](int first, int i, Floats codes) {
-        dots[i] = mul_add(codes, splat(x.data[b * kBlock + first + i]), dots[i]);
-      });
-      const Floats dot = (dots[0] + dots[1]) + (dots[2] + dots[3]);
-      total = mul_add(dot, stored.at(0, b).scales(0) * gain, total);
-    }
-    return store(sums.data, total);
+    for (int r = 0; r < tiles; ++r)
+      add_fp8_dots(stored.from(r, 0), blocks, x.data, sums.data + r * kLanes);
+    return;
   }
-  alignas(64) float panel[kFloatPanelWidth * kLanes];
-  for (int first_block = 0; first_block < blocks; first_block += kFloatPanelWidth / kBlock) {
-    const int count = smaller(kFloatPanelWidth / kBlock, blocks - first_block);
-    for (int b = 0; b < count; ++b) {
-      prefetcher.step();
-      const StoredTile<Tile> tile = stored.at(0, first_block + b);
-      const Floats scales = tile.scales(0) * gain;
+  const auto fill = [&](int r, int column, int depth, float* to) {
+    for (int at = 0; at < depth; at += kBlock) {
+      const StoredTile<Tile> tile = stored.at(r, (column + at) / kBlock);
+      const Floats scales = tile.scales(0) * splat(kGain<typename Tile::Levels>);
       for_each_input(tile, [&](int first, int i, Floats codes) {
-        store(panel + (b * kBlock + first + i) * kLanes, codes * scales);
+        store(to + (at + first + i) * kLanes, codes * scales);
       });
     }
-    add_panel_products(panel, count * kBlock, x.at(0, first_block * kBlock), tokens, sums);
-  }
+  };
+  const auto source = [&](int column, int depth) {
+    const Matrix<const uint8_t> rows{stored.at(0, column / kBlock).at.block.bytes,
+                                     static_cast<int64_t>(stored.row_bytes)};
+    return rows_ahead(rows, tiles, depth / kBlock * stored.kBytesForBlock);
+  };
+  add_in_panels(fill, source, tiles, blocks * kBlock, x, tokens, sums);
 }
 
 }  // namespace

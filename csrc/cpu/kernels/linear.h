@@ -2,10 +2,13 @@
 #pragma once
 
 #include "cpu/kernels/activations.h"
-#include "cpu/kernels/float_products.h"
+#include "cpu/kernels/float_strips.h"
 #include "cpu/kernels/fp8_products.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/quantized_products.h"
+#ifdef XPU_LLM_WITH_EXTENSIONS
+#include "cpu/kernels/bf16_products.h"
+#endif
 
 namespace xpu_llm {
 namespace {
@@ -14,7 +17,9 @@ namespace {
 constexpr int kTokenBlock = 128;
 // Up to here each thread prepares the input for itself, which is quicker than a barrier.
 constexpr int kPrivateInputTokens = 2;
-constexpr int kStripRows = kTilesAtOnce * kTileRows;
+// A router's input stays unrounded, so that a token gets the same experts in a prompt as alone.
+constexpr int kMostRouterRows = 512;
+using StripSums = Floats[kTokenBlock * kFloatStripTiles];
 
 // Calls body with the format's tile type, if it takes its input as int8, and says whether it does.
 template <class Body>
@@ -31,16 +36,37 @@ XPU_LLM_INLINE bool with_integer_tile(Format format, Body body) {
   return is_integer;
 }
 
+// A cache line more, or rows of 4 KB would all compete for the same sets.
+constexpr int float_row_size(int padded) { return padded + kBlock; }
+
+// Weights that the model keeps in float32 stay so.
+bool takes_bf16(const Segment& segment, Extensions extensions) {
+  return kHasExtensions && extensions.bf16 && segment.format != Format::f32 &&
+         !segment.transposed && !with_integer_tile(segment.format, [](auto) {});
+}
+
+// Rows of tiles that are multiplied together.
+int strip_tiles(const LinearOp& op, int tokens, Extensions extensions) {
+  bool is_wide = tokens >= kManyTokens;
+  for (int s = 0; is_wide && s < op.segment_count; ++s)
+    is_wide = !with_integer_tile(op.segments[s].format, [](auto) {}) &&
+              !takes_bf16(op.segments[s], extensions);
+  return is_wide ? kFloatStripTiles : kTilesAtOnce;
+}
+
 // Where each segment finds the input in the form it needs. Segments share one where they can.
 struct PreparedInputs {
-  PreparedInputs(const LinearOp& op, int tokens) : padded(round_up(op.input.width, kBlock)) {
+  // No `extensions` take more bytes than none.
+  PreparedInputs(const LinearOp& op, int tokens, Extensions extensions = {})
+      : padded(round_up(op.input.width, kBlock)), extensions(extensions) {
     for (int s = 0; s < op.segment_count; ++s) {
       const Segment& segment = op.segments[s];
       const Segment& before = op.segments[larger(s - 1, 0)];
-      is_copy[s] = s > 0 && segment.format == before.format &&
-                   segment.column_scale == before.column_scale &&
-                   segment.permutation == before.permutation;
-      token_bytes[s] = padded * sizeof(float);
+      is_copy[s] =
+          s > 0 && segment.format == before.format && segment.column_scale == before.column_scale &&
+          segment.permutation == before.permutation && segment.transposed == before.transposed;
+      token_bytes[s] =
+          float_row_size(padded) * (takes_bf16(segment, extensions) ? sizeof(Bf16) : sizeof(float));
       with_integer_tile(segment.format, [&](auto tag) {
         using Block = InputBlockOf<typename decltype(tag)::Type>;
         token_bytes[s] = rounded_row_size<Block>(padded / kBlock) * sizeof(Block);
@@ -57,6 +83,7 @@ struct PreparedInputs {
   size_t temporary_bytes() const { return 2 * padded * sizeof(float); }
 
   int padded;
+  Extensions extensions;
   bool is_copy[kMaxSegments] = {};
   size_t token_bytes[kMaxSegments] = {};
   size_t offset[kMaxSegments] = {};
@@ -112,7 +139,13 @@ void prepare_token(const LinearOp& op, const PreparedInputs& inputs, const float
       }
       quantize_input<Tile>(from, scales, blocks, reinterpret_cast<InputBlockOf<Tile>*>(out));
     });
-    if (!is_rounded) std::memcpy(out, arranged(), inputs.token_bytes[s]);
+#ifdef XPU_LLM_WITH_EXTENSIONS
+    if (takes_bf16(segment, inputs.extensions)) {
+      store_as_bf16(arranged(), inputs.padded, reinterpret_cast<Bf16*>(out));
+      continue;
+    }
+#endif
+    if (!is_rounded) std::memcpy(out, arranged(), inputs.padded * sizeof(float));
   }
 }
 
@@ -126,86 +159,57 @@ void look_ahead(const LinearOp& op) {
   for (int s = 0; s < op.segment_count; ++s) fetch(op.segments[s].column_scale, sizeof(float));
 }
 
-template <class T>
-void add_float_products(Matrix<const T> rows, int count, int width, Matrix<const float> x,
-                        int tokens, Matrix<float> sums) {
-  if (tokens <= kFewVectors) {
-    alignas(64) float dots[kFewVectors][kLanes];
-    with_count<kFewVectors>(tokens, [&](auto size) {
-      dot_rows<size(), 1>(rows, count, width, x, {dots[0], kLanes},
-                          [](const T* from) { prefetch(from, kWeightPrefetch); });
-    });
-    for (int t = 0; t < tokens; ++t) store(sums.row(t), load(sums.row(t)) + load(dots[t]));
-    return;
-  }
-  alignas(64) float panel[kFloatPanelWidth * kLanes];
-  for (int column = 0; column < width; column += kFloatPanelWidth) {
-    const int depth = smaller(kFloatPanelWidth, width - column);
-    transpose_rows(rows.at(0, column), count, depth, panel);
-    add_panel_products(panel, depth, x.at(0, column), tokens, sums);
-  }
-}
-
-// For `columns` that each hold a weight of every row.
-template <class T>
-void add_transposed_products(Matrix<const T> columns, int count, int width, Matrix<const float> x,
-                             int tokens, Matrix<float> sums) {
-  alignas(64) float panel[kFloatPanelWidth * kLanes];
-  for (int column = 0; column < width; column += kFloatPanelWidth) {
-    const int depth = smaller(kFloatPanelWidth, width - column);
-    for (int i = 0; i < depth; ++i) {
-      prefetch_far(columns.row(column + i), 64);
-      store(panel + i * kLanes, load_up_to(columns.row(column + i), count));
-    }
-    add_panel_products(panel, depth, x.at(0, column), tokens, sums);
-  }
-}
-
-// out[t] = bias + (the kStripRows rows from `row` on) . x[t]
+// out[t] = bias + (the strip from `row` on) . x[t], where out.stride is its strip_tiles.
 void multiply_strip(const Segment& segment, int row, int width, const std::byte* x, int tokens,
-                    TileSums* out) {
-  const int rows = smaller(kStripRows, segment.rows - row), tiles = ceil_div(rows, kTileRows);
+                    Matrix<Floats> out, Extensions extensions) {
+  const int strip_rows = static_cast<int>(out.stride) * kTileRows;
+  const int rows = smaller(strip_rows, segment.rows - row), tiles = ceil_div(rows, kTileRows);
   const int blocks = ceil_div(width, kBlock);
   for (int r = 0; r < tiles; ++r) {
     const int first = r * kTileRows;
     const Floats bias =
         segment.bias.data ? load_up_to(segment.bias, row + first, rows - first) : splat(0);
-    for (int t = 0; t < tokens; ++t) out[t].tile[r] = bias;
+    for (int t = 0; t < tokens; ++t) out.row(t)[r] = bias;
   }
-  const Matrix<const float> floats{reinterpret_cast<const float*>(x), blocks * kBlock};
-  const Matrix<float> sums{reinterpret_cast<float*>(out), kStripRows};
+  const Matrix<const float> floats{reinterpret_cast<const float*>(x),
+                                   float_row_size(blocks * kBlock)};
+  const Matrix<float> sums{reinterpret_cast<float*>(out.data), strip_rows};
+#ifdef XPU_LLM_WITH_EXTENSIONS
+  if (takes_bf16(segment, extensions)) {
+    const Matrix<const Bf16> rounded{reinterpret_cast<const Bf16*>(x), floats.stride};
+    return add_bf16_strip(segment, row, rows, width, rounded, tokens, sums, extensions.amx);
+  }
+#endif
   with_format(
       segment.format,
       [&](auto tag) {
         using T = typename decltype(tag)::Type;
         const Matrix<const T> weights{static_cast<const T*>(segment.data),
                                       segment.transposed ? segment.rows : width};
-        for (int first = 0; first < rows; first += kTileRows) {
-          const int count = smaller(kTileRows, rows - first);
-          if (segment.transposed) {
-            add_transposed_products(weights.at(0, row + first), count, width, floats, tokens,
-                                    sums.at(0, first));
-          } else {
-            add_float_products(weights.at(row + first, 0), count, width, floats, tokens,
-                               sums.at(0, first));
-          }
+        if (segment.transposed) {
+          add_transposed_products(weights.at(0, row), rows, width, floats, tokens, sums);
+        } else {
+          add_float_products(weights.at(row, 0), rows, width, floats, tokens, sums);
         }
       },
       [&](auto tag) {
         using Tile = typename decltype(tag)::Type;
         const auto stored = tiles_of<Tile>(segment, blocks).from(row / kTileRows, 0);
         if constexpr (Tile::kIsFloat) {
-          for (int r = 0; r < tiles; ++r)
-            add_fp8_products(stored.from(r, 0), blocks, floats, tokens, sums.at(0, r * kTileRows));
+          add_fp8_products(stored, tiles, blocks, floats, tokens, sums);
         } else {
           add_quantized_products(stored, tiles, blocks,
-                                 reinterpret_cast<const InputBlockOf<Tile>*>(x), tokens, out);
+                                 reinterpret_cast<const InputBlockOf<Tile>*>(x), tokens, out.data,
+                                 extensions.amx);
         }
       });
 }
 
 void run(const LinearOp& op, const Step& step, Worker& worker) {
-  const PreparedInputs inputs(op, step.tokens);
+  Extensions extensions = worker.extensions;
+  const bool is_narrow = op.segment_count == 1 && op.segments[0].rows <= kMostRouterRows;
+  extensions.bf16 = extensions.bf16 && step.tokens >= kManyTokens && !is_narrow;
+  const PreparedInputs inputs(op, step.tokens, extensions);
   const bool is_private = step.tokens <= kPrivateInputTokens;
   std::byte* prepared = is_private ? worker.own + inputs.temporary_bytes() : worker.shared;
   const auto prepare = [&](int64_t token) {
@@ -219,36 +223,38 @@ void run(const LinearOp& op, const Step& step, Worker& worker) {
     worker.share(step.tokens, prepare);
   }
 
+  const int tiles = strip_tiles(op, step.tokens, extensions), strip_rows = tiles * kTileRows;
   int strips = 0;
   for (int s = 0; s < (op.gated ? 1 : op.segment_count); ++s)
-    strips += ceil_div(op.segments[s].rows, kStripRows);
+    strips += ceil_div(op.segments[s].rows, strip_rows);
 
   worker.share(int64_t{strips} * ceil_div(step.tokens, kTokenBlock), [&](int64_t item) {
     const int first_token = static_cast<int>(item / strips) * kTokenBlock;
     const int tokens = smaller(kTokenBlock, step.tokens - first_token);
-    int row = static_cast<int>(item % strips) * kStripRows;
+    int row = static_cast<int>(item % strips) * strip_rows;
     int s = 0, column = op.first_column;
     for (; row >= op.segments[s].rows; ++s) {
-      row -= round_up(op.segments[s].rows, kStripRows);
+      row -= round_up(op.segments[s].rows, strip_rows);
       column += op.segments[s].rows;
     }
-    const auto product = [&](int segment, TileSums* out) {
+    const auto product = [&](int segment, Floats* out) {
       multiply_strip(op.segments[segment], row, op.input.width,
-                     prepared + inputs.offset_of(segment, first_token), tokens, out);
+                     prepared + inputs.offset_of(segment, first_token), tokens, {out, tiles},
+                     extensions);
     };
     // The results go to as many rows as there are tokens, too far apart for the processor to guess.
     for (int t = 0; t < tokens; ++t)
-      prefetch_floats(row_of(step, op.output, first_token + t) + column + row, 0, kStripRows);
-    TileSums sums[kTokenBlock], ups[kTokenBlock];
+      prefetch_floats(row_of(step, op.output, first_token + t) + column + row, 0, strip_rows);
+    StripSums sums, ups;
     product(s, sums);
     if (op.gated) product(1, ups);
 
-    const int rows = smaller(kStripRows, op.segments[s].rows - row);
+    const int rows = smaller(strip_rows, op.segments[s].rows - row);
     for (int t = 0; t < tokens; ++t) {
       float* out = row_of(step, op.output, first_token + t) + column + row;
       for (int r = 0, count = rows; count > 0; ++r, count -= kTileRows, out += kTileRows) {
-        Floats y = activate(op.activation, sums[t].tile[r]);
-        if (op.gated) y = y * ups[t].tile[r];
+        Floats y = activate(op.activation, sums[t * tiles + r]);
+        if (op.gated) y = y * ups[t * tiles + r];
         y = y * splat(op.scale);
         if (op.combine == Combine::add) y = y + load_up_to(out, count);
         if (op.combine == Combine::multiply) y = y * load_up_to(out, count);

@@ -5,14 +5,12 @@
 #include "cpu/kernels/scaled_products.h"
 #include "cpu/kernels/stepped_products.h"
 #include "cpu/kernels/stored_tiles.h"
+#ifdef XPU_LLM_WITH_EXTENSIONS
+#include "cpu/kernels/amx_products.h"
+#endif
 
 namespace xpu_llm {
 namespace {
-
-// One token's results for the tiles that are multiplied together.
-struct TileSums {
-  Floats tile[kTilesAtOnce];
-};
 
 template <class Tile>
 using KindOf = std::conditional_t<kIsStepped<Tile>, SteppedKindOf<Tile>, ScaledKindOf<Tile>>;
@@ -30,12 +28,12 @@ XPU_LLM_INLINE void add_tile_products(Arguments&&... arguments) {
 template <class K, class Source>
 XPU_LLM_NOINLINE void add_for_all_tokens(Source source, int tiles, int blocks,
                                          Matrix<const typename K::InputBlock> x, int tokens,
-                                         TileSums* out, Prefetcher<false>& prefetcher) {
+                                         Floats* out, Prefetcher<false>& prefetcher) {
   with_count<kTilesAtOnce>(tiles, [&](auto rows) {
     constexpr int kTiles = rows();
     in_groups<kTokensAtOnce>(tokens, [&](int first, auto size) {
-      add_tile_products<K, kTiles, size()>(source, blocks, x.at(first, 0), out[first].tile,
-                                           prefetcher);
+      add_tile_products<K, kTiles, size()>(source, blocks, x.at(first, 0),
+                                           out + first * kTilesAtOnce, prefetcher);
     });
   });
 }
@@ -53,7 +51,7 @@ XPU_LLM_INLINE void decode_tile(StoredTile<Tile> tile, typename KindOf<Tile>::De
 
 template <class Tile>
 void add_block_products(StoredTiles<Tile> stored, int tiles, int blocks,
-                        Matrix<const InputBlockOf<Tile>> x, int tokens, TileSums* out) {
+                        Matrix<const InputBlockOf<Tile>> x, int tokens, Floats* out, bool has_amx) {
   using K = KindOf<Tile>;
   constexpr int kBytes = StoredTiles<Tile>::kBytesForBlock;
   // Unpacking these again in each of a few passes costs less than a panel.
@@ -62,24 +60,26 @@ void add_block_products(StoredTiles<Tile> stored, int tiles, int blocks,
   if (tokens == 1) {
     Prefetcher<true> prefetcher{stored.data, kWeightPrefetch, prefetches_for_one_token() * kBytes};
     for (int r = 0; r < tiles; ++r)
-      add_tile_products<K, 1, 1>(stored.from(r, 0), blocks, x, out->tile + r, prefetcher);
+      add_tile_products<K, 1, 1>(stored.from(r, 0), blocks, x, out + r, prefetcher);
     return;
   }
 
+  constexpr bool kSuitsAmx = kHasExtensions && !K::kIsStepped;
+  const bool uses_amx = kSuitsAmx && has_amx && tiles == kTilesAtOnce && tokens >= kManyTokens;
   // The rows that come next are fetched over all of the passes over these.
-  const int passes = ceil_div(tokens, kTokensAtOnce);
+  const int passes = ceil_div(tokens, uses_amx ? kManyTokens : kTokensAtOnce);
   Prefetcher<false> prefetcher{stored.data, tiles * stored.row_bytes,
-                               ceil_div(tiles * kBytes, passes), passes == 1};
+                               ceil_div(tiles * kBytes, passes), tokens <= kTokensAtOnce};
   const auto multiply_by = [&](auto source, int first, int count) {
     add_for_all_tokens<K>(source, tiles, count, x.at(0, first), tokens, out, prefetcher);
   };
   if constexpr (kUnpacksCheaply) {
-    if (passes == 1) return multiply_by(stored, 0, blocks);
+    if (tokens <= kTokensAtOnce) return multiply_by(stored, 0, blocks);
   }
   for (int first = 0; first < blocks; first += kPanelBlocks) {
     const int count = smaller(kPanelBlocks, blocks - first);
     if constexpr (kUnpacksCheaply) {
-      if (passes == 2) {
+      if (tokens <= 2 * kTokensAtOnce) {
         multiply_by(stored.from(0, first), first, count);
         continue;
       }
@@ -87,17 +87,26 @@ void add_block_products(StoredTiles<Tile> stored, int tiles, int blocks,
     typename K::DecodedTile panel[kTilesAtOnce][kPanelBlocks];
     for (int r = 0; r < tiles; ++r)
       for (int b = 0; b < count; ++b) decode_tile(stored.at(r, first + b), panel[r][b]);
-    multiply_by(Panel<typename K::DecodedTile>{panel}, first, count);
+    const Panel<typename K::DecodedTile> decoded{panel};
+    if constexpr (kSuitsAmx) {
+      if (uses_amx) {
+        add_amx_products(K{}, decoded, count, x.at(0, first), tokens, out, prefetcher);
+        continue;
+      }
+    }
+    multiply_by(decoded, first, count);
   }
 }
 
-// out[t] += (the first `tiles` rows of tiles) . x[t], for any number of tokens.
+// out[t] += (the first `tiles` rows of tiles) . x[t], for any number of tokens. Each has
+// kTilesAtOnce places in `out`.
 template <class Tile>
 void add_quantized_products(StoredTiles<Tile> stored, int tiles, int blocks,
-                            const InputBlockOf<Tile>* input, int tokens, TileSums* out) {
+                            const InputBlockOf<Tile>* input, int tokens, Floats* out,
+                            bool has_amx) {
   using Block = InputBlockOf<Tile>;
   const Matrix<const Block> x{input, rounded_row_size<Block>(blocks)};
-  add_block_products(stored, tiles, blocks, x, tokens, out);
+  add_block_products(stored, tiles, blocks, x, tokens, out, has_amx);
   Prefetcher<false> idle{stored.data, 0, 0};
   for (int t = 0; t < tokens; ++t) {
     const Remainders<const Block> remainders{x.row(t) + blocks};
@@ -107,7 +116,7 @@ void add_quantized_products(StoredTiles<Tile> stored, int tiles, int blocks,
         typename KindOf<Tile>::DecodedTile panel[1][kPanelBlocks];
         decode_tile(stored.at(r, remainders.at(i).block), panel[0][0]);
         add_tile_products<KindOf<Tile>, 1, 1>(Panel<typename KindOf<Tile>::DecodedTile>{panel}, 1,
-                                              remainder, out[t].tile + r, idle);
+                                              remainder, out + t * kTilesAtOnce + r, idle);
       }
     }
   }

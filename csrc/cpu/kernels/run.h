@@ -30,6 +30,7 @@ struct Call {
   const Op* ops;
   int count;
   const Step& step;
+  Extensions extensions;
 };
 
 // Can be called with each op that has a `run`.
@@ -45,6 +46,7 @@ struct Kernels {
 
 void run_ops(Worker& worker, const void* context) {
   const Call& call = *static_cast<const Call*>(context);
+  worker.extensions = call.extensions;
   for (int i = 0; i < call.count; ++i) {
     if (i + 1 < call.count && call.ops[i + 1].kind == OpKind::Linear)
       look_ahead(call.ops[i + 1].Linear);
@@ -52,7 +54,7 @@ void run_ops(Worker& worker, const void* context) {
   }
 }
 
-void run_in_team(const Op* ops, int count, const Step& step, int threads) {
+void run_in_team(const Op* ops, int count, const Step& step, int threads, Extensions extensions) {
   ScratchSize most;
   for (int i = 0; i < count; ++i) {
     visit(ops[i], [&](const auto& op) {
@@ -61,7 +63,9 @@ void run_in_team(const Op* ops, int count, const Step& step, int threads) {
       most.own = larger(most.own, size.own);
     });
   }
-  const Call call{ops, count, step};
+  const Call call{ops, count, step, extensions};
+  // A prompt's phases outlast a time slice, so there the others take over a stopped thread's work.
+  if (step.tokens <= kManyTokens) return run_team_with_back_off(threads, most, run_ops, &call);
   run_team(threads, most, run_ops, &call);
 }
 

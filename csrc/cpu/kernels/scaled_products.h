@@ -45,12 +45,25 @@ struct ScaledKind {
     }
   }
 
-  static XPU_LLM_INLINE Floats total(Sums sums, int32_t offset) {
+  // Starting from the zero point's share spares an addition.
+  static constexpr bool kStartsAtOffset = std::is_same_v<Sums, Ints> && !HasMinimum;
+  static XPU_LLM_INLINE Sums first_sums(const InputBlock& x, int part) {
+    if constexpr (kStartsAtOffset) return as_ints(splat_word(x.offsets[part]));
+    return Sums();
+  }
+
+  // `sums` began as first_sums, and `scales` are the tile's for that part.
+  template <class AnyTile>
+  static XPU_LLM_INLINE void add_scaled(Floats& total, Sums sums, const AnyTile& tile,
+                                        Floats scales, const InputBlock& x, int part) {
+    Floats dot;
     if constexpr (Bits == 5) {
-      return wrapped_to_floats(sums, offset);
+      dot = wrapped_to_floats(sums, x.offsets[part]);
     } else {
-      return to_floats(sums, offset);
+      dot = to_floats(sums, HasMinimum || kStartsAtOffset ? 0 : x.offsets[part]);
     }
+    total = mul_add(dot, scales * splat(x.scale), total);
+    if constexpr (HasMinimum) total = mul_add(tile.minimums(part), splat(x.sums[part]), total);
   }
 };
 
@@ -69,11 +82,17 @@ XPU_LLM_NOINLINE void add_scaled_products(Source tiles, size_t blocks,
                                           Prefetcher<Near>& shared_prefetcher) {
   constexpr int kQuads = kBlock / 4 / K::kParts;
   Prefetcher<Near> prefetcher = shared_prefetcher;
+  // GCC would store to `out` after each block, which costs a fifth.
+  Floats totals[Tokens][Tiles];
+  each_cell<Tokens, Tiles>([&](int t, int r) { totals[t][r] = out[t * kTilesAtOnce + r]; });
   for (size_t b = 0; b < blocks; ++b) {
     prefetcher.step();
     XPU_LLM_UNROLL
     for (int part = 0; part < K::kParts; ++part) {
-      typename K::Sums sums[Tokens][Tiles] = {};
+      typename K::Sums sums[Tokens][Tiles];
+      each_cell<Tokens, Tiles>([&](int t, int r) XPU_LLM_INLINE_LAMBDA {
+        sums[t][r] = K::first_sums(x.row(t)[b], part);
+      });
       [[maybe_unused]] Octet<Codes> octets[Tiles];
       XPU_LLM_UNROLL
       for (int i = 0; i < kQuads; ++i) {
@@ -100,18 +119,13 @@ XPU_LLM_NOINLINE void add_scaled_products(Source tiles, size_t blocks,
       for (int r = 0; r < Tiles; ++r) scales[r] = tiles.at(r, b).scales(part);
       XPU_LLM_UNROLL
       for (int t = 0; t < Tokens; ++t) {
-        const typename K::InputBlock& block = x.row(t)[b];
         XPU_LLM_UNROLL
-        for (int r = 0; r < Tiles; ++r) {
-          Floats& total = out[t * kTilesAtOnce + r];
-          const Floats dot = K::total(sums[t][r], K::kHasMinimum ? 0 : block.offsets[part]);
-          total = mul_add(dot, scales[r] * splat(block.scale), total);
-          if constexpr (K::kHasMinimum)
-            total = mul_add(tiles.at(r, b).minimums(part), splat(block.sums[part]), total);
-        }
+        for (int r = 0; r < Tiles; ++r)
+          K::add_scaled(totals[t][r], sums[t][r], tiles.at(r, b), scales[r], x.row(t)[b], part);
       }
     }
   }
+  each_cell<Tokens, Tiles>([&](int t, int r) { out[t * kTilesAtOnce + r] = totals[t][r]; });
   shared_prefetcher = prefetcher;
 }
 

@@ -87,7 +87,7 @@ class CpuPlan(NativePlan):
         encoded = super()._encode(step, start, stop)
         # A row is one thread's work.
         threads = 1 if self._only_samples and encoded.tokens == 1 else torch.get_num_threads()
-        encoded.last_arguments = ctypes.addressof(encoded), threads
+        encoded.last_arguments = ctypes.addressof(encoded), threads, step.dtype == torch.bfloat16
         return encoded
 
     def _launch(self, ops_address: int, count: int, step: Any) -> None:

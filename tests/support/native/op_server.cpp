@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "cpu/dispatch.h"
+#include "emulated_counts.h"
 
 #ifdef _WIN32
 #include <fcntl.h>
@@ -14,7 +15,7 @@
 
 using namespace xpu_llm;
 
-enum Request : int64_t { kAllocate, kWrite, kRead, kRelease, kRun };
+enum Request : int64_t { kAllocate, kWrite, kRead, kRelease, kRun, kRunInBf16, kCount };
 constexpr int kThreads = 3;
 
 // On Windows, an argument names Intel's OpenMP runtime, which is loaded as PyTorch would load it.
@@ -27,6 +28,10 @@ int main([[maybe_unused]] int count, [[maybe_unused]] char** arguments) {
   std::vector<Isa> isas = supported_isas();
 #ifdef EMULATES_AVX_VNNI
   isas.push_back({"emulated_avx_vnni", avx_vnni_entries});
+#endif
+#ifdef EMULATES_AVX512_VNNI
+  isas.push_back({"emulated_avx512_bf16", avx512_vnni_entries, {false, true}});
+  isas.push_back({"emulated_amx", avx512_vnni_entries, {true, true}});
 #endif
   for (const Isa& isa : isas) std::printf("%s ", isa.name);
   std::printf("\n");
@@ -42,8 +47,11 @@ int main([[maybe_unused]] int count, [[maybe_unused]] char** arguments) {
     if (in.request == kAllocate) in.address = std::malloc(in.size);
     if (in.request == kWrite && std::fread(in.address, in.size, 1, stdin) != 1) return 1;
     if (in.request == kRead) std::fwrite(in.address, in.size, 1, stdout);
-    if (in.request == kRun)
-      isas.at(in.isa).entries.run(static_cast<const Op*>(in.address), in.size, *in.step, kThreads);
+    if (in.request == kRun || in.request == kRunInBf16)
+      isas.at(in.isa).run(static_cast<const Op*>(in.address), in.size, *in.step, kThreads,
+                          in.request == kRunInBf16);
+    if (in.request == kCount)
+      in.address = reinterpret_cast<void*>(emulated::products[in.size].exchange(0));
     std::fwrite(&in.address, sizeof in.address, 1, stdout);
     if (in.request == kRelease) std::free(in.address);
   }
