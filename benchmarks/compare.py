@@ -17,7 +17,6 @@ from statistics import median
 
 import psutil
 
-from bandwidth import Bandwidth
 from engines import (
     LlamaCpp,
     Ours,
@@ -30,6 +29,7 @@ from engines import (
     take_turns,
 )
 from gguf_files import gguf_of
+from limits import Bandwidth
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
 DECODE = Work(new=64)

@@ -45,6 +45,16 @@ class Work:
         return self.batch * (self.prompt if self.new == 1 else self.new)
 
 
+@dataclass(frozen=True)
+class Cost:
+    """Of one token."""
+
+    weights: float
+    """Those that it is multiplied by."""
+    bytes: float
+    """What it reads of them and of the cache, if it is decoded alone."""
+
+
 def token_ids(count):
     return [100 + index * 7919 % 30000 for index in range(count)]
 
@@ -84,7 +94,7 @@ class Engine:
 class Stock(Engine):
     """Transformers, in the checkpoint's dtype, timed around the whole of `generate`."""
 
-    def __init__(self, path, threads, device):
+    def __init__(self, path, threads, device, dtype="auto"):
         import torch
         import transformers
         import transformers.models.llama.modeling_llama
@@ -92,12 +102,12 @@ class Stock(Engine):
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         torch.set_num_threads(threads)
-        self.torch, self.transformers = torch, transformers
+        self.torch, self.transformers, self.dtype = torch, transformers, dtype
         super().__init__(path, threads, device)
 
     def load(self):
         auto = self.transformers.AutoModelForCausalLM
-        self.model = auto.from_pretrained(self.path, device_map=self.device)
+        self.model = auto.from_pretrained(self.path, device_map=self.device, dtype=self.dtype)
 
     def new_cache(self, work):
         return self.transformers.DynamicCache(config=self.model.config)
@@ -109,12 +119,19 @@ class Stock(Engine):
         ).cpu()
 
     def _cached(self, work, ids):
-        """The keyword that gives `generate` or a forward a cache of `ids`."""
+        """The keyword that gives `generate` or a forward a cache as long as `ids`.
+
+        It holds noise, which costs a decode step the same, and spares minutes of prefill.
+        """
         is_renamed = "cache" in inspect.signature(self.model.forward).parameters
         name = "cache" if is_renamed else "past_key_values"
         if work not in self._prefixes:
             self._prefixes[work] = cache = self.new_cache(work)
-            self._generate(ids, 1, **{name: cache})
+            config = self.model.config
+            shape = len(ids), config.num_key_value_heads, ids.shape[1], config.head_dim
+            for layer in range(config.num_hidden_layers):
+                noise = self.torch.randn(2, *shape).to(self.device, self.model.dtype)
+                cache.update(*noise, layer)
         return {name: copy.deepcopy(self._prefixes[work])}
 
     def _time(self, work, ids, **options):
@@ -151,6 +168,10 @@ class Ours(Stock):
         auto = self.xpu_llm.AutoModelForCausalLM
         if self.path.endswith(".gguf"):
             self.model, _ = auto.from_gguf(self.path, device_map=self.device)
+        elif hasattr(
+            self.transformers.AutoConfig.from_pretrained(self.path), "quantization_config"
+        ):
+            self.model = auto.from_pretrained(self.path, device_map=self.device)
         else:
             self.model = auto.from_pretrained(self.path, device_map=self.device, **self.options)
 
@@ -192,6 +213,26 @@ class Ours(Stock):
             self.rate(Work(prompt=length))
             growth[length] = peak_memory() - loaded
         return growth
+
+    def per_token(self, work):
+        quant, chosen = self.xpu_llm.quant, getattr(self.model.config, "num_experts_per_tok", 0)
+        head, weights, size = self.model.get_output_embeddings().weight, 0, 0
+        # These are only looked up.
+        tables = [each.weight for each in self.model.modules() if hasattr(each, "num_embeddings")]
+        for each in self.model.parameters():
+            if each.ndim == 1 or (each is not head and any(each is table for table in tables)):
+                continue
+            share = chosen / len(each) if isinstance(each, quant.PackedExperts) else 1
+            # Only a prompt's last token meets the head.
+            share *= work.batch * work.new / work.tokens if each is head else 1
+            weights += share * each.numel()
+            size += share * (each.packed if isinstance(each, quant.PackedWeight) else each).nbytes
+        if work.context:
+            config = self.model.config
+            row = config.head_dim * self.model.dtype.itemsize
+            row = row if work.kv_cache == "normal" else config.head_dim + 4
+            size += 2 * row * config.num_key_value_heads * config.num_hidden_layers * work.context
+        return Cost(weights, size)
 
     def describe(self):
         told = self.xpu_llm.explain(self.model)

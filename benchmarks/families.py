@@ -38,25 +38,7 @@ TITLES = (
 )
 
 
-class Counted(Ours):
-    def weights_per_token(self, work):
-        """Of the packed ones, without the experts that a token passes over."""
-        quant, chosen = self.xpu_llm.quant, getattr(self.model.config, "num_experts_per_tok", 0)
-        head = self.model.get_output_embeddings().weight
-        # These are only looked up.
-        tables = {
-            f"{name}.weight"
-            for name, each in self.model.named_modules()
-            if hasattr(each, "num_embeddings") and each.weight is not head
-        }
-        active = sum(
-            each.numel() * (chosen / len(each) if isinstance(each, quant.PackedExperts) else 1)
-            for name, each in self.model.named_parameters()
-            if isinstance(each, quant.PackedWeight) and name not in tables
-        )
-        # Only a prompt's last token meets the head.
-        return active - head.numel() * (1 - work.new / work.tokens)
-
+class Family(Ours):
     def hide_families(self):
         from xpu_llm.families.registry import FAMILIES
 
@@ -85,7 +67,7 @@ def measure(engines, peers, work, runs):
         contestants |= {name: partial(call, "rate", fed) for name, call in peers.items()}
     results = take_turns(runs, contestants)
     ratio = partial(paired_ratio, results, "ours")
-    own, llama = (engines[name]("weights_per_token", work) for name in ("ours", "llama"))
+    own, llama = (engines[name]("per_token", work).weights for name in ("ours", "llama"))
     rate = median(each["ours"] for each in results)
     return [
         f"{rate:,.1f}",
@@ -102,11 +84,11 @@ def report(files, options, stack):
         arguments = "", options.threads, options.device
         return stack.enter_context(in_own_process(kind, *arguments, **extra))
 
-    ours, llama = start(Counted), start(Counted)
+    ours, llama = start(Family), start(Family)
     llama("load_from", files["llama"][0])
     if options.hide_families:
         ours("hide_families")
-    if baseline := options.baseline and start(Counted, python=options.baseline):
+    if baseline := options.baseline and start(Family, python=options.baseline):
         check_baseline(ours, baseline)
     flashes = {"peer": False, "peer, flash": True} if options.llama_cpp else {}
     llama_cpps = {name: start(LlamaCpp, flash=flash) for name, flash in flashes.items()}

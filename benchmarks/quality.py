@@ -1,6 +1,6 @@
 """How far low-bit models' predictions are from those of the float32 model.
 
-python benchmarks/quality.py --text FILE FILE --formats auto auto+self 3.5 model-Q2_K.gguf
+python benchmarks/quality.py --text FILE FILE --formats auto 3.5 --llama-cpp model-Q2_K.gguf
 """
 
 import argparse
@@ -23,10 +23,10 @@ _MODIFIERS = {"self": {"calibration": "self"}, "mixed": {"mixed_precision": True
 
 
 def ours(name, spec, kv_cache="normal"):
-    """`spec` is a GGUF file, a number of bits, or a format with modifiers after a "+"."""
+    """`spec` is a saved checkpoint, a number of bits, or a format with modifiers after a "+"."""
     auto, options = xpu_llm.AutoModelForCausalLM, {"dtype": torch.float32, "kv_cache": kv_cache}
-    if spec and spec.endswith(".gguf"):
-        model, _ = auto.from_gguf(spec, **options)
+    if spec and Path(spec).is_dir():
+        model = auto.load_low_bit(spec, **options)
     else:
         low_bit, *modifiers = spec.split("+") if spec else [None]
         low_bit = float(low_bit) if low_bit and low_bit[0].isdigit() else low_bit
@@ -54,8 +54,9 @@ def plainly_rounded(name):
 def llama_cpp(name, kind):
     from llama_cpp import Llama
 
-    path = gguf_of(name, kind)
-    model = Llama(str(path), n_ctx=WINDOW, n_batch=WINDOW, logits_all=True, verbose=False)
+    path = Path(kind) if kind.endswith(".gguf") else gguf_of(name, kind)
+    sizes = {"n_ctx": WINDOW, "n_batch": WINDOW, "n_threads": torch.get_num_threads()}
+    model = Llama(str(path), logits_all=True, verbose=False, **sizes)
 
     def logits(ids):
         model.reset()
@@ -75,11 +76,11 @@ def plot(points, picture):
     for text, axes in zip(texts, panels, strict=True):
         lines = {}
         for _, title, bits, divergence in (each for each in points if each[0] == text):
-            is_peer = title.endswith(".gguf") or title.startswith("llama.cpp")
+            is_peer = title.startswith("llama.cpp")
             is_calibrated = title[0].isdigit() or "+self" in title
             kind = "llama.cpp" if is_peer else "xpu_llm" + ", calibrated" * is_calibrated
             lines.setdefault(kind, []).append((bits, divergence))
-            label = title.removesuffix(".gguf").rpartition("-")[2]
+            label = title.removeprefix("llama.cpp ")
             axes.annotate(label, (bits, divergence), (4, 4), textcoords="offset points", size=7)
         for kind, line in lines.items():
             axes.plot(
@@ -101,11 +102,11 @@ def main():
         "--formats",
         nargs="*",
         default=["auto", "sym_int8"],
-        help="formats, with +self to calibrate or +mixed for mixed precision, bits, or GGUF files",
+        help="formats, with +self to calibrate or +mixed for mixed precision, bits, or folders",
     )
     parser.add_argument("--kv-cache", default="normal", help="for each of --formats")
     parser.add_argument("--caches", nargs="*", default=[], help="caches, with float32 weights")
-    parser.add_argument("--llama-cpp", nargs="*", default=[], help="its formats, such as Q4_K_M")
+    parser.add_argument("--llama-cpp", nargs="*", default=[], help="its files, or such as Q4_K_M")
     parser.add_argument("--plain", action="store_true", help="add plain rounding to 4 bits")
     parser.add_argument("--plot", type=Path, help="draw KL divergence against bits there")
     parser.add_argument("--tokens", type=int, default=2048)
@@ -138,9 +139,14 @@ def main():
 
     print("| Format | Text | Bits | KL divergence | Same top token | Perplexity | Loading, s |")
     print("|---|---|--:|--:|--:|--:|--:|")
-    loaders = {spec: partial(ours, name, spec, options.kv_cache) for spec in options.formats}
+    loaders = {
+        Path(each).name: partial(ours, name, each, options.kv_cache) for each in options.formats
+    }
     loaders |= {f"{kind} cache": partial(ours, name, None, kind) for kind in options.caches}
-    loaders |= {f"llama.cpp {kind}": partial(llama_cpp, name, kind) for kind in options.llama_cpp}
+    loaders |= {
+        f"llama.cpp {Path(each).stem.rpartition('-')[2]}": partial(llama_cpp, name, each)
+        for each in options.llama_cpp
+    }
     loaders |= {"plain rounding": partial(plainly_rounded, name)} if options.plain else {}
     for title, load in loaders.items():
         start = time.perf_counter()
