@@ -113,6 +113,8 @@ class Contest:
             turn["bandwidth"] = partial(self._engine(Bandwidth, ""), "rate", row.work)
         is_long = row.work.new == 1 or row.work.context
         runs = self.options.long_runs if is_long else self.options.runs
+        # The peers take minutes to fill such a context, each time.
+        runs = 1 if row.work.context > 4096 else runs
         results = [{name: run() for name, run in turn.items()} for _ in range(runs)]
         rates = {name: median(each[name] for each in results) for name in turn}
         best = max(peers, key=rates.get)

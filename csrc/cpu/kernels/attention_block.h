@@ -91,14 +91,13 @@ class AttentionBlock {
  private:
   template <class T>
   void add_in_place(const KeyTile& tile, Matrix<const T> keys, Matrix<const T> values) {
-    // Fetching this tile's values and the next one's keys keeps memory busy all the time.
+    // Reading the keys fetches their values, and reading those fetches the next keys, which keeps
+    // memory busy all the time.
     const size_t to_values =
         reinterpret_cast<uintptr_t>(values.data) - reinterpret_cast<uintptr_t>(keys.data);
-    const size_t to_next_keys = kKeyTile * keys.stride * sizeof(T);
-    const auto look_ahead = [=](const T* key) {
-      prefetch_far(key, to_values);
-      prefetch_far(key, to_next_keys);
-    };
+    const size_t to_next_keys = kKeyTile * keys.stride * sizeof(T) - to_values;
+    const auto fetch_value = [=](const T* key) { prefetch_far(key, to_values); };
+    const auto fetch_key = [=](const T* value) { prefetch_far(value, to_next_keys); };
     in_groups<kFewVectors>(rows_, [&](int row, auto size) {
       constexpr int kRows = size();
       alignas(64) float weights[kRows][kKeyTile];
@@ -106,12 +105,12 @@ class AttentionBlock {
       constexpr int kKeys = kAccumulators >= 4 * kRows ? 4 : kAccumulators >= 2 * kRows ? 2 : 1;
       for (int key = 0; key < tile.count; key += kLanes)
         dot_rows<kRows, kKeys>(keys.at(key, 0), smaller(kLanes, tile.count - key), dim_,
-                               queries_.at(row, 0), scores.at(0, key), look_ahead);
+                               queries_.at(row, 0), scores.at(0, key), fetch_value);
       for (int r = 0; r < kRows; ++r) weigh(tile, row + r, weights[r], tile.count);
       in_groups<larger(1, smaller(4, kAccumulators / kRows))>(
           value_padded_ / kLanes, [&](int vector, auto vectors) {
             multiply<kRows, vectors(), true>(scores, values.at(0, vector * kLanes), tile.count,
-                                             outputs_.at(row, vector * kLanes));
+                                             outputs_.at(row, vector * kLanes), kLanes, fetch_key);
           });
     });
   }

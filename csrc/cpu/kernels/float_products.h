@@ -69,11 +69,15 @@ XPU_LLM_NOINLINE void transpose_rows(Matrix<const T> rows, int count, int width,
 constexpr int kMostRows = smaller(6, kAccumulators);
 constexpr int kMostVectors = kTilesAtOnce * kAccumulators / kMostRows;
 
+struct NoLookAhead {
+  void operator()(const void*) const {}
+};
+
 // out (+)= a * b, where a is Rows by `depth` and b is `depth` by Vectors * 16. In a row of b, the
-// vectors are `vector_stride` apart.
-template <int Rows, int Vectors, bool Add, class T>
+// vectors are `vector_stride` apart. look_ahead gets each cache line of b that is read.
+template <int Rows, int Vectors, bool Add, class T, class LookAhead = NoLookAhead>
 XPU_LLM_NOINLINE void multiply(Matrix<const float> a, Matrix<const T> b, int depth,
-                               Matrix<float> out, int vector_stride = kLanes) {
+                               Matrix<float> out, int vector_stride, LookAhead look_ahead = {}) {
   Floats sums[Rows][Vectors];
   XPU_LLM_UNROLL
   for (int r = 0; r < Rows; ++r) {
@@ -83,7 +87,9 @@ XPU_LLM_NOINLINE void multiply(Matrix<const float> a, Matrix<const T> b, int dep
   for (int k = 0; k < depth; ++k) {
     XPU_LLM_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      const Floats right = load(b.row(k) + v * vector_stride);
+      const T* from = b.row(k) + v * vector_stride;
+      if (v * kLanes * sizeof(T) % 64 == 0) look_ahead(from);
+      const Floats right = load(from);
       XPU_LLM_UNROLL
       for (int r = 0; r < Rows; ++r) sums[r][v] = mul_add(splat(a.row(r)[k]), right, sums[r][v]);
     }

@@ -68,8 +68,9 @@ void add_block_products(StoredTiles<Tile> stored, int tiles, int blocks,
   const bool uses_amx = kSuitsAmx && has_amx && tiles == kTilesAtOnce && tokens >= kManyTokens;
   // The rows that come next are fetched over all of the passes over these.
   const int passes = ceil_div(tokens, uses_amx ? kManyTokens : kTokensAtOnce);
+  const bool is_bound_by_memory = tokens <= kTokensAtOnce * larger(4, Tile::kBits) / 4;
   Prefetcher<false> prefetcher{stored.data, tiles * stored.row_bytes,
-                               ceil_div(tiles * kBytes, passes), tokens <= kTokensAtOnce};
+                               ceil_div(tiles * kBytes, passes), is_bound_by_memory};
   const auto multiply_by = [&](auto source, int first, int count) {
     add_for_all_tokens<K>(source, tiles, count, x.at(0, first), tokens, out, prefetcher);
   };
