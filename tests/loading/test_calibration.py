@@ -238,6 +238,13 @@ def test_a_budget_is_spent_where_it_counts(bits, tmp_path):
         assert torch.equal(again(IDS).logits, model(IDS).logits) and explain(again) == found
 
 
+def test_a_table_that_is_only_looked_up_gets_more_bits_than_its_text_suggests():
+    model = optimize_model(tiny(tie_word_embeddings=False, hidden_size=256, num_attention_heads=4))
+    formats = Budget(model, 4.0).spend({name: w.numel() for name, w in packed_weights(model)})
+    table, head = (formats[f"{each}.weight"] for each in ("model.embed_tokens", "lm_head"))
+    assert RELATIVE_ERRORS[table] < RELATIVE_ERRORS[head]
+
+
 def test_sensitivities_predict_the_kl_divergence(monkeypatch):
     spend, costs = Budget.spend, {}
     monkeypatch.setattr(Budget, "spend", lambda self, each: costs.update(each) or spend(self, each))

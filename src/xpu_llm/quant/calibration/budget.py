@@ -24,6 +24,9 @@ RELATIVE_ERRORS = {
 _LADDER = list(RELATIVE_ERRORS)
 # Text says nothing of a vision tower. Its weights count as this much more sensitive than most.
 _UNMEASURED = 8
+# The same for a table that is only looked up. The text has few of its rows, and the error in one
+# rare token's can spoil all that follows it.
+_LOOKED_UP = 8
 
 
 class Budget:
@@ -38,6 +41,14 @@ class Budget:
             self._sizes[key] = [
                 packed_bytes(FORMATS[each], weight.matrix.sizes) for each in _LADDER
             ]
+        self._tables = {
+            key
+            for key, names in self._names.items()
+            if all(
+                isinstance(stand_in.get_submodule(each.rpartition(".")[0]), nn.Embedding)
+                for each in names
+            )
+        }
         every = list(stand_in.parameters())
         count = sum(each.numel() for each in every)
         floats = sum(each.nbytes for each in every if not isinstance(each, PackedWeight))
@@ -53,6 +64,7 @@ class Budget:
         """Each weight's format, under each of its names."""
         costs = {
             key: sum(sensitivities.get(name, 0) for name in names)
+            * (_LOOKED_UP if key in self._tables else 1)
             for key, names in self._names.items()
         }
         known = {key: cost for key, cost in costs.items() if 0 < cost < math.inf}
