@@ -22,7 +22,7 @@ class BackOff {
       // Waiting for a disk, or for a hypervisor, is no better on fewer threads.
       const bool has_helped = mean < mean_before_;
       mean_before_ = 0;
-      pause_ = has_helped ? kPauseSeconds : std::min(2 * pause_, kLongestPauseSeconds);
+      pause_ = has_helped ? kPauseSeconds : std::min(4 * pause_, kLongestPauseSeconds);
       (has_helped ? add_at_ : withhold_at_) = clock_ + pause_;
       withheld_ -= !has_helped;
     }

@@ -95,7 +95,7 @@ def test_quantizing_while_loading(name, tp, pp, options, ranks, folders):
 def test_a_share_is_rounded_as_the_whole_is(calibration, ranks, folders):
     # The first layer's input does not depend on how the later ones' sums are rounded.
     name = "model.layers.0.self_attn.query_key_value.weight"
-    options = {"load_in_4bit": True, "calibration": calibration}
+    options = {"load_in_low_bit": "rot_int4", "calibration": calibration}
     whole = rank_jobs.weight_of(folders["phi3small"], name, **options).reshape(2, 8, 16, -1)
     shares = ranks[4].run(rank_jobs.weight_of, folders["phi3small"], name, 4, **options)
     for rank, share in enumerate(shares):

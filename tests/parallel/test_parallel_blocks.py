@@ -96,9 +96,9 @@ def test_low_bit_checkpoints_keep_their_values(name, tp, low_bit, ranks, tmp_pat
 @pytest.mark.parametrize(
     ("name", "tp", "pp", "options"),
     [
-        ("kimi_linear", 2, 1, {}),
         ("llama4_text", 2, 1, {"load_in_low_bit": "q4_k"}),
-        # Rounded activations would tip its choices of experts.
+        # Rounded activations would tip these two's choices of experts.
+        ("kimi_linear", 2, 1, {"backend": "torch"}),
         ("gemma4_text", 1, 2, {"load_in_low_bit": "sym_int8", "backend": "torch"}),
         ("nemotron_h", 1, 4, {"kv_cache": "int8"}),
     ],

@@ -47,7 +47,7 @@ def test_weights_of_any_size(name, size):
     assert (matrix.decode(torch.float32) - weight).norm() <= most * weight.norm()
 
 
-def imported(monkeypatch, model_type="llama"):
+def imported(monkeypatch, model_type="llama", backend="cpu"):
     """A model whose weights take turns through the formats, and a stock one with their values."""
     turns = {}
 
@@ -61,7 +61,8 @@ def imported(monkeypatch, model_type="llama"):
     }
     with monkeypatch.context() as patch:
         patch.setattr(Recipe, "format_for", format_for)
-        return pair(randomized(tiny_model(model_type, **options.get(model_type, {}))), "sym_int4")
+        model = randomized(tiny_model(model_type, **options.get(model_type, {})))
+        return pair(model, "sym_int4", backend=backend)
 
 
 @each_format
@@ -98,10 +99,13 @@ def test_a_model_runs_fused_and_reloads_bit_for_bit(model_type, monkeypatch, run
 def test_an_adapter_merges_and_is_saved(monkeypatch, tmp_path):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    model, ids = peft.get_peft_model(imported(monkeypatch)[0], config).eval(), ids_of(1, 12) % 100
+    # Rounded activations would add more error, on both sides, than the merge does.
+    model, ids = imported(monkeypatch, backend="torch")[0], ids_of(1, 12) % 100
+    model = peft.get_peft_model(model, config).eval()
     expected = model(ids).logits
     with pytest.warns(SlowPathWarning, match="widens its layers to sym_int8"):
         model = model.merge_and_unload()
     assert error(model(ids).logits, expected) < ROUNDED
     model.save_low_bit(tmp_path)
-    assert torch.equal(AutoModelForCausalLM.load_low_bit(tmp_path)(ids).logits, model(ids).logits)
+    again = AutoModelForCausalLM.load_low_bit(tmp_path, backend="torch")
+    assert torch.equal(again(ids).logits, model(ids).logits)

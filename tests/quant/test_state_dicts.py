@@ -60,7 +60,10 @@ def test_a_refusal_leaves_the_whole_model_as_it_was(family):
     source = tiny(family)
     for parameter in source.parameters():
         parameter.mul_(1.5)
-    state, model = optimize_model(source, "nf4").state_dict(), optimize_model(tiny(family))
+    state, model = (
+        optimize_model(source, "nf4").state_dict(),
+        optimize_model(tiny(family), "rot_int4"),
+    )
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(RuntimeError, match=r"is nf4.* rot_int4"):
         model.load_state_dict(state)
