@@ -16,7 +16,7 @@ from statistics import median
 import psutil
 
 from compare import LARGE, SMALL, processor
-from engines import Ours, Stock, Work, in_own_process
+from engines import Ours, Stock, Work, in_own_process, paired_ratio
 from gguf_files import gguf_of
 from limits import Bandwidth, arithmetic_peaks
 from llama_bench import IkLlamaBench, LlamaBench
@@ -126,7 +126,7 @@ class Contest:
                 "format": Path(format).name + f", {cache} cache" * (cache != "normal"),
                 "rate": rate,
                 "peers": {name: rates[name] for name in peers},
-                "ratio": median(each[key] / each[best] for each in results),
+                "ratio": paired_ratio(results, key, best),
                 "bandwidth": rate * cost.bytes / rates["bandwidth"] if is_memory_bound else None,
                 "peak": rate * cost.weights / self.options.peaks[format in FLOATS],
                 "bytes_per_second": rates.get("bandwidth"),
